@@ -1,0 +1,1 @@
+//! pinlane, side by side with its peers.

@@ -1,0 +1,1 @@
+//! Slot and id allocators.

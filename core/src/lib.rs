@@ -1,0 +1,26 @@
+//! The lock-free parts of a communication runtime, with no operating system underneath.
+//!
+//! Everything here is `no_std`, and needs an allocator only with the `alloc` feature. Most users
+//! want the `pinlane` crate, which binds these parts to memory, devices and threads.
+
+#![no_std]
+
+#[cfg(feature = "alloc")]
+extern crate alloc;
+
+#[macro_use]
+pub mod sync;
+
+pub mod bitmap;
+pub mod freelist;
+pub mod lanes;
+pub mod pattern;
+#[cfg(feature = "alloc")]
+pub mod pool;
+pub mod queue;
+mod rank;
+#[cfg(feature = "alloc")]
+pub mod table;
+pub mod ticket;
+
+pub use rank::Rank;

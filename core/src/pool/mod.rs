@@ -1,0 +1,1 @@
+//! A chunked pool and its caches.

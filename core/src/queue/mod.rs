@@ -1,0 +1,1 @@
+//! An intrusive multi-producer, single-consumer queue.

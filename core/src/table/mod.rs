@@ -1,0 +1,1 @@
+//! A sparse table whose entries are built once.

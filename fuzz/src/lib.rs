@@ -1,0 +1,1 @@
+//! Reference models of pinlane, driven by fuzzers and seeded tests.

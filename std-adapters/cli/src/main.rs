@@ -1,0 +1,3 @@
+//! The `pinlane` binary.
+
+fn main() {}

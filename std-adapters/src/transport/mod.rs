@@ -1,0 +1,1 @@
+//! Send, receive, read and write, as ops.
