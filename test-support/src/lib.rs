@@ -1,0 +1,8 @@
+//! What the workspace's tests share: C libraries that stand in for hardware, and a way to run a
+//! test in a process whose loader finds them by their real names.
+
+mod c_library;
+mod isolate;
+
+pub use c_library::CLibrary;
+pub use isolate::{isolated, library_path};
