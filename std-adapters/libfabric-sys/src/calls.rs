@@ -1,0 +1,122 @@
+//! The calls that the C headers define inline: each goes through a table in its object.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use crate::constants::{FI_ENABLE, FI_ENOSYS};
+use crate::types::*;
+
+/// Declares `fn name(arguments) = table.entry(what is passed)`.
+macro_rules! calls {
+    ($(
+        $page:literal
+        fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty =
+            $object:ident $(.$table:ident)+ => $entry:ident($($passed:expr),*);
+    )*) => {$(
+        #[doc = concat!("`", stringify!($name), "`, or `-FI_ENOSYS` if the provider has none.")]
+        ///
+        /// # Safety
+        ///
+        #[doc = concat!("`", stringify!($object), "` must be open, and the call must keep to `")]
+        #[doc = concat!($page, "(3)` and to the domain's threading level.")]
+        #[inline]
+        #[allow(clippy::too_many_arguments)]
+        pub unsafe fn $name($($argument: $type),*) -> $result {
+            // SAFETY: the caller passes an open object, whose tables the provider keeps valid, and
+            // arguments that keep to the manual.
+            unsafe {
+                let table = (*$object)$(.$table)+;
+                match if table.is_null() { None } else { (*table).$entry } {
+                    Some(entry) => entry($($passed),*),
+                    None => -(FI_ENOSYS as $result),
+                }
+            }
+        }
+    )*};
+}
+
+calls! {
+    "fi_fabric"
+    fn fi_close(object: *mut fid) -> c_int = object.ops => close(object);
+    "fi_control"
+    fn fi_control(object: *mut fid, command: c_int, argument: *mut c_void) -> c_int =
+        object.ops => control(object, command, argument);
+    "fi_poll"
+    fn fi_trywait(fabric: *mut fid_fabric, objects: *mut *mut fid, count: c_int) -> c_int =
+        fabric.ops => trywait(fabric, objects, count);
+    "fi_domain"
+    fn fi_domain(fabric: *mut fid_fabric, info: *mut fi_info, domain: *mut *mut fid_domain) -> c_int =
+        fabric.ops => domain(fabric, info, domain, ptr::null_mut());
+
+    "fi_mr"
+    fn fi_mr_regattr(
+        domain: *mut fid_domain, attr: *const fi_mr_attr, flags: u64, mr: *mut *mut fid_mr
+    ) -> c_int = domain.mr => regattr(domain.cast(), attr, flags, mr);
+    "fi_mr"
+    fn fi_mr_bind(mr: *mut fid_mr, object: *mut fid, flags: u64) -> c_int =
+        mr.fid.ops => bind(mr.cast(), object, flags);
+    "fi_mr"
+    fn fi_mr_enable(mr: *mut fid_mr) -> c_int =
+        mr.fid.ops => control(mr.cast(), FI_ENABLE, ptr::null_mut());
+
+    "fi_av"
+    fn fi_av_open(domain: *mut fid_domain, attr: *mut fi_av_attr, av: *mut *mut fid_av) -> c_int =
+        domain.ops => av_open(domain, attr, av, ptr::null_mut());
+    "fi_av"
+    fn fi_av_insert(
+        av: *mut fid_av, names: *const c_void, count: usize, addresses: *mut fi_addr_t
+    ) -> c_int = av.ops => insert(av, names, count, addresses, 0, ptr::null_mut());
+
+    "fi_cq"
+    fn fi_cq_open(domain: *mut fid_domain, attr: *mut fi_cq_attr, cq: *mut *mut fid_cq) -> c_int =
+        domain.ops => cq_open(domain, attr, cq, ptr::null_mut());
+    "fi_cq"
+    fn fi_cq_read(cq: *mut fid_cq, entries: *mut c_void, count: usize) -> isize =
+        cq.ops => read(cq, entries, count);
+    "fi_cq"
+    fn fi_cq_readerr(cq: *mut fid_cq, entry: *mut fi_cq_err_entry, flags: u64) -> isize =
+        cq.ops => readerr(cq, entry, flags);
+
+    "fi_endpoint"
+    fn fi_endpoint(domain: *mut fid_domain, info: *mut fi_info, ep: *mut *mut fid_ep) -> c_int =
+        domain.ops => endpoint(domain, info, ep, ptr::null_mut());
+    "fi_endpoint"
+    fn fi_ep_bind(ep: *mut fid_ep, object: *mut fid, flags: u64) -> c_int =
+        ep.fid.ops => bind(ep.cast(), object, flags);
+    "fi_endpoint"
+    fn fi_enable(ep: *mut fid_ep) -> c_int =
+        ep.fid.ops => control(ep.cast(), FI_ENABLE, ptr::null_mut());
+    "fi_endpoint"
+    fn fi_cancel(ep: *mut fid_ep, context: *mut c_void) -> isize =
+        ep.ops => cancel(ep.cast(), context);
+    "fi_cm"
+    fn fi_setname(ep: *mut fid_ep, name: *mut c_void, len: usize) -> c_int =
+        ep.cm => setname(ep.cast(), name, len);
+    "fi_cm"
+    fn fi_getname(ep: *mut fid_ep, name: *mut c_void, len: *mut usize) -> c_int =
+        ep.cm => getname(ep.cast(), name, len);
+
+    "fi_tagged"
+    fn fi_tsend(
+        ep: *mut fid_ep, buf: *const c_void, len: usize, desc: *mut c_void, peer: fi_addr_t,
+        tag: u64, context: *mut c_void
+    ) -> isize = ep.tagged => send(ep, buf, len, desc, peer, tag, context);
+    "fi_tagged"
+    fn fi_tinject(
+        ep: *mut fid_ep, buf: *const c_void, len: usize, peer: fi_addr_t, tag: u64
+    ) -> isize = ep.tagged => inject(ep, buf, len, peer, tag);
+    "fi_tagged"
+    fn fi_trecv(
+        ep: *mut fid_ep, buf: *mut c_void, len: usize, desc: *mut c_void, peer: fi_addr_t,
+        tag: u64, ignore: u64, context: *mut c_void
+    ) -> isize = ep.tagged => recv(ep, buf, len, desc, peer, tag, ignore, context);
+
+    "fi_rma"
+    fn fi_read(
+        ep: *mut fid_ep, buf: *mut c_void, len: usize, desc: *mut c_void, peer: fi_addr_t,
+        address: u64, key: u64, context: *mut c_void
+    ) -> isize = ep.rma => read(ep, buf, len, desc, peer, address, key, context);
+    "fi_rma"
+    fn fi_writemsg(ep: *mut fid_ep, message: *const fi_msg_rma, flags: u64) -> isize =
+        ep.rma => writemsg(ep, message, flags);
+}
