@@ -1,1 +1,3 @@
 //! Reference models of pinlane, driven by fuzzers and seeded tests.
+
+pub mod table;
