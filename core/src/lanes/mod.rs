@@ -1,1 +1,24 @@
 //! The order in which ops run.
+//!
+//! A *lane* is a first-in, first-out line of ops. It runs one *group* at a time, and a lone op is
+//! a group of one. The next group starts when each op of this one has finished or is *posted*.
+//! Lanes never hold each other back, and one with nothing to do is never visited.
+//!
+//! ```text
+//!            release                 turn            park
+//!     Held ----------> Queued ---------------> Running <------> Parked
+//!                                                 |      wake      |
+//!                                                 +--> Retained <--+
+//! ```
+//!
+//! The ops whose turn has come are polled in *rounds*. `Lanes` needs the `alloc` feature.
+
+#[cfg(feature = "alloc")]
+mod list;
+#[cfg(feature = "alloc")]
+mod schedule;
+mod types;
+
+#[cfg(feature = "alloc")]
+pub use schedule::Lanes;
+pub use types::{Corruption, Direction, LaneId, OpId, Phase, Placement, Token, Turn};

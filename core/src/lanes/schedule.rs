@@ -1,0 +1,458 @@
+use alloc::collections::TryReserveError;
+use alloc::vec::Vec;
+
+use super::list::{List, NONE};
+use super::{Corruption, Direction, LaneId, OpId, Phase, Placement, Token, Turn};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Place {
+    Vacant,
+    /// On its lane's waiting list.
+    Waiting,
+    /// On the ready list with this index.
+    Ready(u8),
+    /// Handed out by `next_turn`, and on no list.
+    Current,
+    /// As `Current`, and woken meanwhile, so that it must not park.
+    CurrentWoken,
+    Parked,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Slot {
+    pub(super) previous: u32,
+    pub(super) next: u32,
+    lane: u32,
+    generation: u32,
+    /// The serial number, within the lane, of the op's group. Groups never span a reset.
+    group: u64,
+    /// How often the lane had been reset when the op was appended.
+    epoch: u64,
+    place: Place,
+    direction: Direction,
+    held: bool,
+    started: bool,
+    retained: bool,
+    /// The op is counted in its lane's `blockers`.
+    blocking: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Lane {
+    waiting: List,
+    len: u32,
+    /// Ops whose turn has come and that are not yet posted. The next group waits for them.
+    blockers: u32,
+    running_group: u64,
+    last_group: u64,
+    last_group_number: Option<u64>,
+    epoch: u64,
+    /// Ops of earlier epochs than this must not start.
+    first_sound_epoch: u64,
+}
+
+impl Lane {
+    const NEW: Self = Self {
+        waiting: List::EMPTY,
+        len: 0,
+        blockers: 0,
+        running_group: 0,
+        last_group: 0,
+        last_group_number: None,
+        epoch: 0,
+        first_sound_epoch: 0,
+    };
+}
+
+/// Decides which ops may run, and in which order.
+///
+/// One thread owns it, so it has no atomics. Each call is wait-free and costs O(1) for every op
+/// that it moves, however many ops and lanes there are, unless it says otherwise. Only
+/// [`new`](Self::new), and the first use of a lane number, allocate.
+///
+/// The caller keeps the ops themselves, and names them by slot. A call that does not fit the op's
+/// phase changes nothing. A slot beyond the capacity panics, except in a [`Token`].
+///
+/// ```
+/// use pinlane_core::lanes::{Direction, LaneId, Lanes, OpId, Placement, Turn};
+///
+/// let mut lanes = Lanes::new(8)?;
+/// let (first, second) = (OpId::new(0), OpId::new(1));
+/// for op in [first, second] {
+///     lanes.append(op, LaneId::new(0), Direction::Send, Placement::default());
+/// }
+/// assert_eq!(lanes.next_turn(), Some((first, Turn::Poll)));
+/// assert_eq!(lanes.next_turn(), None);
+/// lanes.remove(first);
+/// assert_eq!(lanes.next_turn(), Some((second, Turn::Poll)));
+/// # Ok::<(), std::collections::TryReserveError>(())
+/// ```
+#[derive(Debug)]
+pub struct Lanes {
+    slots: Vec<Slot>,
+    lanes: Vec<Lane>,
+    /// Two rounds, this one and the next, of two lists each: receives, then sends.
+    ready: [List; 4],
+    /// The index in `ready` of this round's first list.
+    round: u8,
+    len: usize,
+}
+
+impl Lanes {
+    /// Makes room for ops in slots `0..capacity`.
+    ///
+    /// # Errors
+    /// If there is no memory for the slots.
+    pub fn new(capacity: u32) -> Result<Self, TryReserveError> {
+        let vacant = Slot {
+            previous: NONE,
+            next: NONE,
+            lane: 0,
+            generation: 0,
+            group: 0,
+            epoch: 0,
+            place: Place::Vacant,
+            direction: Direction::Send,
+            held: false,
+            started: false,
+            retained: false,
+            blocking: false,
+        };
+        let mut slots = Vec::new();
+        slots.try_reserve_exact(capacity as usize)?;
+        slots.resize(capacity as usize, vacant);
+        Ok(Self { slots, lanes: Vec::new(), ready: [List::EMPTY; 4], round: 0, len: 0 })
+    }
+
+    /// Puts `op` at the back of `lane`. Give every op of a lane the same direction.
+    ///
+    /// # Panics
+    /// If the slot is in use.
+    #[inline]
+    pub fn append(&mut self, op: OpId, lane: LaneId, direction: Direction, placement: Placement) {
+        assert!(self.slots[op.index()].place == Place::Vacant, "the slot is in use");
+        if lane.0 as usize >= self.lanes.len() {
+            self.grow_to(lane);
+        }
+        let state = &mut self.lanes[lane.0 as usize];
+        if placement.group.is_none() || placement.group != state.last_group_number {
+            state.last_group += 1;
+        }
+        state.last_group_number = placement.group;
+        state.len += 1;
+        self.len += 1;
+        let slot = &mut self.slots[op.index()];
+        *slot = Slot {
+            lane: lane.0,
+            group: state.last_group,
+            epoch: state.epoch,
+            place: Place::Waiting,
+            direction,
+            held: placement.held,
+            started: false,
+            retained: false,
+            blocking: false,
+            ..*slot
+        };
+        let is_first = state.waiting.is_empty();
+        state.waiting.push_back(&mut self.slots, op.0);
+        if is_first {
+            self.advance(lane.0);
+        }
+    }
+
+    #[cold]
+    fn grow_to(&mut self, lane: LaneId) {
+        self.lanes.resize(lane.0 as usize + 1, Lane::NEW);
+    }
+
+    /// Moves every op whose turn has come from the front of `lane` to this round.
+    #[inline]
+    fn advance(&mut self, lane: u32) {
+        let state = &mut self.lanes[lane as usize];
+        while let Some(index) = state.waiting.front() {
+            let slot = &mut self.slots[index as usize];
+            if slot.epoch >= state.first_sound_epoch {
+                if slot.held || (state.blockers > 0 && slot.group != state.running_group) {
+                    break;
+                }
+                state.running_group = slot.group;
+                state.blockers += 1;
+                slot.blocking = true;
+            }
+            let list = self.round + slot.direction as u8;
+            slot.place = Place::Ready(list);
+            state.waiting.remove(&mut self.slots, index);
+            self.ready[list as usize].push_back(&mut self.slots, index);
+        }
+    }
+
+    /// Lets a held op start when its turn comes.
+    pub fn release(&mut self, op: OpId) {
+        let slot = &mut self.slots[op.index()];
+        if slot.place == Place::Waiting {
+            slot.held = false;
+            let lane = slot.lane;
+            self.advance(lane);
+        }
+    }
+
+    /// Begins the next round, unless this one still has turns to give.
+    #[inline]
+    pub fn begin_round(&mut self) {
+        let round = self.round as usize & 2;
+        if self.ready[round].is_empty() && self.ready[round + 1].is_empty() {
+            self.round ^= 2;
+        }
+    }
+
+    /// The next op of this round, receives first. Follow it with [`requeue`](Self::requeue),
+    /// [`park`](Self::park), [`retain`](Self::retain) or [`remove`](Self::remove).
+    ///
+    /// An op gets at most one turn in a round, so a round always ends.
+    #[inline]
+    pub fn next_turn(&mut self) -> Option<(OpId, Turn)> {
+        let round = self.round as usize & 2;
+        let list = &mut self.ready[round + usize::from(self.ready[round].is_empty())];
+        let index = list.front()?;
+        list.remove(&mut self.slots, index);
+        let slot = &mut self.slots[index as usize];
+        slot.place = Place::Current;
+        let turn = if slot.retained {
+            Turn::Recheck
+        } else if slot.started || slot.epoch >= self.lanes[slot.lane as usize].first_sound_epoch {
+            slot.started = true;
+            Turn::Poll
+        } else {
+            Turn::Reject
+        };
+        Some((OpId(index), turn))
+    }
+
+    /// Ends `op`'s turn, and gives it one in the next round.
+    #[inline]
+    pub fn requeue(&mut self, op: OpId) {
+        if matches!(self.slots[op.index()].place, Place::Current | Place::CurrentWoken) {
+            self.schedule(op);
+        }
+    }
+
+    #[inline]
+    fn schedule(&mut self, op: OpId) {
+        let slot = &mut self.slots[op.index()];
+        let list = (self.round ^ 2) + slot.direction as u8;
+        slot.place = Place::Ready(list);
+        self.ready[list as usize].push_back(&mut self.slots, op.0);
+    }
+
+    /// Ends `op`'s turn, and gives it no other until it is woken. A wake during the turn counts.
+    #[inline]
+    pub fn park(&mut self, op: OpId) {
+        let slot = &mut self.slots[op.index()];
+        match slot.place {
+            Place::Current => slot.place = Place::Parked,
+            Place::CurrentWoken => self.schedule(op),
+            _ => {}
+        }
+    }
+
+    /// Gives a parked op a turn in the next round.
+    #[inline]
+    pub fn wake(&mut self, token: Token) {
+        let Some(slot) = self.slots.get_mut(token.op.index()) else { return };
+        match slot.place {
+            _ if slot.generation != token.generation => {}
+            Place::Parked => self.schedule(token.op),
+            Place::Current => slot.place = Place::CurrentWoken,
+            _ => {}
+        }
+    }
+
+    /// Stops a started op from holding back the next group of its lane.
+    #[inline]
+    pub fn mark_posted(&mut self, op: OpId) {
+        let slot = &mut self.slots[op.index()];
+        if slot.started && slot.blocking {
+            slot.blocking = false;
+            let lane = slot.lane;
+            self.lanes[lane as usize].blockers -= 1;
+            self.advance(lane);
+        }
+    }
+
+    /// Fails the lane of a started op: each op that has not started gets [`Turn::Reject`], up to
+    /// the first [`reset`](Self::reset) after `op` was appended.
+    ///
+    /// Returns whether that is news, which it is not if the lane had failed as far already.
+    pub fn fail(&mut self, op: OpId) -> bool {
+        let slot = self.slots[op.index()];
+        if !slot.started || slot.retained {
+            return false;
+        }
+        let state = &mut self.lanes[slot.lane as usize];
+        let is_news = slot.epoch >= state.first_sound_epoch;
+        if is_news {
+            state.first_sound_epoch = slot.epoch + 1;
+            self.advance(slot.lane);
+        }
+        is_news
+    }
+
+    /// Shields the ops appended to `lane` from now on from failures of those appended before.
+    pub fn reset(&mut self, lane: LaneId) {
+        if let Some(state) = self.lanes.get_mut(lane.0 as usize) {
+            state.epoch += 1;
+            state.last_group_number = None;
+        }
+    }
+
+    /// Takes a started op out of its lane, but keeps its slot and token, and parks it. Each wake
+    /// then gives it [`Turn::Recheck`].
+    pub fn retain(&mut self, op: OpId) {
+        let slot = self.slots[op.index()];
+        if slot.started && !slot.retained {
+            self.mark_posted(op);
+            self.lanes[slot.lane as usize].len -= 1;
+            self.slots[op.index()].retained = true;
+        }
+        self.park(op);
+    }
+
+    /// Frees `op`'s slot, in any phase, and lets the ops behind it move up.
+    #[inline]
+    pub fn remove(&mut self, op: OpId) {
+        let slot = &mut self.slots[op.index()];
+        let Slot { place, lane, blocking, retained, .. } = *slot;
+        if place == Place::Vacant {
+            return;
+        }
+        (slot.place, slot.started) = (Place::Vacant, false);
+        slot.generation = slot.generation.wrapping_add(1);
+        self.len -= 1;
+        let state = &mut self.lanes[lane as usize];
+        match place {
+            Place::Waiting => state.waiting.remove(&mut self.slots, op.0),
+            Place::Ready(list) => self.ready[list as usize].remove(&mut self.slots, op.0),
+            _ => {}
+        }
+        if !retained {
+            state.len -= 1;
+            state.blockers -= u32::from(blocking);
+            self.advance(lane);
+        }
+    }
+
+    /// The token that wakes the op now in this slot.
+    #[inline]
+    pub fn token(&self, op: OpId) -> Token {
+        Token { op, generation: self.slots[op.index()].generation }
+    }
+
+    /// How far `op` has got, or `None` if its slot is free.
+    #[inline]
+    pub fn phase(&self, op: OpId) -> Option<Phase> {
+        let slot = &self.slots[op.index()];
+        Some(match slot.place {
+            Place::Vacant => return None,
+            _ if slot.retained => Phase::Retained,
+            Place::Waiting if slot.held => Phase::Held,
+            Place::Waiting => Phase::Queued,
+            Place::Parked => Phase::Parked,
+            Place::Ready(_) | Place::Current | Place::CurrentWoken => Phase::Running,
+        })
+    }
+
+    /// Whether `op` has been given [`Turn::Poll`].
+    #[inline]
+    pub fn has_started(&self, op: OpId) -> bool {
+        self.slots[op.index()].started
+    }
+
+    /// The lane that `op` was appended to.
+    #[inline]
+    pub fn lane_of(&self, op: OpId) -> LaneId {
+        LaneId(self.slots[op.index()].lane)
+    }
+
+    /// The serial number of `op`'s group. The groups of a lane count up in the order they run.
+    pub fn group_of(&self, op: OpId) -> u64 {
+        self.slots[op.index()].group
+    }
+
+    /// Whether an op appended to `lane` now would be rejected.
+    pub fn has_failed(&self, lane: LaneId) -> bool {
+        self.lanes.get(lane.0 as usize).is_some_and(|lane| lane.epoch < lane.first_sound_epoch)
+    }
+
+    /// How many ops `lane` has. Retained ops have left it.
+    #[inline]
+    pub fn lane_len(&self, lane: LaneId) -> usize {
+        self.lanes.get(lane.0 as usize).map_or(0, |lane| lane.len as usize)
+    }
+
+    /// How many slots are in use.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether no slot is in use.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Whether any op has a turn coming, in this round or the next.
+    #[inline]
+    pub fn has_turns(&self) -> bool {
+        self.ready.iter().any(|list| !list.is_empty())
+    }
+
+    /// Every slot in use. Costs O(capacity).
+    pub fn ops(&self) -> impl Iterator<Item = OpId> {
+        let slots = (0..).map(OpId).zip(&self.slots);
+        slots.filter(|(_, slot)| slot.place != Place::Vacant).map(|(op, _)| op).take(self.len)
+    }
+
+    /// Walks every list. Costs O(capacity + lanes).
+    ///
+    /// # Errors
+    /// If a list loops, or an op that should be on one is not.
+    pub fn audit(&self) -> Result<(), Corruption> {
+        let lists = self.ready.iter().chain(self.lanes.iter().map(|lane| &lane.waiting));
+        let found = lists.map(|list| list.checked_len(&self.slots)).sum::<Option<usize>>();
+        let found = found.ok_or(Corruption::Looped)?;
+        let is_listed = |slot: &&Slot| matches!(slot.place, Place::Waiting | Place::Ready(_));
+        let expected = self.slots.iter().filter(is_listed).count();
+        if found == expected { Ok(()) } else { Err(Corruption::Lost { expected, found }) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn three_held_ops() -> Lanes {
+        let mut lanes = Lanes::new(3).unwrap();
+        for op in 0..3 {
+            let held = Placement { held: true, group: None };
+            lanes.append(OpId(op), LaneId(0), Direction::Send, held);
+        }
+        assert_eq!(lanes.audit(), Ok(()));
+        lanes
+    }
+
+    #[test]
+    fn the_audit_finds_a_loop() {
+        let mut lanes = three_held_ops();
+        lanes.slots[2].next = 1;
+        assert_eq!(lanes.audit(), Err(Corruption::Looped));
+    }
+
+    #[test]
+    fn the_audit_finds_a_lost_op() {
+        let mut lanes = three_held_ops();
+        lanes.lanes[0].waiting.remove(&mut lanes.slots, 1);
+        assert_eq!(lanes.audit(), Err(Corruption::Lost { expected: 3, found: 2 }));
+    }
+}

@@ -1,0 +1,133 @@
+//! What the engine polls even when it has no ops.
+
+use std::any::Any;
+use std::fmt;
+use std::marker::PhantomData;
+use std::os::fd::BorrowedFd;
+
+use pinlane_core::lanes::Lanes;
+
+use super::{OpError, Token};
+
+/// Something that needs progress whether or not any op is running, such as a transport.
+///
+/// The engine owns its sources. An op reaches one through
+/// [`Context::source`](super::Context::source), with no lock in between.
+pub trait Source: Send + 'static {
+    /// Makes progress without blocking, and wakes the ops that it has news for.
+    ///
+    /// A panic here, or in [`prepare_sleep`](Source::prepare_sleep), is [`Activity::Fatal`].
+    fn poll(&mut self, wakeups: &mut Wakeups<'_>) -> Activity;
+
+    /// Says how the engine, which is about to sleep, will learn that there is work.
+    ///
+    /// The engine may decide not to sleep after all. Either way it polls the source next.
+    fn prepare_sleep(&mut self) -> Sleep<'_> {
+        Sleep::Backoff
+    }
+
+    /// Lets go of every buffer that it can. It is called once, and `poll` never follows it.
+    ///
+    /// When the engine stops, the ops that are still retained are asked once more after this
+    /// call, and can still reach the source.
+    fn close(&mut self) {}
+}
+
+/// What one call of [`Source::poll`] achieved.
+#[derive(Debug)]
+#[must_use]
+pub enum Activity {
+    /// Nothing.
+    Idle,
+    /// Something, so the engine stays awake.
+    Progressed,
+    /// The source is no longer needed. The engine closes and drops it, and wakes every parked op.
+    Finished,
+    /// The engine cannot go on. It resolves every op with this cause and refuses new ones.
+    Fatal(OpError),
+}
+
+/// A source's answer to [`Source::prepare_sleep`].
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub enum Sleep<'a> {
+    /// There is work already: do not sleep.
+    Busy,
+    /// Sleep until this descriptor is readable. The source clears it in its next `poll`.
+    Until(BorrowedFd<'a>),
+    /// There is no descriptor: sleep briefly, for longer each time up to a cap, and poll again.
+    Backoff,
+    /// The source has work only when an op gives it some: sleep for as long as the others allow.
+    Indefinitely,
+}
+
+/// Wakes parked ops.
+pub struct Wakeups<'a> {
+    pub(super) lanes: &'a mut Lanes,
+}
+
+impl Wakeups<'_> {
+    /// Has the op behind `token` polled again, or asked again to stop if it is retained.
+    ///
+    /// Wait-free; does not allocate. A token whose op has gone is ignored.
+    #[inline]
+    pub fn wake(&mut self, token: Token) {
+        self.lanes.wake(token);
+    }
+}
+
+impl fmt::Debug for Wakeups<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Wakeups").finish_non_exhaustive()
+    }
+}
+
+/// Names a source of type `S` that was attached to an engine.
+pub struct SourceKey<S> {
+    /// Unique in the process, so a key finds nothing on another engine.
+    pub(super) id: usize,
+    pub(super) source: PhantomData<fn() -> S>,
+}
+
+impl<S> Clone for SourceKey<S> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<S> Copy for SourceKey<S> {}
+
+impl<S> PartialEq for SourceKey<S> {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+}
+
+impl<S> Eq for SourceKey<S> {}
+
+impl<S> fmt::Debug for SourceKey<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SourceKey").field(&self.id).finish()
+    }
+}
+
+pub(super) trait AnySource: Source + Any {}
+
+impl<S: Source> AnySource for S {}
+
+pub(super) struct Attached {
+    pub(super) id: usize,
+    pub(super) source: Box<dyn AnySource>,
+}
+
+/// An engine's sources. They are few, and each is polled in every pass, so a list serves.
+#[derive(Default)]
+pub(super) struct Sources(pub(super) Vec<Attached>);
+
+impl Sources {
+    #[inline]
+    pub(super) fn get<S: Source>(&mut self, key: SourceKey<S>) -> Option<&mut S> {
+        let attached = self.0.iter_mut().find(|attached| attached.id == key.id)?;
+        (&mut *attached.source as &mut dyn Any).downcast_mut()
+    }
+}
