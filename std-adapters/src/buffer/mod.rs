@@ -1,1 +1,16 @@
-//! Registered buffers.
+//! Registered buffers: pools, shared slots, staging blocks and the caller's own memory.
+//!
+//! Each of them is a [`Buffer`], which moves into an op and comes back with its outcome. Who else
+//! may touch the bytes is part of the type: see [`Exposure`].
+
+mod exposure;
+mod owned;
+mod region;
+mod registered;
+
+pub use exposure::{Device, Exposed, Exposure, Local};
+pub use owned::{Buffer, Slice, SliceError};
+pub use region::{Region, leaked_bytes};
+pub use registered::{RegisterError, Registered};
+
+pub(crate) use registered::Refusal;

@@ -1,1 +1,57 @@
-//! Owned pages.
+//! Owned pages: host, huge, shared and device memory.
+//!
+//! A [`Memory`] owns initialised bytes. Pools and allocators get theirs from a [`MemorySource`].
+
+mod error;
+mod kind;
+mod owned;
+mod pages;
+mod racy;
+mod shared;
+
+use std::sync::Arc;
+
+pub use error::MemoryError;
+pub use kind::{DeviceId, MemoryKind, PageKind, Span, Vendor};
+pub use owned::{Backing, Memory};
+pub use pages::{HostMemory, HugePages, page_size};
+pub use shared::SharedName;
+
+/// Where a pool or an allocator gets its memory.
+///
+/// Callers check the length, alignment and kind of what they get, so a wrong answer is an error.
+pub trait MemorySource: Send + Sync + 'static {
+    /// Allocates at least `len` initialised bytes, aligned to `align`, a power of two. Blocking.
+    fn allocate(&self, len: usize, align: usize) -> Result<Memory, MemoryError>;
+}
+
+impl<S: MemorySource + ?Sized> MemorySource for Arc<S> {
+    fn allocate(&self, len: usize, align: usize) -> Result<Memory, MemoryError> {
+        S::allocate(self, len, align)
+    }
+}
+
+/// Allocates from a source that safe code wrote, and so checks what it gives.
+pub(crate) fn allocate_checked(
+    source: &dyn MemorySource,
+    len: usize,
+    align: usize,
+) -> Result<Memory, MemoryError> {
+    let memory = source.allocate(len, align)?;
+    if memory.len() < len {
+        return Err(MemoryError::Unsuitable("the source gave fewer bytes than were asked for"));
+    }
+    if !memory.as_ptr().addr().is_multiple_of(align) {
+        return Err(MemoryError::Unsuitable("the source gave misaligned memory"));
+    }
+    Ok(memory)
+}
+
+/// Checks that `len` bytes at `offset` lie within `size` bytes.
+#[inline]
+pub(crate) fn check_range(offset: usize, len: usize, size: usize) -> Result<(), MemoryError> {
+    match offset.checked_add(len) {
+        Some(end) if end <= size => Ok(()),
+        _ => Err(MemoryError::OutOfRange { offset, len, size }),
+    }
+}

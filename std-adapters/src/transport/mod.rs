@@ -1,1 +1,7 @@
 //! Send, receive, read and write, as ops.
+
+mod backend;
+mod error;
+
+pub use backend::Transport;
+pub use error::TransportError;

@@ -1,0 +1,252 @@
+//! Memory together with its registrations.
+
+use std::mem::ManuallyDrop;
+use std::ops::Range;
+use std::ptr;
+use std::sync::Arc;
+
+use pinlane_core::sync::{AtomicUsize, Ordering};
+
+use super::{Exposure, RegisterError};
+use crate::domain::{Access, Domain, DomainError, KeyError, Registration, RemoteKey};
+use crate::memory::{Memory, MemoryError, MemoryKind, PageKind, check_range};
+
+static LEAKED_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+/// The bytes that this process keeps mapped for good because deregistering them failed. Each such
+/// failure is also a `tracing` error. Wait-free.
+pub fn leaked_bytes() -> usize {
+    LEAKED_BYTES.load(Ordering::Relaxed)
+}
+
+/// One range of memory, registered once with each of its domains: a pool's chunk, a staging
+/// segment, or the caller's own memory. Buffers are parts of a region; it gives no access itself.
+#[derive(Debug)]
+pub struct Region {
+    /// Released by hand, and only once every domain has let go of it.
+    memory: ManuallyDrop<Memory>,
+    bindings: Vec<Binding>,
+    access: Access,
+}
+
+#[derive(Debug)]
+struct Binding {
+    domain: Arc<dyn Domain>,
+    registration: Registration,
+}
+
+impl Region {
+    /// Registers `memory` with every domain or none, for all that `E` allows.
+    pub(crate) fn new<E: Exposure>(
+        memory: Memory,
+        domains: &[Arc<dyn Domain>],
+    ) -> Result<Self, RegisterError> {
+        Self::with_access::<E>(memory, domains, E::ACCESS)
+    }
+
+    /// As [`new`](Self::new), for those rights of `access` that `E` allows.
+    pub(crate) fn with_access<E: Exposure>(
+        memory: Memory,
+        domains: &[Arc<dyn Domain>],
+        access: Access,
+    ) -> Result<Self, RegisterError> {
+        if E::GIVES_SLICES && !memory.is_private_host() {
+            let cause = MemoryError::Unsuitable(
+                "`Local` buffers give slices, so device or shared memory needs `Device` or `Exposed`",
+            );
+            return Err(RegisterError::unsuitable(cause, memory));
+        }
+        let mut region = Self {
+            memory: ManuallyDrop::new(memory),
+            bindings: Vec::with_capacity(domains.len()),
+            access: access & E::ACCESS,
+        };
+        for domain in domains {
+            if let Err(cause) = region.bind(domain) {
+                let len = region.len();
+                return Err(RegisterError::refused(cause, len, region.into_memory().ok()));
+            }
+        }
+        Ok(region)
+    }
+
+    fn bind(&mut self, domain: &Arc<dyn Domain>) -> Result<(), DomainError> {
+        if self.registration(&**domain).is_some() {
+            return Ok(());
+        }
+        let (info, span) = (domain.info(), self.memory.span());
+        let unsupported = |request| DomainError::Unsupported { domain: info.name.clone(), request };
+        if !info.memory_kinds.contains(span.kind().into()) {
+            return Err(unsupported(format!("registering {}", span.kind())));
+        }
+        if span.len() > info.max_registration_len {
+            let limit = info.max_registration_len;
+            return Err(unsupported(format!("registering more than {limit} bytes at once")));
+        }
+        let registration = if span.is_empty() {
+            // Devices refuse an empty range, and nothing can be transferred through one.
+            let registration = Registration::new(ptr::null_mut());
+            match RemoteKey::new(info, &[], 0, 0, self.access) {
+                Ok(key) if self.is_exposed() => registration.with_key(key),
+                _ => registration,
+            }
+        } else {
+            // SAFETY: we own the span and release it only after `unbind` succeeds. Only `Exposed`
+            // lets a remote right through, and it gives no slices.
+            unsafe { domain.register(span, self.access)? }
+        };
+        self.bindings.push(Binding { domain: Arc::clone(domain), registration });
+        Ok(())
+    }
+
+    /// Deregisters from every domain, last first. On success the domains are still to be dropped.
+    /// A domain that fails or panics is leaked, because its registration lives on.
+    fn unbind(&mut self) -> Result<Vec<Binding>, DomainError> {
+        let span = self.memory.span();
+        let mut bindings = ManuallyDrop::new(std::mem::take(&mut self.bindings));
+        let mut outcome = Ok(());
+        for Binding { domain, registration } in bindings.iter().rev().filter(|_| !span.is_empty()) {
+            // SAFETY: `bind` got this registration for this span, and we took it out of `self`, so
+            // it comes here once. An op owns its buffer, which keeps the region from being dropped.
+            if let Err(error) = unsafe { domain.deregister(span, registration) } {
+                tracing::error!(%error, len = span.len(), "cannot deregister; memory stays mapped");
+                std::mem::forget(Arc::clone(domain));
+                outcome = outcome.and(Err(error));
+            }
+        }
+        let bindings = std::mem::take(&mut *bindings);
+        if outcome.is_err() {
+            LEAKED_BYTES.fetch_add(span.len(), Ordering::Relaxed);
+        }
+        outcome.map(|()| bindings)
+    }
+
+    /// Deregisters, and gives the memory back. After an error it stays mapped for good.
+    pub(crate) fn into_memory(self) -> Result<Memory, DomainError> {
+        let mut region = ManuallyDrop::new(self);
+        region.unbind()?;
+        // SAFETY: `region` is never dropped or used again, and `unbind` emptied its other fields.
+        Ok(unsafe { ManuallyDrop::take(&mut region.memory) })
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.memory.len()
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.memory.is_empty()
+    }
+
+    /// The first byte, which the host can dereference only in host memory.
+    #[inline]
+    pub fn address(&self) -> *mut u8 {
+        self.memory.as_ptr()
+    }
+
+    /// Where the bytes live.
+    #[inline]
+    pub fn kind(&self) -> MemoryKind {
+        self.memory.kind()
+    }
+
+    /// Which pages were obtained: this is how to tell that huge pages fell back.
+    pub fn page_kind(&self) -> PageKind {
+        self.memory.page_kind()
+    }
+
+    /// The rights that it was registered with.
+    #[inline]
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// Its registration with `domain`, if it has one. Wait-free.
+    #[inline]
+    pub fn registration(&self, domain: &dyn Domain) -> Option<&Registration> {
+        self.registration_at(ptr::from_ref(domain).addr())
+    }
+
+    /// Its registration with the domain that lives at this address.
+    #[inline]
+    pub(crate) fn registration_at(&self, domain: usize) -> Option<&Registration> {
+        let found = self.bindings.iter().find(|each| Arc::as_ptr(&each.domain).addr() == domain);
+        found.map(|binding| &binding.registration)
+    }
+
+    /// The key that `domain` issued, narrowed to `range`.
+    pub(crate) fn remote_key(
+        &self,
+        domain: &dyn Domain,
+        range: Range<usize>,
+    ) -> Result<RemoteKey, KeyError> {
+        let key = self.registration(domain).and_then(Registration::key).ok_or(KeyError::NoKey)?;
+        key.slice(range.start as u64, range.len() as u64)
+    }
+
+    /// The memory, whose copies must not meet a slice: use it only where `E` gave none.
+    pub(crate) fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    fn is_exposed(&self) -> bool {
+        self.access.intersects(Access::REMOTE)
+    }
+
+    /// Whether the owner of a part is the only one who can touch it, so that `memcpy` will do.
+    fn is_exclusive(&self) -> bool {
+        self.memory.is_private_host() && !self.is_exposed()
+    }
+
+    /// Copies `source` in at `offset`.
+    ///
+    /// # Safety
+    ///
+    /// The caller has the buffer that owns those bytes, exclusively.
+    pub(crate) unsafe fn copy_in(&self, offset: usize, source: &[u8]) -> Result<(), MemoryError> {
+        if !self.is_exclusive() {
+            return self.memory.copy_in(offset, source);
+        }
+        check_range(offset, source.len(), self.len())?;
+        // SAFETY: the range is inside private host memory, and is the caller's alone.
+        unsafe {
+            self.address().add(offset).copy_from_nonoverlapping(source.as_ptr(), source.len())
+        };
+        Ok(())
+    }
+
+    /// Fills `target` from `offset`.
+    ///
+    /// # Safety
+    ///
+    /// The caller has the buffer that owns those bytes, at least by shared reference.
+    pub(crate) unsafe fn copy_out(
+        &self,
+        offset: usize,
+        target: &mut [u8],
+    ) -> Result<(), MemoryError> {
+        if !self.is_exclusive() {
+            return self.memory.copy_out(offset, target);
+        }
+        check_range(offset, target.len(), self.len())?;
+        // SAFETY: the range is inside private host memory, and the caller's hold keeps writers out.
+        unsafe {
+            self.address().add(offset).copy_to_nonoverlapping(target.as_mut_ptr(), target.len())
+        };
+        Ok(())
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // `unbind` has reported any failure.
+        if let Ok(domains) = self.unbind() {
+            // SAFETY: this is the field's last use.
+            unsafe { ManuallyDrop::drop(&mut self.memory) };
+            drop(domains);
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The caller's own memory, as one buffer.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
+
+use super::{Buffer, Exposed, Exposure, Local, Region};
+use crate::domain::{Access, Domain, DomainError, KeyError, RemoteKey};
+use crate::memory::{Memory, MemoryError};
+
+/// Memory that the caller moved in, registered with some domains and used as one buffer.
+///
+/// ```
+/// use pinlane::buffer::{Local, Registered};
+///
+/// # let domains = [];
+/// let mut buffer = Registered::<Local>::new(vec![0; 4].into(), &domains)?;
+/// buffer.copy_from_slice(b"ping");
+/// assert_eq!(buffer.into_memory()?.into_vec().unwrap(), b"ping");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// Memory that peers can write gives no slice:
+///
+/// ```compile_fail,E0608
+/// # use pinlane::buffer::{Exposed, Registered};
+/// fn first_byte(buffer: &Registered<Exposed>) -> u8 {
+///     buffer[0]
+/// }
+/// ```
+///
+/// And memory that gives slices has no key:
+///
+/// ```compile_fail,E0599
+/// # use pinlane::{buffer::{Local, Registered}, domain::Domain};
+/// fn publish(buffer: &Registered<Local>, domain: &dyn Domain) {
+///     buffer.remote_key(domain);
+/// }
+/// ```
+#[derive(Debug)]
+pub struct Registered<E: Exposure = Local> {
+    /// Boxed to keep the ops that carry it small.
+    region: Box<Region>,
+    exposure: PhantomData<E>,
+}
+
+impl<E: Exposure> Registered<E> {
+    /// Registers `memory` with all of `domains`, in order, or with none. Blocking; allocates.
+    pub fn new(memory: Memory, domains: &[Arc<dyn Domain>]) -> Result<Self, RegisterError> {
+        Self::with_access(memory, domains, Access::all())
+    }
+
+    /// As [`new`](Self::new), with fewer rights. Remote ones count only for [`Exposed`] memory.
+    pub fn with_access(
+        memory: Memory,
+        domains: &[Arc<dyn Domain>],
+        access: Access,
+    ) -> Result<Self, RegisterError> {
+        let region = Box::new(Region::with_access::<E>(memory, domains, access)?);
+        Ok(Self { region, exposure: PhantomData })
+    }
+
+    /// Deregisters, and gives the memory back. If a domain refuses, the device may still reach the
+    /// memory, so it stays mapped for good. Blocking.
+    pub fn into_memory(self) -> Result<Memory, DomainError> {
+        self.region.into_memory()
+    }
+}
+
+impl Registered<Exposed> {
+    /// The key with which peers reach this memory through `domain`. Wait-free.
+    pub fn remote_key(&self, domain: &dyn Domain) -> Result<RemoteKey, KeyError> {
+        self.region.remote_key(domain, self.range())
+    }
+}
+
+// SAFETY: this is the region's only owner, and it gives bytes out only through borrows of itself.
+unsafe impl<E: Exposure> Buffer for Registered<E> {
+    #[inline]
+    fn region(&self) -> &Region {
+        &self.region
+    }
+
+    #[inline]
+    fn range(&self) -> Range<usize> {
+        0..self.region.len()
+    }
+}
+
+impl Deref for Registered<Local> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: a `Local` region is initialised, private host memory that no peer can reach. An
+        // op would have to own us to give it to a device.
+        unsafe { std::slice::from_raw_parts(self.region.address(), self.region.len()) }
+    }
+}
+
+impl DerefMut for Registered<Local> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and we are borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.region.address(), self.region.len()) }
+    }
+}
+
+/// Why memory could not be registered. It carries the memory back.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot register {len} bytes: {cause}")]
+pub struct RegisterError {
+    pub(crate) cause: Refusal,
+    len: usize,
+    memory: Option<Box<Memory>>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error(transparent)]
+    Memory(MemoryError),
+    #[error(transparent)]
+    Domain(Box<DomainError>),
+}
+
+impl RegisterError {
+    pub(super) fn unsuitable(cause: MemoryError, memory: Memory) -> Self {
+        Self { cause: Refusal::Memory(cause), len: memory.len(), memory: Some(Box::new(memory)) }
+    }
+
+    pub(super) fn refused(cause: DomainError, len: usize, memory: Option<Memory>) -> Self {
+        Self { cause: Refusal::Domain(Box::new(cause)), len, memory: memory.map(Box::new) }
+    }
+
+    /// The domain's error; `None` if the memory itself did not suit the [`Exposure`].
+    pub fn domain_error(&self) -> Option<&DomainError> {
+        match &self.cause {
+            Refusal::Domain(error) => Some(error),
+            Refusal::Memory(_) => None,
+        }
+    }
+
+    /// Gives back the memory, unless undoing an earlier domain's registration failed too.
+    pub fn into_memory(self) -> Option<Memory> {
+        self.memory.map(|memory| *memory)
+    }
+}

@@ -1,0 +1,159 @@
+//! The trait that every domain implements.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::ptr;
+
+use super::{DomainError, DomainInfo, KeyError, RemoteKey};
+use crate::memory::Span;
+
+bitflags::bitflags! {
+    /// What a device may do with registered memory.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    pub struct Access: u16 {
+        /// Be the source of this rank's sends and writes.
+        const LOCAL_READ = 1;
+        /// Be the target of this rank's receives and reads.
+        const LOCAL_WRITE = 1 << 1;
+        /// Be read by a peer that has the key.
+        const REMOTE_READ = 1 << 2;
+        /// Be written by a peer that has the key.
+        const REMOTE_WRITE = 1 << 3;
+        /// Both local rights.
+        const LOCAL = Self::LOCAL_READ.bits() | Self::LOCAL_WRITE.bits();
+        /// Both remote rights.
+        const REMOTE = Self::REMOTE_READ.bits() | Self::REMOTE_WRITE.bits();
+    }
+}
+
+/// Registers memory with a device.
+///
+/// Share a domain as an `Arc<dyn Domain>`. Two such handles are the same domain when they point to
+/// the same value, and every registration keeps its domain alive.
+///
+/// ```
+/// use std::sync::Arc;
+/// use pinlane::buffer::{Buffer, Local, Registered};
+/// use pinlane::domain::{Access, Domain, DomainError, DomainInfo, Registration};
+/// use pinlane::memory::{Memory, Span};
+///
+/// struct MyNic(DomainInfo);
+///
+/// // SAFETY: this domain never touches the memory.
+/// unsafe impl Domain for MyNic {
+///     fn info(&self) -> &DomainInfo {
+///         &self.0
+///     }
+///     unsafe fn register(&self, span: Span, _: Access) -> Result<Registration, DomainError> {
+///         let handle = span.as_ptr().cast(); // where `ibv_reg_mr` would go
+///         Ok(Registration::new(handle).with_descriptor(handle))
+///     }
+///     unsafe fn deregister(&self, _: Span, _: &Registration) -> Result<(), DomainError> {
+///         Ok(())
+///     }
+/// }
+///
+/// let nic: Arc<dyn Domain> = Arc::new(MyNic(DomainInfo::new("my-nic")));
+/// let buffer = Registered::<Local>::new(Memory::host(4096)?, &[nic.clone()])?;
+/// assert_eq!(buffer.descriptor(&*nic), Some(buffer.address().cast()));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Safety
+///
+/// - Registering and deregistering leave the contents as they are.
+/// - Without a remote right in its access, a registration lets no peer reach the memory.
+/// - Once `deregister` has succeeded, or `register` has failed or panicked, the device no longer
+///   touches the memory on account of that registration.
+pub unsafe trait Domain: Send + Sync + 'static {
+    /// The domain's name, limits, memory kinds, key size and registration cost.
+    fn info(&self) -> &DomainInfo;
+
+    /// Registers `span`. Blocking. A domain with keys issues one if `access` has a remote right.
+    ///
+    /// # Safety
+    ///
+    /// `span` is not empty, is of the kind that it says, and stays allocated until `deregister`
+    /// succeeds. If `access` has a remote right, no Rust reference to plain bytes covers it.
+    unsafe fn register(&self, span: Span, access: Access) -> Result<Registration, DomainError>;
+
+    /// Undoes a registration. Blocking. After an error the memory must stay allocated for good.
+    ///
+    /// # Safety
+    ///
+    /// This domain gave `registration` for `span`, it has not been passed here before, and no
+    /// operation of this process is still using it.
+    unsafe fn deregister(&self, span: Span, registration: &Registration)
+    -> Result<(), DomainError>;
+
+    /// A key in the form to send to a peer. Wait-free; allocates nothing.
+    fn pack_key(&self, key: &RemoteKey) -> [u8; RemoteKey::PACKED_LEN] {
+        key.pack()
+    }
+
+    /// Reads a peer's key, and checks that a domain of this kind issued it. Wait-free; allocates
+    /// nothing.
+    fn unpack_key(&self, bytes: &[u8]) -> Result<RemoteKey, KeyError> {
+        let key = RemoteKey::unpack(bytes)?;
+        match self.info().key_family {
+            Some(family) if family == key.family() => Ok(key),
+            expected => Err(KeyError::ForeignDomain { expected, found: key.family() }),
+        }
+    }
+}
+
+impl fmt::Debug for dyn Domain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Domain").field(&self.info().name).finish()
+    }
+}
+
+/// What a domain gives for one registered span. Dropping it does not deregister.
+#[derive(Debug)]
+pub struct Registration {
+    handle: *mut c_void,
+    descriptor: *mut c_void,
+    key: Option<RemoteKey>,
+}
+
+// SAFETY: the pointers are opaque here; only their domain, which is `Send + Sync`, follows them.
+unsafe impl Send for Registration {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Registration {}
+
+impl Registration {
+    /// A registration with a null descriptor and no key. `handle` is the domain's own.
+    pub fn new(handle: *mut c_void) -> Self {
+        Self { handle, descriptor: ptr::null_mut(), key: None }
+    }
+
+    /// Sets what local operations pass to the device, such as the result of `fi_mr_desc`.
+    #[must_use]
+    pub fn with_descriptor(self, descriptor: *mut c_void) -> Self {
+        Self { descriptor, ..self }
+    }
+
+    /// Sets the key, which covers the whole span.
+    #[must_use]
+    pub fn with_key(self, key: RemoteKey) -> Self {
+        Self { key: Some(key), ..self }
+    }
+
+    /// The domain's own handle.
+    #[inline]
+    pub fn handle(&self) -> *mut c_void {
+        self.handle
+    }
+
+    /// What local operations pass to the device.
+    #[inline]
+    pub fn descriptor(&self) -> *mut c_void {
+        self.descriptor
+    }
+
+    /// The key for the whole span, if peers may reach it.
+    #[inline]
+    pub fn key(&self) -> Option<&RemoteKey> {
+        self.key.as_ref()
+    }
+}

@@ -1,0 +1,41 @@
+use std::borrow::Cow;
+
+/// Why a domain could not be opened, or refused a request.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum DomainError {
+    /// The library, device, provider or environment that the domain needs is missing.
+    #[error("{domain} is not available: {reason}")]
+    Unavailable {
+        /// The domain's name.
+        domain: String,
+        /// What is missing.
+        reason: String,
+    },
+    /// The request is beyond the domain's abilities or limits.
+    #[error("{domain} does not support {request}")]
+    Unsupported {
+        /// The domain's name.
+        domain: String,
+        /// What was asked.
+        request: String,
+    },
+    /// A call into the device's library, or the kernel, failed.
+    #[error("{domain}: {call} returned {meaning} ({code}){}", cure_clause(cure.as_deref()))]
+    Call {
+        /// The domain's name.
+        domain: String,
+        /// The function that failed.
+        call: &'static str,
+        /// Its code, as that library numbers them.
+        code: i32,
+        /// The code's name or text.
+        meaning: Cow<'static, str>,
+        /// What to try, where the cause is a common one.
+        cure: Option<String>,
+    },
+}
+
+fn cure_clause(cure: Option<&str>) -> String {
+    cure.map(|cure| format!("; {cure}")).unwrap_or_default()
+}

@@ -1,0 +1,122 @@
+//! Segments that the processes of one host share.
+//!
+//! A segment is a sealed `memfd`, which peers open through `/proc`. It has no name in any file
+//! system, so a killed process leaves nothing behind.
+
+use std::os::fd::AsRawFd;
+
+use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
+use rustix::io::Errno;
+
+use super::pages::{map_shared, whole_pages};
+use super::{HostMemory, Memory, MemoryError, MemorySource, page_size};
+use crate::wire::{Reader, Writer, unique_id};
+
+const MAGIC: [u8; 4] = *b"PLSM";
+const VERSION: u32 = 1;
+
+/// What another process of the same host, user and PID namespace needs to open a shared segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SharedName {
+    process: u32,
+    descriptor: u32,
+    id: u64,
+    len: u64,
+}
+
+impl SharedName {
+    /// The length of a packed name.
+    pub const PACKED_LEN: usize = 32;
+
+    /// The name in its versioned, little-endian form.
+    pub fn pack(&self) -> [u8; Self::PACKED_LEN] {
+        let mut bytes = [0; Self::PACKED_LEN];
+        Writer::new(&mut bytes)
+            .bytes(&MAGIC)
+            .u32(VERSION)
+            .u32(self.process)
+            .u32(self.descriptor)
+            .u64(self.id)
+            .u64(self.len);
+        bytes
+    }
+
+    /// Reads what [`pack`](Self::pack) wrote.
+    pub fn unpack(bytes: &[u8]) -> Result<Self, MemoryError> {
+        let read = |mut from: Reader<'_>| {
+            (from.array()? == MAGIC && from.u32()? == VERSION).then_some(())?;
+            let (process, descriptor) = (from.u32()?, from.u32()?);
+            let name = Self { process, descriptor, id: from.u64()?, len: from.u64()? };
+            from.rest().is_empty().then_some(name)
+        };
+        read(Reader::new(bytes))
+            .ok_or(MemoryError::BadSharedName("these bytes are not a version 1 segment name"))
+    }
+}
+
+fn label(id: u64) -> String {
+    format!("pinlane-{id:016x}")
+}
+
+impl Memory {
+    /// Makes a zeroed segment that other processes can open while this `Memory` lives. Shared
+    /// memory gives copies, never slices. Blocking.
+    pub fn shared(len: usize) -> Result<Self, MemoryError> {
+        // The kernel admits a `memfd` of any size and kills whoever fills it, so first ask whether
+        // it would grant this much private memory.
+        drop(HostMemory.allocate(len, 1)?);
+        let id = unique_id();
+        let file = fs::memfd_create(label(id), MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+            .map_err(MemoryError::os("memfd_create", len))?;
+        fs::ftruncate(&file, whole_pages(len, page_size())? as u64)
+            .map_err(MemoryError::os("ftruncate", len))?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
+            .map_err(MemoryError::os("fcntl(F_ADD_SEALS)", len))?;
+        let descriptor = file.as_raw_fd().unsigned_abs();
+        map_shared(
+            file,
+            len,
+            SharedName { process: std::process::id(), descriptor, id, len: len as u64 },
+        )
+    }
+
+    /// Maps the segment that another process or thread made with [`shared`](Self::shared).
+    /// Blocking.
+    pub fn open_shared(name: SharedName) -> Result<Self, MemoryError> {
+        const GONE: MemoryError = MemoryError::BadSharedName(
+            "its creator has dropped it, has exited, or runs on another host or PID namespace",
+        );
+        const MISSHAPEN: MemoryError = MemoryError::BadSharedName("its size is not the one named");
+        let len = usize::try_from(name.len).map_err(|_| MISSHAPEN)?;
+        let is_ours = |path: &str| match fs::readlink(path, Vec::new()) {
+            Ok(target)
+                if target.to_bytes()
+                    == format!("/memfd:{} (deleted)", label(name.id)).as_bytes() =>
+            {
+                Ok(())
+            }
+            Ok(_) | Err(Errno::NOENT) => Err(GONE),
+            Err(errno) => Err(MemoryError::os("readlink", len)(errno)),
+        };
+        // Descriptor numbers are reused, so look both before opening, which could block on a pipe,
+        // and after.
+        let path = format!("/proc/{}/fd/{}", name.process, name.descriptor);
+        is_ours(&path)?;
+        let file = fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+            .map_err(MemoryError::os("open", len))?;
+        is_ours(&format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+
+        let seals = fs::fcntl_get_seals(&file).map_err(MemoryError::os("fcntl", len))?;
+        let size = fs::fstat(&file).map_err(MemoryError::os("fstat", len))?.st_size;
+        let expected = whole_pages(len, page_size()).map_err(|_| MISSHAPEN)?;
+        if !seals.contains(SealFlags::SHRINK) || usize::try_from(size) != Ok(expected) {
+            return Err(MISSHAPEN);
+        }
+        map_shared(file, len, name)
+    }
+
+    /// The name that opens this segment, if it is a shared one.
+    pub fn shared_name(&self) -> Option<SharedName> {
+        self.shared
+    }
+}

@@ -1,0 +1,154 @@
+//! What a transport must do. Ranks, tags, bounds, rights and buffer custody are checked above it.
+
+use std::cell::UnsafeCell;
+use std::ffi::c_void;
+use std::fmt;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::TransportError;
+use crate::buffer::Region;
+use crate::domain::{Domain, RemoteKey};
+use crate::memory::Span;
+
+/// An open transport that does not know its peers yet. Give it to `Endpoint::connect`.
+pub struct Transport {
+    pub(super) backend: Box<dyn Backend>,
+    pub(super) domain: Arc<dyn Domain>,
+    /// The provider's name, or "embedded".
+    pub(super) name: String,
+    /// What peers pass to [`Backend::add_peer`].
+    pub(super) address: Vec<u8>,
+    /// Equal for two transports exactly when they can reach each other: the same provider, and for
+    /// shared memory the same host.
+    pub(super) network: Vec<u8>,
+    pub(super) limits: Limits,
+}
+
+impl Transport {
+    /// The domain that its buffers must be registered with.
+    pub fn domain(&self) -> &Arc<dyn Domain> {
+        &self.domain
+    }
+
+    /// The provider's name, or `embedded`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+impl fmt::Debug for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transport").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    /// The longest send. Longer ones are refused.
+    pub(super) max_message: usize,
+    /// The longest read or write. Longer ones are posted in pieces.
+    pub(super) max_rma: usize,
+    /// How many low bits of a tag the provider matches on.
+    pub(super) tag_bits: u32,
+}
+
+/// A backend's own number for a peer, such as an `fi_addr_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct PeerAddress(pub(super) u64);
+
+/// The provider's scratch for one transfer. It neither moves nor is reused until the transfer's
+/// completion has been reported or the backend has closed.
+#[repr(C)]
+pub(super) struct ProviderContext {
+    /// Room for `struct fi_context2`.
+    pub(super) scratch: UnsafeCell<[*mut c_void; 8]>,
+    pub(super) slot: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Action<'a> {
+    /// The tag holds the source rank, so matching on it alone is enough.
+    Send { to: PeerAddress, tag: u64 },
+    /// From any address, with no tag bits ignored.
+    Receive { tag: u64 },
+    /// `remote` is already narrowed to the length of the local bytes, which is not 0.
+    Read { from: PeerAddress, remote: &'a RemoteKey },
+    /// As `Read`. It completes only once the bytes are visible at the target.
+    Write { to: PeerAddress, remote: &'a RemoteKey },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Request<'a> {
+    pub(super) action: Action<'a>,
+    /// The local bytes, which lie in `region`.
+    pub(super) local: Span,
+    /// The region may move after the call; its bytes and its registration do not.
+    pub(super) region: &'a Region,
+    /// From the region's registration with this backend's domain; null for an empty region.
+    pub(super) descriptor: *mut c_void,
+    pub(super) context: NonNull<ProviderContext>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Posted {
+    /// The device owns the bytes until `poll` reports the context.
+    Pending,
+    /// The bytes were injected. No completion follows.
+    Complete,
+    /// Nothing was queued: poll, then try again.
+    Again,
+}
+
+#[derive(Debug)]
+pub(super) struct Completion {
+    pub(super) context: NonNull<ProviderContext>,
+    /// For a receive, the length of the message; otherwise the number is ignored. Use `Truncated`
+    /// (with any capacity), `Cancelled`, `PeerLost` and `RemoteAccess` where they apply.
+    pub(super) result: Result<usize, TransportError>,
+}
+
+#[derive(Debug)]
+pub(super) enum Rest<'a> {
+    /// There is work: poll again.
+    NotYet,
+    /// This descriptor becomes readable when there is.
+    UntilReadable(BorrowedFd<'a>),
+    /// There is no descriptor to wait on.
+    Briefly,
+}
+
+/// One endpoint, used by one thread at a time. Nothing here allocates or locks once warm.
+///
+/// # Safety
+///
+/// `poll` reports each pending context exactly once and no other, and from then on, or once `close`
+/// has succeeded, the device touches neither the context nor the bytes.
+pub(super) unsafe trait Backend: Send + 'static {
+    /// Enters a peer in the address vector. Called once per peer, on first use, with bytes that
+    /// came from that peer.
+    fn add_peer(&mut self, address: &[u8]) -> Result<PeerAddress, TransportError>;
+
+    /// Starts a transfer. After an error, nothing was queued, and only this transfer has failed.
+    ///
+    /// # Safety
+    ///
+    /// On `Pending`, the caller keeps the bytes registered, and both them and the context
+    /// untouched, until the completion is reported or `close` succeeds.
+    unsafe fn post(&mut self, request: &Request<'_>) -> Result<Posted, TransportError>;
+
+    /// Makes progress, reports a batch of completions, and says whether anything happened. An error
+    /// is fatal to the endpoint.
+    fn poll(&mut self, report: &mut dyn FnMut(Completion)) -> Result<bool, TransportError>;
+
+    /// Asks for a pending transfer to end early. Its completion is still reported, or never.
+    fn cancel(&mut self, context: NonNull<ProviderContext>);
+
+    /// Says how the caller may sleep, now that `poll` has found nothing.
+    fn prepare_sleep(&mut self) -> Rest<'_>;
+
+    /// Closes the endpoint; only `drop` follows. After an error the device may still use pending
+    /// transfers, so the caller leaks their buffers and contexts. `pending` says if there are any.
+    fn close(&mut self, pending: bool) -> Result<(), TransportError>;
+}

@@ -1,0 +1,90 @@
+use crate::Rank;
+use crate::domain::{Access, DomainError, KeyError};
+use crate::memory::MemoryError;
+
+/// Why a transfer failed, or an endpoint could not be connected.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum TransportError {
+    /// The job has no such rank.
+    #[error("there is no rank {rank} in a job of {ranks}")]
+    NoSuchRank {
+        /// The rank named.
+        rank: Rank,
+        /// How many there are.
+        ranks: u32,
+    },
+    /// The peer is on another transport, provider or host than this endpoint can reach.
+    #[error("rank {0} is unreachable from this endpoint")]
+    Unreachable(Rank),
+    /// The addresses could not be exchanged, or what came back is not one address for each rank.
+    #[error("cannot exchange addresses: {0}")]
+    Bootstrap(String),
+    /// The buffer is not registered with the endpoint's domain.
+    #[error("the buffer is not registered with this endpoint's domain")]
+    NotRegistered,
+    /// The buffer's registration, or the remote key, lacks a right.
+    #[error("the memory is not registered for {0:?}")]
+    AccessDenied(Access),
+    /// The remote range is not inside the key's.
+    #[error(transparent)]
+    Key(#[from] KeyError),
+    /// The key was issued by another rank's domain, or another transport's.
+    #[error("the key was not issued by rank {0} for this transport")]
+    WrongKey(Rank),
+    /// The target refused the key or the range: it may have deregistered the memory.
+    #[error("the peer refused the key or the range; it may have deregistered that memory")]
+    RemoteAccess,
+    /// The tag does not fit beside the source rank in the provider's tag bits.
+    #[error("tag {tag} is above this endpoint's limit of {max}")]
+    TagTooLarge {
+        /// The tag given.
+        tag: u32,
+        /// The largest that fits.
+        max: u32,
+    },
+    /// The provider cannot carry a message this long.
+    #[error("a message of {len} bytes is above this endpoint's limit of {max}")]
+    MessageTooLong {
+        /// The length given.
+        len: usize,
+        /// The longest that it carries.
+        max: usize,
+    },
+    /// The message was longer than the buffer that received it.
+    #[error("the message was longer than the receive buffer of {capacity} bytes")]
+    Truncated {
+        /// The length of the buffer.
+        capacity: usize,
+    },
+    /// The peer closed its endpoint or died.
+    #[error("the peer has closed its endpoint or died")]
+    PeerLost,
+    /// The transfer was withdrawn before it finished.
+    #[error("the transfer was cancelled")]
+    Cancelled,
+    /// The endpoint is closed, or belongs to another engine than the one that ran the op.
+    #[error("the endpoint is closed, or belongs to another engine")]
+    Closed,
+    /// A test asked the embedded transport for this failure.
+    #[error("injected failure")]
+    Injected,
+    /// The provider failed a call or a completion.
+    #[error(transparent)]
+    Provider(Box<DomainError>),
+    /// The buffer could not be copied.
+    #[error(transparent)]
+    Memory(Box<MemoryError>),
+}
+
+impl From<DomainError> for TransportError {
+    fn from(error: DomainError) -> Self {
+        Self::Provider(Box::new(error))
+    }
+}
+
+impl From<MemoryError> for TransportError {
+    fn from(error: MemoryError) -> Self {
+        Self::Memory(Box::new(error))
+    }
+}
