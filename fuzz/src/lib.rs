@@ -1,3 +1,4 @@
 //! Reference models of pinlane, driven by fuzzers and seeded tests.
 
+pub mod bitmap;
 pub mod table;
