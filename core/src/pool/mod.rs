@@ -1,1 +1,290 @@
-//! A chunked pool and its caches.
+//! A pool that grows a chunk at a time, with per-thread caches.
+//!
+//! A [`Source`] says what the entries hold. A [`Pool`] hands them out as [`Entry`] handles, for one
+//! CAS each way; a [`Cache`] does so with no atomic at all. Items are made once, never move, and
+//! keep their contents from one owner to the next. Only growth allocates or waits, and it stops
+//! nobody from taking and returning. A pool dropped with entries out lives until the last is back.
+//!
+//! ```
+//! use pinlane_core::pool::{Config, Entry, Index, Pool, Source, TakeError};
+//!
+//! struct Requests;
+//!
+//! impl Source for Requests {
+//!     type Item = [u64; 4];
+//!     type Chunk = ();
+//!     type Error = std::convert::Infallible;
+//!
+//!     fn chunk(&self, _entries: usize) -> Result<(), Self::Error> {
+//!         Ok(())
+//!     }
+//!
+//!     fn item(&self, _: &mut (), _position: usize, _: Index) -> Result<[u64; 4], Self::Error> {
+//!         Ok([0; 4])
+//!     }
+//! }
+//!
+//! let pool = Pool::new(Requests, Config::new(1, Some(2)))?;
+//! let mut cache = pool.cache();
+//! let (mut first, second) = (cache.take()?, pool.take()?);
+//! first[0] = 7;
+//! assert_eq!(Entry::index(&second), Index::new(1));
+//! assert_eq!(pool.take().unwrap_err(), TakeError::AtCap);
+//!
+//! cache.put(first);
+//! assert_eq!(cache.take()?[0], 7);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # Exhaustion
+//!
+//! A take sees the free entries of the pool and of its own cache, never those parked in another
+//! cache. So with `c` other caches, a pool can grow, or report its cap, while up to
+//! `2 * magazine_size * c` entries are idle. [`Cache::flush`] gives them back.
+
+mod arena;
+mod cache;
+mod config;
+mod depot;
+mod entry;
+mod growth;
+mod shared;
+
+use alloc::vec::Vec;
+use core::fmt;
+use core::ptr::NonNull;
+
+pub use self::cache::Cache;
+pub use self::config::{
+    Config, ConfigError, MAX_ENTRIES, MAX_MAGAZINE_SIZE, ReclaimError, TakeError,
+};
+pub use self::entry::Entry;
+use self::shared::Shared;
+use crate::sync::Ordering;
+
+/// An entry's number, which never changes. A pool numbers its entries from 0 with no gaps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(transparent)]
+pub struct Index(u32);
+
+impl Index {
+    /// The index with this number, as read from a completion or a header.
+    #[inline]
+    pub const fn new(number: u32) -> Self {
+        Self(number)
+    }
+
+    /// The number.
+    #[inline]
+    pub const fn get(self) -> u32 {
+        self.0
+    }
+}
+
+impl fmt::Display for Index {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Makes and unmakes what a [`Pool`] holds. One thread at a time grows a pool.
+///
+/// If making a chunk or any of its items fails or panics, the items made so far are retired, the
+/// chunk is dropped, and the pool is as it was. Teardown retires every item, then drops the chunks,
+/// then the source.
+pub trait Source: Send + Sync {
+    /// What an entry holds.
+    type Item: Send;
+    /// What the entries of one growth have in common, such as their memory.
+    type Chunk: Send;
+    /// Why a growth failed.
+    type Error;
+
+    /// Makes a chunk for this many entries.
+    ///
+    /// # Errors
+    ///
+    /// Reach the taker as [`TakeError::Source`], as do those of the other methods.
+    fn chunk(&self, entries: usize) -> Result<Self::Chunk, Self::Error>;
+
+    /// Makes the item at `position` in `chunk`, whose index in the pool is `index`.
+    ///
+    /// # Errors
+    ///
+    /// Undo the whole growth.
+    fn item(
+        &self,
+        chunk: &mut Self::Chunk,
+        position: usize,
+        index: Index,
+    ) -> Result<Self::Item, Self::Error>;
+
+    /// Unmakes an item. If this panics, the items not yet retired are leaked.
+    fn retire(&self, index: Index, item: Self::Item) {
+        let _ = (index, item);
+    }
+
+    /// Passes time while another thread grows the pool; `attempt` counts from 0. The default
+    /// spins, so yield or sleep here wherever there is a scheduler.
+    ///
+    /// # Errors
+    ///
+    /// End the wait. A source whose own methods may take from the pool must do so, or it would
+    /// wait for itself.
+    fn wait(&self, attempt: u32) -> Result<(), Self::Error> {
+        let _ = attempt;
+        #[cfg(pinlane_loom)]
+        loom::thread::yield_now();
+        core::hint::spin_loop();
+        Ok(())
+    }
+
+    /// The last handle has gone, with `missing` entries out. Teardown follows when they are back.
+    fn closed(&self, missing: usize) {
+        let _ = missing;
+    }
+}
+
+/// A handle to a pool; see the [module](self) for an example. Clones share the pool.
+pub struct Pool<S: Source> {
+    shared: NonNull<Shared<S>>,
+}
+
+// SAFETY: handles share the source, which is `Send + Sync`. Items and chunks are `Send`, and are
+// only ever reached by one thread at a time: their owner, the grower, or whoever tears down.
+unsafe impl<S: Source> Send for Pool<S> {}
+// SAFETY: a shared handle can do nothing that a clone of it cannot.
+unsafe impl<S: Source> Sync for Pool<S> {}
+
+impl<S: Source> Pool<S> {
+    /// A pool with no entries yet; [`grow`](Self::grow) adds some ahead of need. Allocates.
+    ///
+    /// # Errors
+    ///
+    /// Names the field of `config` that is out of range.
+    pub fn new(source: S, config: Config) -> Result<Self, ConfigError> {
+        config.check()?;
+        Ok(Self { shared: Shared::new(source, config) })
+    }
+
+    #[inline]
+    fn shared(&self) -> &Shared<S> {
+        // SAFETY: an owner keeps the pool alive.
+        unsafe { self.shared.as_ref() }
+    }
+
+    /// An empty cache for one thread at a time. Wait-free; does not allocate.
+    pub fn cache(&self) -> Cache<S> {
+        Cache::new(self.clone())
+    }
+
+    /// Takes an entry without growing the pool. Lock-free; does not allocate.
+    ///
+    /// It never waits, so it can miss a magazine that another thread is unpacking at that moment.
+    #[inline]
+    pub fn try_take(&self) -> Option<Entry<S>> {
+        match self.shared().pop_loose() {
+            // SAFETY: the pop made the node ours.
+            Some(node) => Some(unsafe { Entry::new(node) }),
+            None => self.unpack_magazine(),
+        }
+    }
+
+    /// Takes an entry. Lock-free, without allocating, while one is free. Otherwise it blocks: it
+    /// grows the pool and keeps one of the new entries, or waits for the thread that is growing it.
+    ///
+    /// # Errors
+    ///
+    /// Says why the pool could not grow. The pool is then as it was, and a later take tries again.
+    #[inline]
+    pub fn take(&self) -> Result<Entry<S>, TakeError<S::Error>> {
+        match self.try_take() {
+            Some(entry) => Ok(entry),
+            None => self.take_or_grow(),
+        }
+    }
+
+    /// Appends up to `most` entries to `out`, each through `wrap`, without growing the pool, and
+    /// says how many. Lock-free; allocates only if `out` lacks the room.
+    pub fn try_take_many<T>(
+        &self,
+        most: usize,
+        out: &mut Vec<T>,
+        mut wrap: impl FnMut(Entry<S>) -> T,
+    ) -> usize {
+        let mut wanted = most;
+        while wanted > 0 {
+            // SAFETY: the pop made each node ours.
+            let receive = |node| out.push(wrap(unsafe { Entry::new(node) }));
+            match self.shared().pop_loose_run(wanted, receive) {
+                0 => {
+                    let Some(entry) = self.unpack_magazine() else { break };
+                    out.push(wrap(entry));
+                    wanted -= 1;
+                }
+                count => wanted -= count,
+            }
+        }
+        most - wanted
+    }
+
+    /// How many entries exist, free or not. Wait-free.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        // Ordering: Acquire shows us the nodes below it, and the transit that publishes them;
+        // pairs with the Release fence in `Transits::during`.
+        self.shared().capacity.load(Ordering::Acquire) as usize
+    }
+
+    /// Counts the free entries outside caches by walking them, which is exact only while no other
+    /// thread uses the pool. Wait-free; does not allocate.
+    pub fn available(&self) -> usize {
+        let (shared, capacity) = (self.shared(), self.capacity());
+        let magazines = capacity.checked_div(shared.config.magazine_size).unwrap_or(0);
+        (shared.loose.count(&shared.nodes, capacity) + shared.depot.count(magazines)).min(capacity)
+    }
+
+    /// The pool's limits. Wait-free.
+    #[inline]
+    pub fn config(&self) -> &Config {
+        &self.shared().config
+    }
+
+    /// The pool's source. Wait-free.
+    #[inline]
+    pub fn source(&self) -> &S {
+        &self.shared().source
+    }
+}
+
+/// Panics before forgotten handles can wrap the count.
+fn one_more_owner(owners: usize) -> usize {
+    assert!(owners < isize::MAX as usize, "too many handles to one pool");
+    owners + 1
+}
+
+impl<S: Source> Clone for Pool<S> {
+    fn clone(&self) -> Self {
+        let owners = &self.shared().owners;
+        // Ordering: the count publishes nothing on the way up; `self` showed us the pool.
+        let before = owners.fetch_add(1, Ordering::Relaxed);
+        // Made first, so that the panic takes the addition back.
+        let clone = Self { shared: self.shared };
+        one_more_owner(before);
+        clone
+    }
+}
+
+impl<S: Source> Drop for Pool<S> {
+    fn drop(&mut self) {
+        // SAFETY: this handle is an owner, and is gone after this.
+        unsafe { Shared::release(self.shared) };
+    }
+}
+
+impl<S: Source> fmt::Debug for Pool<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut pool = f.debug_struct("Pool");
+        pool.field("capacity", &self.capacity()).field("config", self.config()).finish()
+    }
+}

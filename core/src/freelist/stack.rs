@@ -1,0 +1,239 @@
+//! Treiber's stack (1986) over indices, under the freelist, the pool and the pool's depot.
+
+use crate::sync::{AtomicU32, AtomicU64, Backoff, Ordering};
+
+/// The widest index. The values above it are marks, and a walk ends at any of them.
+pub(crate) const MAX_INDEX_BITS: u32 = 28;
+
+/// The nodes that one stack is made of.
+pub(crate) trait Nodes {
+    /// The width of the head's index field, whose two highest values are not indices.
+    const INDEX_BITS: u32;
+    /// The index field of an empty stack, and the link of the bottom node.
+    const END: u32 = (1 << Self::INDEX_BITS) - 1;
+    /// The index field of a stack that refuses pushes.
+    const CLOSED: u32 = Self::END - 1;
+
+    /// The link of a node.
+    ///
+    /// # Safety
+    ///
+    /// The node's initialisation happens before this call.
+    unsafe fn link(&self, index: u32) -> &Link;
+}
+
+/// The index of the node below. It is apart from the payload and lives as long as the stack,
+/// because a popper that is about to lose its race reads the link of a node that has an owner.
+#[derive(Debug)]
+#[repr(transparent)]
+pub(crate) struct Link(pub(crate) AtomicU32);
+
+impl Link {
+    const_unless_loom! {
+        pub(crate) const fn new(below: u32) -> Self {
+            Self(AtomicU32::new(below))
+        }
+    }
+
+    /// Points a node that the caller owns at another node that it owns.
+    #[inline]
+    pub(crate) fn chain_to(&self, below: u32) {
+        // Ordering: Release shows the initialisation of `below` to a stale walk that comes this
+        // way; pairs with the Acquire load in `follow`.
+        self.0.store(below, Ordering::Release);
+    }
+
+    /// The node below, for a caller that will not visit it unless it owns this node.
+    #[inline]
+    pub(crate) fn peek(&self) -> u32 {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    /// The node below, for a caller that will visit it although others may have taken both.
+    #[inline]
+    fn follow(&self) -> u32 {
+        // Ordering: Acquire, because the link may by now lead into a chunk newer than the head
+        // that we read; pairs with the Release store in `chain_to`.
+        self.0.load(Ordering::Acquire)
+    }
+}
+
+/// Linked nodes that have one owner. The link of the last one means nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Run {
+    pub(crate) first: u32,
+    pub(crate) last: u32,
+    pub(crate) len: usize,
+}
+
+/// A push came after [`Stack::close`].
+#[derive(Debug)]
+pub(crate) struct Closed;
+
+/// ```text
+///  63                     INDEX_BITS                 0
+/// +--------------------------------+------------------+
+/// | tag: counts removals           | index of the top |
+/// +--------------------------------+------------------+
+/// ```
+///
+/// A push changes the index, and only a removal can change it back. So a head that compares equal
+/// has not been written since it was read, and all that is below it is as it was.
+///
+/// Every method must be given the same `Nodes`, and only indices of initialised nodes.
+#[derive(Debug)]
+pub(crate) struct Stack {
+    head: AtomicU64,
+    #[cfg(pinlane_faults)]
+    pub(crate) tag_bits: u32,
+}
+
+impl Stack {
+    const_unless_loom! {
+        pub(crate) const fn new(top: u32) -> Self {
+            Self {
+                head: AtomicU64::new(top as u64),
+                #[cfg(pinlane_faults)]
+                tag_bits: u64::BITS,
+            }
+        }
+    }
+
+    /// The head and its index field.
+    #[inline]
+    fn top<N: Nodes>(&self) -> (u64, u32) {
+        // Ordering: Acquire takes over the links and payloads of every node on the stack; pairs
+        // with the Release CAS in `try_push`, whose release sequence all later updates continue.
+        let head = self.head.load(Ordering::Acquire);
+        (head, head as u32 & N::END)
+    }
+
+    /// Replaces the top, unless the head has been written since `top` returned `head`.
+    #[inline]
+    fn try_remove<N: Nodes>(&self, head: u64, new_top: u32) -> bool {
+        let one = 1u64 << N::INDEX_BITS;
+        #[cfg(pinlane_faults)]
+        let one = one.max(1 << (u64::BITS - self.tag_bits));
+        let tag = head & !u64::from(N::END);
+        // ABA tag bump
+        let tag = tag.wrapping_add(one);
+        // Ordering: a CAS that wins has read the very store that `top` acquired.
+        let new = tag | u64::from(new_top);
+        self.head.compare_exchange_weak(head, new, Ordering::Relaxed, Ordering::Relaxed).is_ok()
+    }
+
+    /// One attempt at `push`; `None` is a lost race.
+    #[inline]
+    fn try_push<N: Nodes>(&self, first: u32, last: &Link) -> Option<Result<(), Closed>> {
+        let (head, top) = self.top::<N>();
+        if top == N::CLOSED {
+            return Some(Err(Closed));
+        }
+        last.chain_to(top);
+        let new = head & !u64::from(N::END) | u64::from(first);
+        // Ordering: Release passes links and payloads on to their next owner; pairs with the
+        // Acquire load in `top` and the Acquire swap in `close`.
+        let won = self.head.compare_exchange_weak(head, new, Ordering::Release, Ordering::Relaxed);
+        won.is_ok().then_some(Ok(()))
+    }
+
+    /// Pushes the caller's nodes from `first` down to the one that holds `last`.
+    ///
+    /// It touches nothing after the CAS that wins, so from then on the stack may be freed.
+    #[inline]
+    pub(crate) fn push<N: Nodes>(&self, first: u32, last: &Link) -> Result<(), Closed> {
+        match self.try_push::<N>(first, last) {
+            Some(result) => result,
+            None => retry(move || self.try_push::<N>(first, last)),
+        }
+    }
+
+    /// One attempt at `pop`; the outer `None` is a lost race.
+    #[inline]
+    fn try_pop<N: Nodes>(&self, nodes: &N) -> Option<Option<u32>> {
+        let (head, top) = self.top::<N>();
+        if top >= N::CLOSED {
+            return Some(None);
+        }
+        // SAFETY: whoever pushed `top` had initialised it, and we acquired that push.
+        let below = unsafe { nodes.link(top) }.peek();
+        self.try_remove::<N>(head, below).then_some(Some(top))
+    }
+
+    #[inline]
+    pub(crate) fn pop<N: Nodes>(&self, nodes: &N) -> Option<u32> {
+        match self.try_pop(nodes) {
+            Some(result) => result,
+            None => retry(move || self.try_pop(nodes)),
+        }
+    }
+
+    /// Removes as many nodes as `most` says, or all if there are fewer. It asks once an attempt.
+    pub(crate) fn pop_run<N: Nodes>(&self, nodes: &N, mut most: impl FnMut() -> usize) -> Run {
+        let mut attempt = move || {
+            let (head, top) = self.top::<N>();
+            // SAFETY: whoever pushed `top` had initialised it, and we acquired that push.
+            let (run, below) = unsafe { walk(nodes, top, most()) };
+            (run.len == 0 || self.try_remove::<N>(head, below)).then_some(run)
+        };
+        attempt().unwrap_or_else(|| retry(attempt))
+    }
+
+    /// Removes every node. The race is over before the walk starts, however long the stack is.
+    pub(crate) fn pop_all<N: Nodes>(&self, nodes: &N) -> Run {
+        let attempt = move || {
+            let (head, top) = self.top::<N>();
+            (top >= N::CLOSED || self.try_remove::<N>(head, N::END)).then_some(top)
+        };
+        let top = attempt().unwrap_or_else(|| retry(attempt));
+        // SAFETY: whoever pushed `top` had initialised it, and we acquired that push.
+        unsafe { walk(nodes, top, usize::MAX) }.0
+    }
+
+    /// Counts up to `most` nodes. The answer is exact only while nobody pops.
+    pub(crate) fn count<N: Nodes>(&self, nodes: &N, most: usize) -> usize {
+        // SAFETY: whoever pushed the top had initialised it, and `top` acquires that push.
+        unsafe { walk(nodes, self.top::<N>().1, most) }.0.len
+    }
+
+    /// Refuses all later pushes, and counts the nodes. Nobody may be popping.
+    #[cfg(feature = "alloc")]
+    pub(crate) fn close<N: Nodes>(&self, nodes: &N) -> usize {
+        // Ordering: Acquire takes over every node on the stack, to count it and to tear it down;
+        // pairs with the Release CAS in `try_push`.
+        let head = self.head.swap(u64::from(N::CLOSED), Ordering::Acquire);
+        // SAFETY: whoever pushed the top had initialised it, and we acquired that push.
+        unsafe { walk(nodes, head as u32 & N::END, usize::MAX) }.0.len
+    }
+}
+
+/// Walks down at most `most` nodes from `top`, and returns them and the index below them.
+/// Stale links can form a cycle, so a caller that does not own the nodes must set a bound.
+///
+/// # Safety
+///
+/// `top` is a mark, or a node whose initialisation happens before this call.
+unsafe fn walk<N: Nodes>(nodes: &N, top: u32, most: usize) -> (Run, u32) {
+    let mut run = Run { first: top, last: top, len: 0 };
+    let mut below = top;
+    while run.len < most && below < N::CLOSED {
+        run.last = below;
+        run.len += 1;
+        // SAFETY: the caller vouches for the first node, and `follow` acquires each later one.
+        below = unsafe { nodes.link(below) }.follow();
+    }
+    (run, below)
+}
+
+/// Repeats an attempt that has lost once. Each starts from a fresh head, read after the pause.
+#[cold]
+#[inline(never)]
+fn retry<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    let mut backoff = Backoff::new();
+    loop {
+        backoff.spin();
+        if let Some(result) = attempt() {
+            return result;
+        }
+    }
+}

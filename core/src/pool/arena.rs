@@ -1,0 +1,79 @@
+//! An array that grows without moving, so that readers need no lock.
+
+use alloc::alloc::{Layout, alloc, dealloc};
+use core::ptr::{self, NonNull};
+
+use crate::freelist::stack::MAX_INDEX_BITS;
+use crate::sync::{AtomicPtr, CachePadded, Ordering};
+
+/// The heap refused an allocation, or its size overflowed.
+#[derive(Debug)]
+pub(super) struct OutOfMemory;
+
+/// Room for up to `limit` values. Segment `s` holds 2<sup>s</sup> of them, from index
+/// 2<sup>s</sup> − 1. Which places are initialised is the owner's business, and so is dropping them.
+///
+/// The pointers are Relaxed: whatever tells a reader an index also publishes its segment.
+pub(super) struct Arena<T> {
+    segments: [AtomicPtr<T>; MAX_INDEX_BITS as usize],
+    limit: u32,
+}
+
+impl<T> Arena<T> {
+    pub(super) fn new(limit: u32) -> Self {
+        Self { segments: core::array::from_fn(|_| AtomicPtr::new(ptr::null_mut())), limit }
+    }
+
+    /// Whole cache lines, so that no neighbour on the heap makes them bounce.
+    fn layout(&self, segment: usize) -> Option<Layout> {
+        let first = (1 << segment) - 1;
+        let layout = Layout::array::<T>((self.limit as usize - first).min(1 << segment)).ok()?;
+        Some(layout.align_to(align_of::<CachePadded<u8>>()).ok()?.pad_to_align())
+    }
+
+    /// Makes room for the indices below `len`. One thread at a time may call it.
+    pub(super) fn reserve(&self, len: u32) -> Result<(), OutOfMemory> {
+        const { assert!(size_of::<T>() > 0) };
+        assert!(len <= self.limit);
+        let needed = (u32::BITS - len.leading_zeros()) as usize;
+        for (segment, base) in self.segments[..needed].iter().enumerate() {
+            if base.load(Ordering::Relaxed).is_null() {
+                let layout = self.layout(segment).ok_or(OutOfMemory)?;
+                // SAFETY: the segment starts below `limit`, so it holds a value, which has a size.
+                let memory = NonNull::new(unsafe { alloc(layout) }).ok_or(OutOfMemory)?;
+                base.store(memory.as_ptr().cast(), Ordering::Relaxed);
+            }
+        }
+        Ok(())
+    }
+
+    /// The place of `index`.
+    ///
+    /// # Safety
+    ///
+    /// A `reserve` that covers `index` happens before this call.
+    #[inline]
+    pub(super) unsafe fn place(&self, index: u32) -> NonNull<T> {
+        let position = index as usize + 1;
+        let segment = position.ilog2() as usize;
+        // SAFETY: `reserve` indexed `segments` at least this far.
+        let base = unsafe { self.segments.get_unchecked(segment) }.load(Ordering::Relaxed);
+        debug_assert!(!base.is_null(), "index {index} was published before its segment");
+        // SAFETY: `reserve` allocated the segment, with room for each of its indices below `limit`.
+        unsafe { NonNull::new_unchecked(base).add(position ^ (1 << segment)) }
+    }
+}
+
+impl<T> Drop for Arena<T> {
+    fn drop(&mut self) {
+        for (segment, base) in self.segments.iter().enumerate() {
+            let base = base.load(Ordering::Relaxed);
+            if !base.is_null()
+                && let Some(layout) = self.layout(segment)
+            {
+                // SAFETY: `reserve` allocated it with this layout, and no reader outlives us.
+                unsafe { dealloc(base.cast(), layout) };
+            }
+        }
+    }
+}

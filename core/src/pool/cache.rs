@@ -1,0 +1,168 @@
+//! One thread's stock of free entries.
+
+use alloc::vec::Vec;
+use core::fmt;
+
+use super::shared::NodePtr;
+use super::{Entry, MAX_MAGAZINE_SIZE, Pool, Source, TakeError};
+
+/// A private stack of up to two magazines of free entries, in front of a [`Pool`].
+///
+/// A take that finds an entry here, and a return that finds room, use no atomic and are wait-free.
+/// Otherwise one magazine moves from or to the pool, which is lock-free. Dropping the cache flushes
+/// it. It is a handle to the pool too, and keeps it open.
+///
+/// Entries in a cache are out of reach of every other taker; see [the module](super#exhaustion).
+pub struct Cache<S: Source> {
+    pool: Pool<S>,
+    /// Two magazines, so that a thread at either edge does not visit the depot on every call.
+    limit: usize,
+    nodes: heapless::Vec<NodePtr<S>, { 2 * MAX_MAGAZINE_SIZE }>,
+}
+
+// SAFETY: it holds a pool handle and free entries, and both may change threads.
+unsafe impl<S: Source> Send for Cache<S> {}
+// SAFETY: a shared cache gives out only its pool handle and its length.
+unsafe impl<S: Source> Sync for Cache<S> {}
+
+impl<S: Source> Cache<S> {
+    pub(super) fn new(pool: Pool<S>) -> Self {
+        Self { limit: 2 * pool.config().magazine_size, pool, nodes: heapless::Vec::new() }
+    }
+
+    /// The pool behind the cache. Wait-free.
+    #[inline]
+    pub fn pool(&self) -> &Pool<S> {
+        &self.pool
+    }
+
+    /// How many free entries are parked here. Wait-free.
+    #[inline]
+    pub fn parked(&self) -> usize {
+        self.nodes.len()
+    }
+
+    #[inline]
+    fn pop(&mut self) -> Option<Entry<S>> {
+        // SAFETY: the cache owned the node until this pop.
+        self.nodes.pop().map(|node| unsafe { Entry::new(node) })
+    }
+
+    /// Takes an entry without growing the pool. Lock-free; does not allocate.
+    #[inline]
+    pub fn try_take(&mut self) -> Option<Entry<S>> {
+        self.pop().or_else(|| self.refill_and_take())
+    }
+
+    /// Takes an entry. Lock-free, without allocating, while the pool has a free one; otherwise as
+    /// [`Pool::take`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`Pool::take`].
+    #[inline]
+    pub fn take(&mut self) -> Result<Entry<S>, TakeError<S::Error>> {
+        match self.try_take() {
+            Some(entry) => Ok(entry),
+            None => self.pool.take_or_grow(),
+        }
+    }
+
+    /// Appends up to `most` entries to `out`, each through `wrap`, without growing the pool, and
+    /// says how many. Lock-free; allocates only if `out` lacks the room.
+    #[inline]
+    pub fn try_take_many<T>(
+        &mut self,
+        most: usize,
+        out: &mut Vec<T>,
+        mut wrap: impl FnMut(Entry<S>) -> T,
+    ) -> usize {
+        let mut wanted = most;
+        while wanted > 0 {
+            if self.nodes.is_empty() {
+                let Some(entry) = self.refill_and_take() else { break };
+                out.push(wrap(entry));
+                wanted -= 1;
+            }
+            let count = wanted.min(self.nodes.len());
+            let kept = self.nodes.len() - count;
+            // Forgotten first: a panic in `wrap` then leaks the rest, and gives none out twice.
+            self.nodes.truncate(kept);
+            let spare = &self.nodes.spare_capacity_mut()[..count];
+            // SAFETY: these places held nodes that the cache owned until the line above.
+            out.extend(spare.iter().map(|node| wrap(unsafe { Entry::new(node.assume_init()) })));
+            wanted -= count;
+        }
+        most - wanted
+    }
+
+    /// Returns an entry; one of another pool goes back to that pool, as if dropped. Lock-free;
+    /// does not allocate.
+    #[inline]
+    pub fn put(&mut self, entry: Entry<S>) {
+        if self.pool.owns(&entry) && self.nodes.len() < self.limit {
+            // SAFETY: `Config` keeps a magazine, and so `limit`, within the array.
+            unsafe { self.nodes.push_unchecked(entry.into_node()) };
+        } else {
+            self.spill_and_put(entry);
+        }
+    }
+
+    /// Gives every parked entry back to the pool with one CAS. Lock-free; does not allocate.
+    pub fn flush(&mut self) {
+        // SAFETY: the cache is an owner, and it forgets these nodes on the next line.
+        unsafe { self.pool.shared().push_loose(self.nodes.iter().copied()) };
+        self.nodes.clear();
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn refill_and_take(&mut self) -> Option<Entry<S>> {
+        let (shared, nodes) = (self.pool.shared(), &mut self.nodes);
+        let refilled = shared.depot.withdraw(|magazine| {
+            let (start, len) = (nodes.len(), magazine.len());
+            let spare = &mut nodes.spare_capacity_mut()[..len];
+            // SAFETY: `spare` has room for the magazine and is no part of it.
+            unsafe {
+                spare.as_mut_ptr().copy_from_nonoverlapping(magazine.as_ptr().cast(), len);
+                nodes.set_len(start + len);
+            }
+        });
+        if !refilled {
+            shared.pop_loose_run(shared.config.magazine_size.max(1), |node| nodes.extend([node]));
+            // The top of the list is the likeliest to be in the processor's cache.
+            nodes.reverse();
+        }
+        self.pop()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn spill_and_put(&mut self, entry: Entry<S>) {
+        if !self.pool.owns(&entry) || self.limit == 0 {
+            return drop(entry);
+        }
+        let shared = self.pool.shared();
+        let kept = shared.config.magazine_size;
+        let magazine = &self.nodes[kept..];
+        // Others may be holding every empty magazine for a moment.
+        if !shared.depot.deposit(magazine) {
+            // SAFETY: the cache is an owner, and it forgets these nodes below.
+            unsafe { shared.push_loose(magazine.iter().copied()) };
+        }
+        self.nodes.truncate(kept);
+        self.nodes.extend([entry.into_node()]);
+    }
+}
+
+impl<S: Source> Drop for Cache<S> {
+    fn drop(&mut self) {
+        self.flush();
+    }
+}
+
+impl<S: Source> fmt::Debug for Cache<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cache").field("pool", &self.pool).field("parked", &self.parked()).finish()
+    }
+}
