@@ -1,0 +1,52 @@
+//! `freelist/`: the work of `pool/`, with no per-thread cache.
+
+use std::sync::Once;
+
+use heapless::pool::object::{Object, ObjectBlock};
+
+use super::pool;
+use crate::harness::{Case, Suite, cpus};
+use crate::workloads::entries::{self, ENTRIES, ENTRY_BYTES, Shape, Singles, write_word};
+
+pub(super) fn run(suite: &mut Suite<'_>) {
+    suite.case("freelist/1-thread", |case| enter(case, 1));
+    for threads in cpus::thread_counts() {
+        suite.case(&format!("freelist/{threads}-threads"), |case| enter(case, threads));
+    }
+}
+
+fn enter(case: &mut Case<'_>, threads: usize) {
+    let shape = Shape::Cycle { threads };
+    case.enter("heapless", |contender| {
+        static STOCKED: Once = Once::new();
+        STOCKED.call_once(|| {
+            let block = || Box::leak(Box::new(ObjectBlock::new([0; ENTRY_BYTES])));
+            (0..ENTRIES).for_each(|_| HeaplessPool.manage(block()));
+        });
+        entries::start(contender, shape, || HeaplessPool);
+    });
+    pool::mutex_list(case, shape);
+}
+
+use statics::HeaplessPool;
+
+#[allow(unreachable_pub, reason = "the macro writes `pub`")]
+mod statics {
+    heapless::object_pool!(HeaplessPool: [u8; super::ENTRY_BYTES]);
+}
+
+impl Singles for HeaplessPool {
+    type Entry = Object<Self>;
+
+    #[inline]
+    fn take(&mut self, word: u64) -> Self::Entry {
+        let mut entry = self.request().expect("a free entry");
+        write_word(&mut *entry, word);
+        entry
+    }
+
+    #[inline]
+    fn put(&mut self, entry: Self::Entry) {
+        drop(entry);
+    }
+}

@@ -1,0 +1,25 @@
+//! What is measured: one file for each family of cases, with our row and every peer's.
+//!
+//! The contenders of a case do the same work, each in its own best idiom. Ours use only the safe
+//! public API. Each handle passes through `black_box` while it is held, so that the optimiser
+//! cannot cancel a take against its return.
+
+mod bitmap;
+mod freelist;
+mod pool;
+mod progress;
+mod queue;
+mod staging;
+mod table;
+
+use crate::harness::Suite;
+
+pub(crate) fn run_all(suite: &mut Suite<'_>) {
+    pool::run(suite);
+    freelist::run(suite);
+    queue::run(suite);
+    bitmap::run(suite);
+    staging::run(suite);
+    table::run(suite);
+    progress::run(suite);
+}

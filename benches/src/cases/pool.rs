@@ -1,0 +1,129 @@
+//! `pool/`: take a 256-byte entry, write a word in it, and return it.
+
+use std::alloc::{GlobalAlloc, Layout};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crossbeam_queue::ArrayQueue;
+use mimalloc::MiMalloc;
+
+use crate::baselines::{List, Mutex, Node};
+use crate::harness::{Case, Suite, cpus};
+use crate::workloads::entries::{self, ENTRIES, ENTRY_BYTES, Shape, Singles, write_word};
+
+pub(super) fn run(suite: &mut Suite<'_>) {
+    let one_thread = Shape::Cycle { threads: 1 };
+    suite.case("pool/1-thread", |case| cached(case, one_thread));
+    for threads in cpus::thread_counts() {
+        let name = format!("pool/{threads}-threads");
+        suite.case(&name, |case| cached(case, Shape::Cycle { threads }));
+    }
+    suite.case("pool/cross-thread", |case| cached(case, Shape::CrossThread));
+    suite.case("pool/bulk-64", |case| cached(case, Shape::Bulk));
+    suite.case("pool/plain-drop", |case| plain_drop(case, one_thread));
+    suite.case("pool/plain-cross-thread", |case| plain_drop(case, Shape::CrossThread));
+    for entries in [ENTRIES, 10 * ENTRIES, 100 * ENTRIES] {
+        let name = format!("growth/entries-{entries}");
+        suite.case(&name, |case| cached(case, Shape::Sweep { entries }));
+    }
+}
+
+/// Each thread has a cache, and returns entries to it.
+fn cached(case: &mut Case<'_>, shape: Shape) {
+    rust_peers(case, shape);
+}
+
+/// Plain `take` and `drop`, with the implicit thread-local cache and without.
+fn plain_drop(case: &mut Case<'_>, shape: Shape) {
+    rust_peers(case, shape);
+}
+
+fn rust_peers(case: &mut Case<'_>, shape: Shape) {
+    case.enter("mimalloc", |contender| entries::start(contender, shape, || Mimalloc));
+    case.enter("ArrayQueue", |contender| {
+        let queue = Arc::new(ArrayQueue::new(shape.entries()));
+        while queue.push(Box::new(Payload([0; ENTRY_BYTES]))).is_ok() {}
+        entries::start(contender, shape, move || Arc::clone(&queue));
+    });
+    mutex_list(case, shape);
+}
+
+pub(super) fn mutex_list(case: &mut Case<'_>, shape: Shape) {
+    case.enter("mutex", |contender| {
+        let list = (0..shape.entries()).map(|_| [0; ENTRY_BYTES]).collect();
+        let list = Arc::new(Mutex::new(list));
+        entries::start(contender, shape, move || Arc::clone(&list));
+    });
+}
+
+struct Mimalloc;
+
+/// Owns one allocation of `MI_LAYOUT`.
+struct MiEntry(NonNull<u64>);
+
+/// Its size and alignment take mimalloc's fastest path, for small blocks.
+const MI_LAYOUT: Layout = Layout::new::<[u64; ENTRY_BYTES / 8]>();
+
+// SAFETY: mimalloc lets any thread free a block.
+unsafe impl Send for MiEntry {}
+
+impl Drop for MiEntry {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: `take` allocated this with the same layout, and this handle is its only owner.
+        unsafe { MiMalloc.dealloc(self.0.as_ptr().cast(), MI_LAYOUT) };
+    }
+}
+
+impl Singles for Mimalloc {
+    type Entry = MiEntry;
+
+    #[inline]
+    fn take(&mut self, word: u64) -> MiEntry {
+        // SAFETY: the layout is not empty.
+        let block = NonNull::new(unsafe { MiMalloc.alloc(MI_LAYOUT) }).expect("memory").cast();
+        // SAFETY: the block is new, and its layout begins with a `u64`.
+        unsafe { block.write(word) };
+        MiEntry(block)
+    }
+
+    #[inline]
+    fn put(&mut self, entry: MiEntry) {
+        drop(entry);
+    }
+}
+
+#[repr(align(64))]
+pub(crate) struct Payload([u8; ENTRY_BYTES]);
+
+impl Singles for Arc<ArrayQueue<Box<Payload>>> {
+    type Entry = Box<Payload>;
+
+    #[inline]
+    fn take(&mut self, word: u64) -> Self::Entry {
+        let mut entry = self.pop().expect("a free entry");
+        write_word(&mut entry.0, word);
+        entry
+    }
+
+    #[inline]
+    fn put(&mut self, entry: Self::Entry) {
+        assert!(self.push(entry).is_ok(), "the queue has room for every entry");
+    }
+}
+
+impl Singles for Arc<Mutex<List<[u8; ENTRY_BYTES]>>> {
+    type Entry = Box<Node<[u8; ENTRY_BYTES]>>;
+
+    #[inline]
+    fn take(&mut self, word: u64) -> Self::Entry {
+        let mut entry = self.lock().pop_front().expect("a free entry");
+        write_word(&mut entry.value, word);
+        entry
+    }
+
+    #[inline]
+    fn put(&mut self, entry: Self::Entry) {
+        self.lock().push_front(entry);
+    }
+}

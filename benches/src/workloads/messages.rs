@@ -1,0 +1,137 @@
+//! Producers write a word in a descriptor and queue it; one consumer reads the word.
+//!
+//! Descriptors take a cache line each and are made in advance, as a pool's would be. They go back
+//! to the producers in trays, which also bounds how many are in flight.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::vec::Drain;
+
+use crossbeam_utils::Backoff;
+
+use super::trays::{TRAY, Trays, tray};
+use crate::harness::{Contender, Worker};
+
+const TRAYS_PER_PRODUCER: usize = 16;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Shape {
+    pub(crate) producers: usize,
+    /// How many descriptors a producer may queue in one step.
+    pub(crate) batch: usize,
+}
+
+impl Shape {
+    /// How many descriptors exist, so a queue of this size is never full.
+    pub(crate) fn descriptors(self) -> usize {
+        self.producers * TRAYS_PER_PRODUCER * TRAY
+    }
+}
+
+/// For queues that keep their links elsewhere.
+#[derive(Default)]
+#[repr(C, align(64))]
+pub(crate) struct Descriptor {
+    pub(crate) word: u64,
+}
+
+pub(crate) trait Producer<M> {
+    /// Writes `word` in each descriptor, and queues each on its own.
+    fn send_each(&mut self, descriptors: Drain<'_, M>, word: u64);
+
+    /// The same, in one step if the queue has a way.
+    #[inline]
+    fn send_batch(&mut self, descriptors: Drain<'_, M>, word: u64) {
+        self.send_each(descriptors, word);
+    }
+}
+
+/// Where the consumer leaves what it has read.
+pub(crate) struct Sink<M> {
+    held: Vec<M>,
+    sum: u64,
+    received: bool,
+    shared: Arc<Shared<M>>,
+}
+
+impl<M> Sink<M> {
+    #[inline]
+    pub(crate) fn accept(&mut self, word: u64, descriptor: M) {
+        self.sum = self.sum.wrapping_add(word);
+        self.received = true;
+        self.held.push(descriptor);
+        if self.held.len() == TRAY {
+            self.next_tray();
+        }
+    }
+
+    #[cold]
+    fn next_tray(&mut self) {
+        let (trays, backoff) = (&self.shared.trays, Backoff::new());
+        while !trays.empty.exchange(&mut self.held, &trays.full, &backoff) {}
+    }
+}
+
+struct Shared<M> {
+    trays: Trays<M>,
+    /// The words sent less the words received, added as each thread ends.
+    balance: AtomicU64,
+}
+
+impl<M> Drop for Shared<M> {
+    fn drop(&mut self) {
+        assert_eq!(*self.balance.get_mut(), 0, "the queue lost, repeated or changed a descriptor");
+    }
+}
+
+/// Starts the producers and the consumer. `receive` empties the queue into the sink.
+pub(crate) fn start<M: Send + 'static, P: Producer<M>>(
+    contender: &mut Contender,
+    shape: Shape,
+    descriptor: impl Fn() -> M,
+    producer: impl Fn() -> P + Send + Sync + 'static,
+    mut receive: impl FnMut(&mut Sink<M>) + Send + 'static,
+) {
+    // The empty trays are for what producers have sent from trays that they still hold.
+    let full = shape.descriptors() / TRAY;
+    let trays = Trays::new(shape.producers + 1, full + shape.producers + 1);
+    for _ in 0..full {
+        trays.full.put((0..TRAY).map(|_| descriptor()).collect());
+    }
+    let shared = Arc::new(Shared { trays, balance: AtomicU64::new(0) });
+    let consumers_share = Arc::clone(&shared);
+
+    contender.threads(shape.producers, move |worker| {
+        produce(worker, producer(), shape.batch, &shared);
+    });
+    contender.thread(move |worker| {
+        let mut sink = Sink { held: tray(), sum: 0, received: false, shared: consumers_share };
+        worker.serve(|| {
+            receive(&mut sink);
+            std::mem::take(&mut sink.received)
+        });
+        sink.shared.balance.fetch_sub(sink.sum, Ordering::Relaxed);
+    });
+}
+
+fn produce<M>(worker: Worker, mut producer: impl Producer<M>, batch: usize, shared: &Shared<M>) {
+    let (mut held, backoff, trays) = (tray(), Backoff::new(), &shared.trays);
+    let (mut word, mut sum) = (0_u64, 0_u64);
+    worker.attempt(|count| {
+        let count = held.len().min((count as usize).next_multiple_of(batch));
+        let keep = held.len() - count;
+        word += 1;
+        if count == 0 {
+            trays.full.exchange(&mut held, &trays.empty, &backoff);
+        } else if batch == 1 {
+            producer.send_each(held.drain(keep..), word);
+        } else {
+            while held.len() > keep {
+                producer.send_batch(held.drain(held.len() - batch..), word);
+            }
+        }
+        sum = sum.wrapping_add(word.wrapping_mul(count as u64));
+        count as u64
+    });
+    shared.balance.fetch_add(sum, Ordering::Relaxed);
+}

@@ -1,0 +1,5 @@
+//! The loops that several families or peers share, so that all of them do the same work.
+
+pub(crate) mod entries;
+pub(crate) mod messages;
+mod trays;
