@@ -1,1 +1,38 @@
 //! An intrusive multi-producer, single-consumer queue.
+//!
+//! Producers push a node, or a whole [`Chain`], with one CAS. The consumer takes everything at
+//! once and reverses it. So there is no ABA problem and no half-linked state, the queue is never
+//! full, and nothing here allocates or waits.
+//!
+//! An owning [`Handle`] goes in, and the same handle comes out. Wrap your own type in a [`Node`]
+//! and no unsafe code is needed:
+//!
+//! ```
+//! use pinlane_core::queue::{Claimed, Node, Queue};
+//!
+//! static NODES: [Node<u32>; 4] = [const { Node::new(0) }; 4];
+//! static QUEUE: Queue<Claimed<'static, u32>> = Queue::new();
+//!
+//! for (node, value) in NODES.iter().zip([10, 20, 30]) {
+//!     let mut node = node.claim().expect("nobody else has it");
+//!     *node = value;
+//!     QUEUE.push(node).expect("the queue is open");
+//! }
+//! let mut consumer = QUEUE.consumer().expect("there is no other consumer");
+//! assert!(consumer.drain().map(|node| *node).eq([10, 20, 30]));
+//! ```
+//!
+//! # Sleeping
+//!
+//! The consumer calls [`Consumer::try_sleep`], and sleeps only if that succeeds. The first push,
+//! nudge or close after it is answered [`Wake::Needed`], and its caller wakes the consumer. The
+//! means of waking are yours, and must remember a wake that comes before the sleep, as an eventfd
+//! or a thread's park token does.
+
+mod chain;
+mod mpsc;
+mod node;
+
+pub use chain::{Chain, Drain};
+pub use mpsc::{Closed, Consumer, Queue, Wake};
+pub use node::{Claimed, Handle, Link, Node};

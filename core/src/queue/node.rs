@@ -1,0 +1,214 @@
+//! What can be queued.
+
+use core::fmt;
+use core::mem::ManuallyDrop;
+use core::ops::{Deref, DerefMut};
+use core::ptr::{self, NonNull};
+
+use crate::sync::{AtomicU8, Ordering, UnsafeCell};
+
+/// The part of a node that a queue uses. It is aligned so that the queue has room for its flags.
+#[derive(Debug)]
+#[repr(align(8))]
+pub struct Link {
+    next: UnsafeCell<*mut Link>,
+}
+
+// SAFETY: the pointer is used only by the queue, chain or drain that owns the node's handle.
+unsafe impl Send for Link {}
+// SAFETY: as above; a shared reference gives no access to it outside this module.
+unsafe impl Sync for Link {}
+
+impl Link {
+    const_unless_loom! {
+        /// A link that is on no queue.
+        #[inline]
+        pub const fn new() -> Self {
+            Self { next: UnsafeCell::new(ptr::null_mut()) }
+        }
+    }
+
+    /// # Safety
+    /// `link` came from [`Handle::into_link`], and the caller owns that handle.
+    #[inline(always)]
+    pub(super) unsafe fn next(link: NonNull<Self>) -> *mut Self {
+        // SAFETY: the handle keeps the link alive, and only its owner, the caller, touches it.
+        unsafe { link.as_ref().next.with(|next| *next) }
+    }
+
+    /// # Safety
+    /// As for [`Link::next`].
+    #[inline(always)]
+    pub(super) unsafe fn set_next(link: NonNull<Self>, to: *mut Self) {
+        // SAFETY: as in `next`.
+        unsafe { link.as_ref().next.with_mut(|next| *next = to) }
+    }
+}
+
+impl Default for Link {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// An owning pointer to something with a [`Link`] in it.
+///
+/// It is implemented for `&mut Node<T>`, `Box<Node<T>>` and [`Claimed`]. Implement it yourself to
+/// choose the node's layout.
+///
+/// # Safety
+/// From [`into_link`](Handle::into_link) until the matching [`from_link`](Handle::from_link), the
+/// link must stay alive and in place, and no other handle may give out the same link.
+pub unsafe trait Handle: Send {
+    /// Gives up the handle for a pointer to its link.
+    fn into_link(self) -> NonNull<Link>;
+
+    /// Rebuilds the handle.
+    ///
+    /// # Safety
+    /// `link` came from this type's `into_link`, and is used only once.
+    unsafe fn from_link(link: NonNull<Link>) -> Self;
+}
+
+/// A value of yours, with a link beside it.
+#[repr(C)]
+pub struct Node<T> {
+    /// First, so that a pointer to the node is a pointer to its link.
+    link: Link,
+    claimed: AtomicU8,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: a shared reference reaches the value only through `claim`, which admits one thread at a
+// time, as a mutex does.
+unsafe impl<T: Send> Sync for Node<T> {}
+
+impl<T> Node<T> {
+    const_unless_loom! {
+        /// Wraps `value`.
+        #[inline]
+        pub const fn new(value: T) -> Self {
+            Self { link: Link::new(), claimed: AtomicU8::new(0), value: UnsafeCell::new(value) }
+        }
+    }
+
+    /// Takes sole ownership of a shared node, such as a static one, unless somebody has it.
+    ///
+    /// Wait-free; does not allocate.
+    #[inline]
+    pub fn claim(&self) -> Option<Claimed<'_, T>> {
+        // Ordering: Acquire receives the last owner's writes; pairs with the Release store in
+        // `Claimed::drop`.
+        let was_free = self.claimed.swap(1, Ordering::Acquire) == 0;
+        was_free.then(|| Claimed { node: self })
+    }
+
+    /// The value.
+    #[inline]
+    pub fn get_mut(&mut self) -> &mut T {
+        // SAFETY: the exclusive borrow of the node rules out any `Claimed`.
+        self.value.with_mut(|value| unsafe { &mut *value })
+    }
+
+    /// Unwraps the value.
+    #[inline]
+    pub fn into_inner(self) -> T {
+        self.value.into_inner()
+    }
+}
+
+impl<T: Default> Default for Node<T> {
+    fn default() -> Self {
+        Self::new(T::default())
+    }
+}
+
+impl<T> fmt::Debug for Node<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Node").finish_non_exhaustive()
+    }
+}
+
+// SAFETY: the borrow is exclusive and keeps the node in place, and the link is its first field.
+unsafe impl<T: Send> Handle for &mut Node<T> {
+    #[inline]
+    fn into_link(self) -> NonNull<Link> {
+        NonNull::from(self).cast()
+    }
+
+    #[inline]
+    unsafe fn from_link(link: NonNull<Link>) -> Self {
+        // SAFETY: the caller passes, once, the pointer that `into_link` made from this borrow.
+        unsafe { link.cast().as_mut() }
+    }
+}
+
+// SAFETY: the leaked box is the node's only owner, and the link is its first field.
+#[cfg(feature = "alloc")]
+unsafe impl<T: Send> Handle for alloc::boxed::Box<Node<T>> {
+    #[inline]
+    fn into_link(self) -> NonNull<Link> {
+        NonNull::from(Self::leak(self)).cast()
+    }
+
+    #[inline]
+    unsafe fn from_link(link: NonNull<Link>) -> Self {
+        // SAFETY: the caller passes, once, the pointer that `into_link` made from this box.
+        unsafe { Self::from_raw(link.cast().as_ptr()) }
+    }
+}
+
+/// Sole ownership of a shared [`Node`]. Dropping it lets the node be claimed again.
+pub struct Claimed<'a, T> {
+    node: &'a Node<T>,
+}
+
+// SAFETY: a shared `Claimed` gives out only `&T`. The automatic bound, `T: Send`, would be wrong.
+unsafe impl<T: Sync> Sync for Claimed<'_, T> {}
+
+impl<T> Deref for Claimed<'_, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: `claim` made this the only handle, and it is borrowed.
+        self.node.value.with(|value| unsafe { &*value })
+    }
+}
+
+impl<T> DerefMut for Claimed<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: `claim` made this the only handle, and it is borrowed exclusively.
+        self.node.value.with_mut(|value| unsafe { &mut *value })
+    }
+}
+
+impl<T> Drop for Claimed<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        // Ordering: Release passes our writes to the next owner; pairs with the swap in `claim`.
+        self.node.claimed.store(0, Ordering::Release);
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Claimed<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        T::fmt(self, f)
+    }
+}
+
+// SAFETY: the node stays claimed, so there is no second handle; the borrow keeps it in place; and
+// the link is its first field.
+unsafe impl<T: Send> Handle for Claimed<'_, T> {
+    #[inline]
+    fn into_link(self) -> NonNull<Link> {
+        NonNull::from(ManuallyDrop::new(self).node).cast()
+    }
+
+    #[inline]
+    unsafe fn from_link(link: NonNull<Link>) -> Self {
+        // SAFETY: the caller passes, once, the pointer that `into_link` made from this borrow.
+        Self { node: unsafe { link.cast().as_ref() } }
+    }
+}
