@@ -1,0 +1,5 @@
+//! Owned memory, regions and remote keys.
+
+mod keys;
+mod pages;
+mod regions;
