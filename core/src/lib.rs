@@ -11,6 +11,9 @@ extern crate alloc;
 #[macro_use]
 pub mod sync;
 
+#[cfg(feature = "alloc")]
+#[doc(hidden)]
+pub mod bins;
 pub mod bitmap;
 pub mod freelist;
 pub mod lanes;

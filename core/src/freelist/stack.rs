@@ -196,14 +196,14 @@ impl Stack {
         unsafe { walk(nodes, self.top::<N>().1, most) }.0.len
     }
 
-    /// Refuses all later pushes, and counts the nodes. Nobody may be popping.
+    /// Refuses all later pushes, and removes every node. Nobody may be popping.
     #[cfg(feature = "alloc")]
-    pub(crate) fn close<N: Nodes>(&self, nodes: &N) -> usize {
+    pub(crate) fn close<N: Nodes>(&self, nodes: &N) -> Run {
         // Ordering: Acquire takes over every node on the stack, to count it and to tear it down;
         // pairs with the Release CAS in `try_push`.
         let head = self.head.swap(u64::from(N::CLOSED), Ordering::Acquire);
         // SAFETY: whoever pushed the top had initialised it, and we acquired that push.
-        unsafe { walk(nodes, head as u32 & N::END, usize::MAX) }.0.len
+        unsafe { walk(nodes, head as u32 & N::END, usize::MAX) }.0
     }
 }
 

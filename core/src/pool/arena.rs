@@ -8,19 +8,19 @@ use crate::sync::{AtomicPtr, CachePadded, Ordering};
 
 /// The heap refused an allocation, or its size overflowed.
 #[derive(Debug)]
-pub(super) struct OutOfMemory;
+pub(crate) struct OutOfMemory;
 
 /// Room for up to `limit` values. Segment `s` holds 2<sup>s</sup> of them, from index
 /// 2<sup>s</sup> − 1. Which places are initialised is the owner's business, and so is dropping them.
 ///
 /// The pointers are Relaxed: whatever tells a reader an index also publishes its segment.
-pub(super) struct Arena<T> {
+pub(crate) struct Arena<T> {
     segments: [AtomicPtr<T>; MAX_INDEX_BITS as usize],
     limit: u32,
 }
 
 impl<T> Arena<T> {
-    pub(super) fn new(limit: u32) -> Self {
+    pub(crate) fn new(limit: u32) -> Self {
         Self { segments: core::array::from_fn(|_| AtomicPtr::new(ptr::null_mut())), limit }
     }
 
@@ -32,7 +32,7 @@ impl<T> Arena<T> {
     }
 
     /// Makes room for the indices below `len`. One thread at a time may call it.
-    pub(super) fn reserve(&self, len: u32) -> Result<(), OutOfMemory> {
+    pub(crate) fn reserve(&self, len: u32) -> Result<(), OutOfMemory> {
         const { assert!(size_of::<T>() > 0) };
         assert!(len <= self.limit);
         let needed = (u32::BITS - len.leading_zeros()) as usize;
@@ -53,7 +53,7 @@ impl<T> Arena<T> {
     ///
     /// A `reserve` that covers `index` happens before this call.
     #[inline]
-    pub(super) unsafe fn place(&self, index: u32) -> NonNull<T> {
+    pub(crate) unsafe fn place(&self, index: u32) -> NonNull<T> {
         let position = index as usize + 1;
         let segment = position.ilog2() as usize;
         // SAFETY: `reserve` indexed `segments` at least this far.

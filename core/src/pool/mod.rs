@@ -42,7 +42,7 @@
 //! cache. So with `c` other caches, a pool can grow, or report its cap, while up to
 //! `2 * magazine_size * c` entries are idle. [`Cache::flush`] gives them back.
 
-mod arena;
+pub(crate) mod arena;
 mod cache;
 mod config;
 mod depot;

@@ -168,7 +168,7 @@ impl<S: Source> Shared<S> {
         }
         // SAFETY: `missing` cannot come back to zero before our addition.
         let pool = unsafe { this.as_ref() };
-        let free = pool.loose.close(&pool.nodes) + pool.depot.count(usize::MAX);
+        let free = pool.loose.close(&pool.nodes).len + pool.depot.count(usize::MAX);
         let missing = pool.capacity.load(Ordering::Relaxed) as usize - free;
         let _settle = Settle(this, missing as isize);
         pool.source.closed(missing);
