@@ -4,6 +4,8 @@
 //! `workloads`. `baselines` holds the structures that runtimes write for themselves.
 
 mod baselines;
+#[cfg(feature = "c-peers")]
+mod c_peers;
 mod cases;
 mod harness;
 mod workloads;

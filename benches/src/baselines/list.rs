@@ -34,10 +34,6 @@ impl<T> Default for List<T> {
 }
 
 impl<T> List<T> {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.head.is_none()
-    }
-
     #[inline]
     pub(crate) fn push_front(&mut self, mut node: Box<Node<T>>) {
         node.next = self.head;

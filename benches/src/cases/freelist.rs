@@ -26,6 +26,8 @@ fn enter(case: &mut Case<'_>, threads: usize) {
         entries::start(contender, shape, || HeaplessPool);
     });
     pool::mutex_list(case, shape);
+    #[cfg(feature = "c-peers")]
+    crate::c_peers::freelists(case, shape);
 }
 
 use statics::HeaplessPool;

@@ -31,6 +31,8 @@ pub(super) fn run(suite: &mut Suite<'_>) {
 /// Each thread has a cache, and returns entries to it.
 fn cached(case: &mut Case<'_>, shape: Shape) {
     rust_peers(case, shape);
+    #[cfg(feature = "c-peers")]
+    crate::c_peers::pools(case, shape);
 }
 
 /// Plain `take` and `drop`, with the implicit thread-local cache and without.

@@ -26,6 +26,8 @@ fn enter(case: &mut Case<'_>, shape: Shape) {
     case.enter("crossbeam-channel", |contender| channel(contender, shape));
     case.enter("cordyceps", |contender| cordyceps(contender, shape));
     case.enter("mutex", |contender| mutex_list(contender, shape));
+    #[cfg(feature = "c-peers")]
+    crate::c_peers::queues(case, shape);
 }
 
 fn array_queue(contender: &mut Contender, shape: Shape) {

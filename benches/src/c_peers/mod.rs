@@ -1,0 +1,8 @@
+//! The peers written in C and C++. Their timed loops are in `c/`, where they inline as they would
+//! in their users' code.
+
+mod pool;
+mod queue;
+
+pub(crate) use pool::{freelists, pools};
+pub(crate) use queue::queues;

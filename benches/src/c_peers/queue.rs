@@ -1,0 +1,88 @@
+//! moodycamel's ConcurrentQueue.
+
+use std::ffi::c_void;
+use std::mem::{self, MaybeUninit};
+use std::sync::Arc;
+use std::vec::Drain;
+
+use crate::harness::Case;
+use crate::workloads::messages::{self, Descriptor, Producer, Shape};
+
+type SendCall = unsafe extern "C" fn(*mut c_void, *const Box<Descriptor>, usize, u64);
+
+// SAFETY: these match the definitions in `c/moodycamel.cpp`, where a `Box` is a plain pointer.
+unsafe extern "C" {
+    safe fn moodycamel_create(capacity: usize) -> *mut c_void;
+    fn moodycamel_destroy(queue: *mut c_void);
+    fn moodycamel_join(queue: *mut c_void) -> *mut c_void;
+    fn moodycamel_leave(token: *mut c_void);
+    fn moodycamel_send_each(token: *mut c_void, first: *const Box<Descriptor>, n: usize, word: u64);
+    fn moodycamel_send_batch(token: *mut c_void, first: *const Box<Descriptor>, n: usize, word: u64);
+    fn moodycamel_receive(queue: *mut c_void, first: *mut Box<Descriptor>, room: usize) -> usize;
+}
+
+pub(crate) fn queues(case: &mut Case<'_>, shape: Shape) {
+    case.enter("moodycamel", |contender| {
+        let queue = Arc::new(Queue(moodycamel_create(2 * shape.descriptors())));
+        let consumer = Arc::clone(&queue);
+        // SAFETY: the queue is alive, and the token keeps it so.
+        let join = move || Token { raw: unsafe { moodycamel_join(queue.0) }, _queue: queue.clone() };
+        messages::start(contender, shape, Box::default, join, move |sink| {
+            let mut room = [const { MaybeUninit::<Box<Descriptor>>::uninit() }; 256];
+            // SAFETY: only this thread consumes, and `room` is as long as the call is told.
+            let count =
+                unsafe { moodycamel_receive(consumer.0, room.as_mut_ptr().cast(), room.len()) };
+            for descriptor in &room[..count] {
+                // SAFETY: the call wrote `count` boxes that `Token::send` gave up; each is read once.
+                let descriptor = unsafe { descriptor.assume_init_read() };
+                sink.accept(descriptor.word, descriptor);
+            }
+        });
+    });
+}
+
+struct Queue(*mut c_void);
+
+// SAFETY: the queue is thread-safe, given one consumer.
+unsafe impl Send for Queue {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Queue {}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // SAFETY: every token is gone, because each held a reference to this.
+        unsafe { moodycamel_destroy(self.0) };
+    }
+}
+
+struct Token {
+    raw: *mut c_void,
+    _queue: Arc<Queue>,
+}
+
+impl Token {
+    fn send(&mut self, call: SendCall, descriptors: Drain<'_, Box<Descriptor>>, word: u64) {
+        let (first, count) = (descriptors.as_slice().as_ptr(), descriptors.len());
+        // The queue owns them from here on. Their pointers stay in the tray's spare capacity.
+        descriptors.for_each(mem::forget);
+        // SAFETY: the token is this thread's own, and the tray is still borrowed, so still there.
+        unsafe { call(self.raw, first, count, word) };
+    }
+}
+
+impl Producer<Box<Descriptor>> for Token {
+    fn send_each(&mut self, descriptors: Drain<'_, Box<Descriptor>>, word: u64) {
+        self.send(moodycamel_send_each, descriptors, word);
+    }
+
+    fn send_batch(&mut self, descriptors: Drain<'_, Box<Descriptor>>, word: u64) {
+        self.send(moodycamel_send_batch, descriptors, word);
+    }
+}
+
+impl Drop for Token {
+    fn drop(&mut self) {
+        // SAFETY: `raw` came from `moodycamel_join`, and its queue is still alive.
+        unsafe { moodycamel_leave(self.raw) };
+    }
+}
