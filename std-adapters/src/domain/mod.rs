@@ -3,14 +3,21 @@
 //! A NIC's domain registers memory and issues keys; an accelerator's pins it. Domains compose by
 //! being listed together: a pool given both is pinned and registered, all or none.
 
+mod accelerator;
 mod contract;
 mod error;
+mod host;
 mod info;
 mod key;
+mod loader;
+mod ugni;
 
+pub use accelerator::Accelerator;
 pub use contract::{Access, Domain, Registration};
 pub use error::DomainError;
+pub use host::Host;
 pub use info::{DomainInfo, KeyFamily, MemoryKinds, RegistrationCost};
 pub use key::{KeyError, RemoteKey};
+pub use ugni::Ugni;
 
 pub(crate) use info::DomainId;

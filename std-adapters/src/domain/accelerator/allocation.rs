@@ -1,0 +1,89 @@
+//! Device memory as a [`Memory`].
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::driver::Driver;
+use super::status::OUT_OF_MEMORY;
+use crate::domain::DomainError;
+use crate::memory::{Backing, Memory, MemoryError, MemoryKind, Span};
+
+/// Copies through a driver, for memory that lives as long as `_owner`.
+pub(super) struct OnDevice<O> {
+    pub(super) _owner: O,
+    pub(super) driver: Arc<Driver>,
+}
+
+impl<O: Send + Sync + 'static> Backing for OnDevice<O> {
+    unsafe fn copy_in(&self, target: *mut u8, source: &[u8]) -> Result<(), MemoryError> {
+        // SAFETY: our caller checked that the range is inside the memory that we keep alive.
+        Ok(unsafe { self.driver.copy_in(target, source) }?)
+    }
+
+    unsafe fn copy_out(&self, source: *const u8, target: &mut [u8]) -> Result<(), MemoryError> {
+        // SAFETY: as in `copy_in`.
+        Ok(unsafe { self.driver.copy_out(source, target) }?)
+    }
+}
+
+/// What the driver allocated, which is freed on drop.
+struct Allocation {
+    span: Span,
+    driver: Arc<Driver>,
+}
+
+impl Allocation {
+    fn new(driver: &Arc<Driver>, len: usize, slack: usize) -> Result<Self, MemoryError> {
+        // Drivers refuse 0 bytes, and an empty `Memory` still has a real address.
+        let total = len.max(1).checked_add(slack).filter(|&total| isize::try_from(total).is_ok());
+        let total = total.ok_or(MemoryError::OutOfMemory { len })?;
+        let start = driver.allocate(total).map_err(|error| match error {
+            DomainError::Call { code: OUT_OF_MEMORY, .. } => MemoryError::OutOfMemory { len },
+            other => other.into(),
+        })?;
+        let span = Span::new(start, total, MemoryKind::Device(driver.device));
+        Ok(Self { span, driver: Arc::clone(driver) })
+    }
+
+    /// The bytes before the first one that is aligned.
+    fn padding(&self, align: usize) -> usize {
+        self.span.as_ptr().addr().wrapping_neg() % align
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: the driver gave us this address, and the `Memory` that used it is going.
+        if let Err(error) = unsafe { self.driver.free(self.span.as_ptr()) } {
+            let len = self.span.len();
+            tracing::error!(%error, len, "device memory is leaked, and keeps its device open");
+            std::mem::forget(Arc::clone(&self.driver));
+        }
+    }
+}
+
+pub(super) fn allocate_zeroed(
+    driver: &Arc<Driver>,
+    len: usize,
+    align: usize,
+) -> Result<Memory, MemoryError> {
+    if !align.is_power_of_two() {
+        return Err(MemoryError::BadAlignment(align));
+    }
+    // Drivers promise 256 bytes but align large blocks much further, and round sizes up to as
+    // much as 2 MiB. So slack is asked for only when it proves necessary.
+    let mut allocation = Allocation::new(driver, len, 0)?;
+    if allocation.padding(align) != 0 {
+        drop(allocation);
+        allocation = Allocation::new(driver, len, align - 1)?;
+    }
+    let span = allocation.span;
+    let start = NonNull::new(span.as_ptr().wrapping_add(allocation.padding(align)))
+        .ok_or(MemoryError::Unsuitable("the driver allocated a null address"))?;
+    // SAFETY: this is the whole of our fresh allocation.
+    unsafe { driver.zero(span.as_ptr(), span.len())? };
+    let backing = OnDevice { _owner: allocation, driver: Arc::clone(driver) };
+    // SAFETY: the padding is at most the slack, so these are zeroed bytes of the allocation, which
+    // the backing owns and nobody else knows. The driver's copies work on any thread.
+    Ok(unsafe { Memory::from_raw(start, len, span.kind(), backing) })
+}

@@ -1,0 +1,130 @@
+//! What is CUDA's own: contexts, and its pointer query.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::ptr;
+
+use super::driver::{Driver, MemoryCalls, Names, Runtime};
+use super::status::{INVALID_VALUE, check, check_ordinal, check_start, name_of};
+use crate::domain::DomainError;
+use crate::domain::loader::{Function, Library};
+use crate::memory::Vendor::Cuda;
+use crate::memory::{DeviceId, MemoryKind};
+
+const ATTRIBUTE_MEMORY_TYPE: c_int = 2;
+const ATTRIBUTE_IS_MANAGED: c_int = 8;
+const ATTRIBUTE_DEVICE_ORDINAL: c_int = 9;
+const TYPE_UNKNOWN: c_uint = 0;
+const TYPE_HOST: c_uint = 1;
+
+const NAMES: Names = Names {
+    pin: "cuMemHostRegister_v2",
+    unpin: "cuMemHostUnregister",
+    allocate: "cuMemAlloc_v2",
+    free: "cuMemFree_v2",
+    fill: "cuMemsetD8_v2",
+    copy_in: "cuMemcpyHtoD_v2",
+    copy_out: "cuMemcpyDtoH_v2",
+    synchronize: "cuStreamSynchronize",
+};
+
+type Context = *mut c_void;
+
+#[derive(Debug)]
+struct Calls {
+    init: Function<unsafe extern "C" fn(c_uint) -> c_int>,
+    count_devices: Function<unsafe extern "C" fn(*mut c_int) -> c_int>,
+    get_device: Function<unsafe extern "C" fn(*mut c_int, c_int) -> c_int>,
+    retain: Function<unsafe extern "C" fn(*mut Context, c_int) -> c_int>,
+    release: Function<unsafe extern "C" fn(c_int) -> c_int>,
+    push: Function<unsafe extern "C" fn(Context) -> c_int>,
+    pop: Function<unsafe extern "C" fn(*mut Context) -> c_int>,
+    query: Function<unsafe extern "C" fn(c_uint, *mut c_int, *mut *mut c_uint, *const u8) -> c_int>,
+}
+
+/// A hold on a device's primary context, the one that the CUDA runtime uses too.
+#[derive(Debug)]
+struct PrimaryContext {
+    calls: Calls,
+    device: c_int,
+    context: Context,
+}
+
+// SAFETY: the driver is thread-safe, and a context may be current on many threads at once.
+unsafe impl Send for PrimaryContext {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for PrimaryContext {}
+
+pub(super) fn open(ordinal: u32) -> Result<Driver, DomainError> {
+    let library = Library::load(name_of(Cuda), "PINLANE_CUDA", &["libcuda.so.1"])?;
+    // SAFETY: each function has the type that `cuda.h` declares for it.
+    let (memory_calls, calls) = unsafe {
+        let calls = Calls {
+            init: library.function("cuInit")?,
+            count_devices: library.function("cuDeviceGetCount")?,
+            get_device: library.function("cuDeviceGet")?,
+            retain: library.function("cuDevicePrimaryCtxRetain")?,
+            release: library.function("cuDevicePrimaryCtxRelease_v2")?,
+            push: library.function("cuCtxPushCurrent_v2")?,
+            pop: library.function("cuCtxPopCurrent_v2")?,
+            query: library.function("cuPointerGetAttributes")?,
+        };
+        (MemoryCalls::load(&library, &NAMES)?, calls)
+    };
+    let (mut count, mut device, mut context) = (0, 0, ptr::null_mut());
+    // SAFETY: each call follows those that it depends on, and writes only the local it is given.
+    unsafe {
+        check_start(Cuda, calls.init.name, (calls.init.call)(0))?;
+        check(Cuda, calls.count_devices.name, (calls.count_devices.call)(&mut count))?;
+        let ordinal = check_ordinal(Cuda, ordinal, count)?;
+        check(Cuda, calls.get_device.name, (calls.get_device.call)(&mut device, ordinal))?;
+        check(Cuda, calls.retain.name, (calls.retain.call)(&mut context, device))?;
+    }
+    let runtime = Box::new(PrimaryContext { calls, device, context });
+    Ok(Driver { device: DeviceId { vendor: Cuda, ordinal }, calls: memory_calls, runtime })
+}
+
+impl Runtime for PrimaryContext {
+    fn enter(&self) -> Result<c_int, DomainError> {
+        // SAFETY: we hold the context until we are dropped.
+        check(Cuda, self.calls.push.name, unsafe { (self.calls.push.call)(self.context) })?;
+        // The driver's own stack remembers what was current.
+        Ok(0)
+    }
+
+    fn leave(&self, _: c_int) -> Result<(), DomainError> {
+        let mut popped = ptr::null_mut();
+        // SAFETY: the call writes only `popped`.
+        check(Cuda, self.calls.pop.name, unsafe { (self.calls.pop.call)(&mut popped) })
+    }
+
+    fn classify(&self, address: *const u8) -> Result<MemoryKind, DomainError> {
+        let mut wanted = [ATTRIBUTE_MEMORY_TYPE, ATTRIBUTE_IS_MANAGED, ATTRIBUTE_DEVICE_ORDINAL];
+        let mut answers = [0; 3];
+        let mut places = answers.each_mut().map(ptr::from_mut);
+        // SAFETY: each attribute has a place of four bytes, and `address` is only looked up.
+        let code = unsafe {
+            (self.calls.query.call)(3, wanted.as_mut_ptr(), places.as_mut_ptr(), address)
+        };
+        if code == INVALID_VALUE {
+            return Ok(MemoryKind::Host);
+        }
+        check(Cuda, self.calls.query.name, code)?;
+        let [memory_type, is_managed, ordinal] = answers;
+        let device = DeviceId { vendor: Cuda, ordinal };
+        Ok(match memory_type {
+            _ if is_managed != 0 => MemoryKind::Managed(device),
+            TYPE_UNKNOWN | TYPE_HOST => MemoryKind::Host,
+            _ => MemoryKind::Device(device),
+        })
+    }
+}
+
+impl Drop for PrimaryContext {
+    fn drop(&mut self) {
+        // SAFETY: this undoes our one retain. Every allocation and pin of ours holds us alive.
+        let code = unsafe { (self.calls.release.call)(self.device) };
+        if let Err(error) = check(Cuda, self.calls.release.name, code) {
+            tracing::error!(%error, "a hold on the primary context is leaked");
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! One device's memory calls. CUDA and HIP give them different names and the same signatures.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::fmt::Debug;
+use std::ptr;
+
+use super::status::check;
+use crate::domain::DomainError;
+use crate::domain::loader::{Function, Library};
+use crate::memory::{DeviceId, MemoryKind, Span};
+
+/// Pinned for every device, not only the current one.
+const PIN_PORTABLE: c_uint = 1;
+/// Kernels can use the memory directly.
+const PIN_MAPPED: c_uint = 2;
+
+/// What a vendor does in its own way.
+pub(super) trait Runtime: Debug + Send + Sync {
+    /// Makes the device current on this thread, and returns what `leave` needs to undo that.
+    fn enter(&self) -> Result<c_int, DomainError>;
+
+    /// Makes current what was so before the matching `enter`.
+    fn leave(&self, entered: c_int) -> Result<(), DomainError>;
+
+    /// Says where `address` lies. Called between `enter` and `leave`.
+    fn classify(&self, address: *const u8) -> Result<MemoryKind, DomainError>;
+}
+
+/// A vendor's names for the [`MemoryCalls`].
+pub(super) struct Names {
+    pub(super) pin: &'static str,
+    pub(super) unpin: &'static str,
+    pub(super) allocate: &'static str,
+    pub(super) free: &'static str,
+    pub(super) fill: &'static str,
+    pub(super) copy_in: &'static str,
+    pub(super) copy_out: &'static str,
+    pub(super) synchronize: &'static str,
+}
+
+/// A `CUdeviceptr` is an integer as wide as a pointer, and is passed as one.
+#[derive(Debug)]
+pub(super) struct MemoryCalls {
+    pin: Function<unsafe extern "C" fn(*mut u8, usize, c_uint) -> c_int>,
+    unpin: Function<unsafe extern "C" fn(*mut u8) -> c_int>,
+    allocate: Function<unsafe extern "C" fn(*mut *mut u8, usize) -> c_int>,
+    free: Function<unsafe extern "C" fn(*mut u8) -> c_int>,
+    fill: Function<unsafe extern "C" fn(*mut u8, u8, usize) -> c_int>,
+    copy_in: Function<unsafe extern "C" fn(*mut u8, *const u8, usize) -> c_int>,
+    copy_out: Function<unsafe extern "C" fn(*mut u8, *const u8, usize) -> c_int>,
+    synchronize: Function<unsafe extern "C" fn(*mut c_void) -> c_int>,
+}
+
+impl MemoryCalls {
+    /// # Safety
+    ///
+    /// In `library`, each of `names` has the signature and the meaning of its field.
+    pub(super) unsafe fn load(library: &Library, names: &Names) -> Result<Self, DomainError> {
+        // SAFETY: the caller vouches for each signature.
+        unsafe {
+            Ok(Self {
+                pin: library.function(names.pin)?,
+                unpin: library.function(names.unpin)?,
+                allocate: library.function(names.allocate)?,
+                free: library.function(names.free)?,
+                fill: library.function(names.fill)?,
+                copy_in: library.function(names.copy_in)?,
+                copy_out: library.function(names.copy_out)?,
+                synchronize: library.function(names.synchronize)?,
+            })
+        }
+    }
+}
+
+/// An open device. Each method works on any thread, and leaves its current device as it was.
+#[derive(Debug)]
+pub(super) struct Driver {
+    pub(super) device: DeviceId,
+    pub(super) calls: MemoryCalls,
+    pub(super) runtime: Box<dyn Runtime>,
+}
+
+impl Driver {
+    fn on_device<T>(
+        &self,
+        work: impl FnOnce() -> Result<T, DomainError>,
+    ) -> Result<T, DomainError> {
+        let entered = self.runtime.enter()?;
+        let outcome = work();
+        // The work is done, so an error here would lose what it allocated or pinned.
+        if let Err(error) = self.runtime.leave(entered) {
+            tracing::error!(%error, "cannot restore this thread's current device");
+        }
+        outcome
+    }
+
+    fn call<F: Copy>(
+        &self,
+        function: Function<F>,
+        call: impl FnOnce(F) -> c_int,
+    ) -> Result<(), DomainError> {
+        self.on_device(|| check(self.device.vendor, function.name, call(function.call)))
+    }
+
+    /// As `call`, for a write to the device. That may return with its DMA still running, and a NIC
+    /// that reads the memory next would not wait for it.
+    fn write<F: Copy>(
+        &self,
+        function: Function<F>,
+        call: impl FnOnce(F) -> c_int,
+    ) -> Result<(), DomainError> {
+        let (vendor, synchronize) = (self.device.vendor, self.calls.synchronize);
+        self.on_device(|| {
+            check(vendor, function.name, call(function.call))?;
+            // SAFETY: null names the default stream of the device, which is current.
+            check(vendor, synchronize.name, unsafe { (synchronize.call)(ptr::null_mut()) })
+        })
+    }
+
+    pub(super) fn classify(&self, address: *const u8) -> Result<MemoryKind, DomainError> {
+        self.on_device(|| self.runtime.classify(address))
+    }
+
+    /// # Safety
+    ///
+    /// `span` is host memory that stays allocated until it has been unpinned.
+    pub(super) unsafe fn pin(&self, span: Span) -> Result<(), DomainError> {
+        let flags = PIN_PORTABLE | PIN_MAPPED;
+        // SAFETY: the caller vouches for the span.
+        self.call(self.calls.pin, |pin| unsafe { pin(span.as_ptr(), span.len(), flags) })
+    }
+
+    /// # Safety
+    ///
+    /// `span` is pinned, by our `pin`.
+    pub(super) unsafe fn unpin(&self, span: Span) -> Result<(), DomainError> {
+        // SAFETY: the caller vouches for the span.
+        self.call(self.calls.unpin, |unpin| unsafe { unpin(span.as_ptr()) })
+    }
+
+    /// Allocates `len` bytes that are not initialised.
+    pub(super) fn allocate(&self, len: usize) -> Result<*mut u8, DomainError> {
+        let mut start = ptr::null_mut();
+        // SAFETY: the call writes only `start`.
+        self.call(self.calls.allocate, |allocate| unsafe { allocate(&mut start, len) })?;
+        Ok(start)
+    }
+
+    /// # Safety
+    ///
+    /// Our `allocate` gave `start`, which nothing uses from now on.
+    pub(super) unsafe fn free(&self, start: *mut u8) -> Result<(), DomainError> {
+        // SAFETY: the caller gives up the allocation.
+        self.call(self.calls.free, |free| unsafe { free(start) })
+    }
+
+    /// # Safety
+    ///
+    /// The caller may write `len` bytes of the device's memory at `target`.
+    pub(super) unsafe fn zero(&self, target: *mut u8, len: usize) -> Result<(), DomainError> {
+        // SAFETY: the caller vouches for the range.
+        self.write(self.calls.fill, |fill| unsafe { fill(target, 0, len) })
+    }
+
+    /// # Safety
+    ///
+    /// The caller may write `source.len()` bytes of the device's memory at `target`.
+    pub(super) unsafe fn copy_in(&self, target: *mut u8, source: &[u8]) -> Result<(), DomainError> {
+        // SAFETY: the caller vouches for the target, and the source is read before this returns.
+        self.write(self.calls.copy_in, |copy| unsafe {
+            copy(target, source.as_ptr(), source.len())
+        })
+    }
+
+    /// # Safety
+    ///
+    /// The caller may read `target.len()` bytes of the device's memory at `source`.
+    pub(super) unsafe fn copy_out(
+        &self,
+        source: *const u8,
+        target: &mut [u8],
+    ) -> Result<(), DomainError> {
+        let (start, len) = (target.as_mut_ptr(), target.len());
+        // SAFETY: the caller vouches for the source, and the target is filled before this returns.
+        self.call(self.calls.copy_out, |copy| unsafe { copy(start, source, len) })
+    }
+}

@@ -1,0 +1,135 @@
+//! What is HIP's own: the current device, and a pointer query whose answers changed in version 6.
+
+use std::ffi::{c_int, c_uint};
+
+use static_assertions::const_assert_eq;
+
+use super::driver::{Driver, MemoryCalls, Names, Runtime};
+use super::status::{INVALID_VALUE, check, check_ordinal, check_start, name_of};
+use crate::domain::DomainError;
+use crate::domain::loader::{Function, Library, unavailable};
+use crate::memory::Vendor::Hip;
+use crate::memory::{DeviceId, MemoryKind};
+
+const SONAMES: [&str; 3] = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"];
+const OLDEST_MAJOR: c_int = 5;
+const VERSIONS_PER_MAJOR: c_int = 10_000_000;
+
+const NAMES: Names = Names {
+    pin: "hipHostRegister",
+    unpin: "hipHostUnregister",
+    allocate: "hipMalloc",
+    free: "hipFree",
+    fill: "hipMemsetD8",
+    copy_in: "hipMemcpyHtoD",
+    copy_out: "hipMemcpyDtoH",
+    synchronize: "hipStreamSynchronize",
+};
+
+/// A `hipPointerAttribute_t`.
+#[derive(Default)]
+#[repr(C)]
+struct Attributes {
+    memory_type: c_int,
+    device: c_int,
+    device_address: usize,
+    host_address: usize,
+    is_managed: c_int,
+    allocation_flags: c_uint,
+}
+
+const_assert_eq!(size_of::<Attributes>(), 16 + 2 * size_of::<usize>());
+
+type Getter = Function<unsafe extern "C" fn(*mut c_int) -> c_int>;
+
+#[derive(Debug)]
+struct Calls {
+    count_devices: Getter,
+    version: Getter,
+    get_device: Getter,
+    set_device: Function<unsafe extern "C" fn(c_int) -> c_int>,
+    query: Function<unsafe extern "C" fn(*mut Attributes, *const u8) -> c_int>,
+    take_last_error: Function<unsafe extern "C" fn() -> c_int>,
+}
+
+#[derive(Debug)]
+struct Device {
+    calls: Calls,
+    ordinal: c_int,
+    major: c_int,
+}
+
+pub(super) fn open(ordinal: u32) -> Result<Driver, DomainError> {
+    let library = Library::load(name_of(Hip), "PINLANE_HIP", &SONAMES)?;
+    // SAFETY: each function has the type that `hip_runtime_api.h` declares for it.
+    let (memory_calls, calls) = unsafe {
+        let calls = Calls {
+            count_devices: library.function("hipGetDeviceCount")?,
+            version: library.function("hipRuntimeGetVersion")?,
+            get_device: library.function("hipGetDevice")?,
+            set_device: library.function("hipSetDevice")?,
+            query: library.function("hipPointerGetAttributes")?,
+            take_last_error: library.function("hipGetLastError")?,
+        };
+        (MemoryCalls::load(&library, &NAMES)?, calls)
+    };
+    let (mut count, mut version) = (0, 0);
+    // SAFETY: each call writes only the local that it is given.
+    unsafe {
+        check_start(Hip, calls.count_devices.name, (calls.count_devices.call)(&mut count))?;
+        check(Hip, calls.version.name, (calls.version.call)(&mut version))?;
+    }
+    let major = version / VERSIONS_PER_MAJOR;
+    if major < OLDEST_MAJOR {
+        let reason = format!("its library has version {version}, and {OLDEST_MAJOR}.0 is needed");
+        return Err(unavailable(name_of(Hip), reason));
+    }
+    let runtime = Box::new(Device { calls, ordinal: check_ordinal(Hip, ordinal, count)?, major });
+    Ok(Driver { device: DeviceId { vendor: Hip, ordinal }, calls: memory_calls, runtime })
+}
+
+impl Device {
+    fn switch(&self, from: c_int, to: c_int) -> Result<(), DomainError> {
+        if from == to {
+            return Ok(());
+        }
+        // SAFETY: the call takes only a number, which it checks.
+        check(Hip, self.calls.set_device.name, unsafe { (self.calls.set_device.call)(to) })
+    }
+}
+
+impl Runtime for Device {
+    fn enter(&self) -> Result<c_int, DomainError> {
+        let (get_device, mut previous) = (self.calls.get_device, 0);
+        // SAFETY: the call writes only `previous`.
+        check(Hip, get_device.name, unsafe { (get_device.call)(&mut previous) })?;
+        self.switch(previous, self.ordinal)?;
+        Ok(previous)
+    }
+
+    fn leave(&self, previous: c_int) -> Result<(), DomainError> {
+        self.switch(self.ordinal, previous)
+    }
+
+    fn classify(&self, address: *const u8) -> Result<MemoryKind, DomainError> {
+        let mut found = Attributes::default();
+        // SAFETY: the call writes only `found`, and `address` is only looked up.
+        let code = unsafe { (self.calls.query.call)(&mut found, address) };
+        if code == INVALID_VALUE {
+            // That is how some versions say "host". Left in place, the error would be blamed on
+            // the application's next kernel launch.
+            // SAFETY: the call takes nothing, and resets only this thread's last error.
+            unsafe { (self.calls.take_last_error.call)() };
+            return Ok(MemoryKind::Host);
+        }
+        check(Hip, self.calls.query.name, code)?;
+        let device = DeviceId { vendor: Hip, ordinal: found.device.cast_unsigned() };
+        // Version 5: host 0, device 1. Later: unregistered 0, host 1, device 2, managed 3.
+        Ok(match (self.major, found.memory_type) {
+            _ if found.is_managed != 0 => MemoryKind::Managed(device),
+            (6.., 3) => MemoryKind::Managed(device),
+            (_, 0) | (6.., 1) => MemoryKind::Host,
+            _ => MemoryKind::Device(device),
+        })
+    }
+}

@@ -1,0 +1,148 @@
+//! The domain for a machine with no device to tell.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::{io, ptr};
+
+use rustix::io::Errno;
+use rustix::mm;
+use rustix::process::{Resource, getrlimit};
+
+use super::{Access, Domain, DomainError, DomainInfo, Registration};
+use crate::memory::{Span, page_size};
+
+/// The pages of each locked span in this process. The kernel does not count locks, so a page that
+/// two spans share must stay locked until both have gone.
+static LOCKED: Mutex<Vec<Range<usize>>> = Mutex::new(Vec::new());
+
+/// Host memory, left as it is or locked into RAM. It has no keys.
+///
+/// ```
+/// use pinlane::buffer::{Local, Registered};
+/// use pinlane::domain::Host;
+/// use pinlane::memory::Memory;
+///
+/// let mut buffer = Registered::<Local>::new(Memory::host(4096)?, &[Host::locked()])?;
+/// buffer.fill(1); // cannot fault or be swapped out
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+pub struct Host {
+    info: DomainInfo,
+    locks: bool,
+}
+
+impl Host {
+    /// A domain whose registration does nothing, and never fails.
+    pub fn plain() -> Arc<Self> {
+        Arc::new(Self { info: DomainInfo::new("host"), locks: false })
+    }
+
+    /// A domain that registers with `mlock`, within the [locked-memory limit](Self::lock_limit).
+    ///
+    /// Deregistering unlocks the pages even if the application has locked them too, so use
+    /// [`plain`](Self::plain) after `mlockall`.
+    pub fn locked() -> Arc<Self> {
+        Arc::new(Self { info: DomainInfo::new("host (locked)"), locks: true })
+    }
+
+    /// How many bytes this process may lock (`ulimit -l`); `None` if there is no limit. The kernel
+    /// does not hold a process with `CAP_IPC_LOCK` to it.
+    pub fn lock_limit() -> Option<u64> {
+        getrlimit(Resource::Memlock).current
+    }
+
+    fn refusal(&self, call: &'static str, errno: Errno, cure: Option<String>) -> DomainError {
+        let meaning = match errno {
+            Errno::NOMEM => "ENOMEM".into(),
+            Errno::PERM => "EPERM".into(),
+            Errno::AGAIN => "EAGAIN".into(),
+            _ => io::Error::from(errno).kind().to_string().into(),
+        };
+        let (domain, code) = (self.info.name.clone(), errno.raw_os_error());
+        DomainError::Call { domain, call, code, meaning, cure }
+    }
+}
+
+// SAFETY: locking changes no contents, and there is no device or peer.
+unsafe impl Domain for Host {
+    fn info(&self) -> &DomainInfo {
+        &self.info
+    }
+
+    unsafe fn register(&self, span: Span, _: Access) -> Result<Registration, DomainError> {
+        if self.locks {
+            let mut locked = LOCKED.lock().unwrap_or_else(PoisonError::into_inner);
+            // SAFETY: the caller keeps the span allocated, and `mlock` only faults it in.
+            if let Err(errno) = unsafe { mm::mlock(span.as_ptr().cast(), span.len()) } {
+                // It may have locked a part. The first error is the one that says why.
+                let _ = unlock_unshared(span, &locked);
+                return Err(self.refusal("mlock", errno, lock_limit_cure()));
+            }
+            locked.push(pages_of(span));
+        }
+        Ok(Registration::new(ptr::null_mut()))
+    }
+
+    unsafe fn deregister(&self, span: Span, _: &Registration) -> Result<(), DomainError> {
+        if !self.locks {
+            return Ok(());
+        }
+        let mut locked = LOCKED.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(ours) = locked.iter().position(|pages| *pages == pages_of(span)) {
+            locked.swap_remove(ours);
+        }
+        unlock_unshared(span, &locked).map_err(|errno| self.refusal("munlock", errno, None))
+    }
+}
+
+/// What to try when pages could not be locked or pinned, if the limit may be the cause.
+pub(super) fn lock_limit_cure() -> Option<String> {
+    let kib = Host::lock_limit()? / 1024;
+    Some(format!("the locked-memory limit is {kib} KiB, so raise `ulimit -l` or register less"))
+}
+
+fn pages_of(span: Span) -> Range<usize> {
+    let (start, page) = (span.as_ptr().addr(), page_size());
+    start - start % page..(start + span.len()).next_multiple_of(page)
+}
+
+/// Unlocks those pages of `span` that are in none of `others`.
+fn unlock_unshared(span: Span, others: &[Range<usize>]) -> Result<(), Errno> {
+    uncovered(pages_of(span), others).into_iter().try_for_each(|pages| {
+        // SAFETY: each page holds a part of the span, so it is mapped, and it is not accessed.
+        unsafe { mm::munlock(span.as_ptr().with_addr(pages.start).cast(), pages.len()) }
+    })
+}
+
+fn uncovered(whole: Range<usize>, others: &[Range<usize>]) -> Vec<Range<usize>> {
+    let overlaps = |other: &&Range<usize>| other.start < whole.end && whole.start < other.end;
+    let mut covers: Vec<_> = others.iter().filter(overlaps).collect();
+    covers.sort_unstable_by_key(|cover| cover.start);
+    let (mut gaps, mut next) = (Vec::new(), whole.start);
+    for cover in covers {
+        gaps.push(next..cover.start);
+        next = next.max(cover.end);
+    }
+    gaps.push(next..whole.end);
+    gaps.retain(|gap| !gap.is_empty());
+    gaps
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exactly_the_pages_that_nobody_else_holds_are_uncovered() {
+        let ranges: Vec<_> = (0..6).flat_map(|at| (at + 1..7).map(move |end| at..end)).collect();
+        for whole in &ranges {
+            for others in ranges.iter().flat_map(|a| ranges.iter().map(|b| [a.clone(), b.clone()]))
+            {
+                let is_free = |page: &usize| !others.iter().any(|other| other.contains(page));
+                let found = uncovered(whole.clone(), &others).into_iter().flatten();
+                assert!(found.eq(whole.clone().filter(is_free)), "{whole:?} beside {others:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,164 @@
+/* libcuda.so.1: the context and memory calls of the CUDA driver. */
+
+#include "gpu.h"
+
+enum { ATTRIBUTE_MEMORY_TYPE = 2, ATTRIBUTE_IS_MANAGED = 8, ATTRIBUTE_DEVICE_ORDINAL = 9 };
+enum { TYPE_HOST = 1, TYPE_DEVICE = 2, NO_ORDINAL = -2 };
+enum { HANDLE_BASE = 40, MAX_DEPTH = 4 };
+
+static bool is_initialised;
+static struct context {
+    int retained;
+} contexts[DEVICES];
+static __thread struct context *stack[MAX_DEPTH];
+static __thread int depth;
+
+#define ENTER_INITIALISED \
+    ENTER; \
+    require(is_initialised, "cuInit comes first")
+
+/* Handles differ from ordinals here, so that one cannot pass for the other. */
+static struct context *context_of(int handle) {
+    require(handle >= HANDLE_BASE && handle < HANDLE_BASE + DEVICES, "not a device handle");
+    return &contexts[handle - HANDLE_BASE];
+}
+
+static int current(void) {
+    require(depth, "this thread has no current context");
+    require(stack[depth - 1]->retained, "the current context was released");
+    return stack[depth - 1] - contexts;
+}
+
+int cuInit(unsigned flags) {
+    ENTER;
+    require(flags == 0, "wrong flags %#x", flags);
+    MAY_FAIL;
+    is_initialised = device_count(DEVICES) > 0;
+    return is_initialised ? SUCCESS : NO_DEVICE;
+}
+
+int cuDeviceGetCount(int *count) {
+    ENTER_INITIALISED;
+    MAY_FAIL;
+    *count = device_count(DEVICES);
+    return SUCCESS;
+}
+
+int cuDeviceGet(int *handle, int ordinal) {
+    ENTER_INITIALISED;
+    require(ordinal >= 0 && ordinal < device_count(DEVICES), "no device %d", ordinal);
+    MAY_FAIL;
+    *handle = HANDLE_BASE + ordinal;
+    return SUCCESS;
+}
+
+int cuDevicePrimaryCtxRetain(struct context **result, int handle) {
+    ENTER_INITIALISED;
+    struct context *context = context_of(handle);
+    MAY_FAIL;
+    context->retained++;
+    held++;
+    *result = context;
+    return SUCCESS;
+}
+
+int cuDevicePrimaryCtxRelease_v2(int handle) {
+    ENTER_INITIALISED;
+    struct context *context = context_of(handle);
+    require(context->retained, "released more often than retained");
+    for (struct block *block = blocks; block < blocks + MAX_BLOCKS; block++)
+        require(context->retained > 1 || !block->kind || block->device != context - contexts,
+                "the context still has memory");
+    MAY_FAIL;
+    context->retained--;
+    held--;
+    return SUCCESS;
+}
+
+int cuCtxPushCurrent_v2(struct context *context) {
+    ENTER_INITIALISED;
+    require(context >= contexts && context < contexts + DEVICES && context->retained,
+            "not a retained context");
+    require(depth < MAX_DEPTH, "contexts are pushed and not popped");
+    MAY_FAIL;
+    stack[depth++] = context;
+    return SUCCESS;
+}
+
+int cuCtxPopCurrent_v2(struct context **result) {
+    ENTER_INITIALISED;
+    current();
+    require_no_unfinished_write();
+    /* Popped even when it fails, so that one failure does not spoil the rest of a test. */
+    depth--;
+    MAY_FAIL;
+    if (result) *result = stack[depth];
+    return SUCCESS;
+}
+
+int cuPointerGetAttributes(unsigned count, int *attributes, void **results, uint64_t address) {
+    ENTER_INITIALISED;
+    current();
+    MAY_FAIL;
+    const struct block *block = overlapping(address, 1);
+    for (unsigned i = 0; i < count; i++) {
+        if (attributes[i] == ATTRIBUTE_MEMORY_TYPE) {
+            *(unsigned *)results[i] = !block ? 0 : block->kind == PINNED ? TYPE_HOST : TYPE_DEVICE;
+        } else if (attributes[i] == ATTRIBUTE_IS_MANAGED) {
+            /* One byte, which shows up a caller that did not zero the rest. */
+            *(bool *)results[i] = block && block->kind == MANAGED;
+        } else {
+            require(attributes[i] == ATTRIBUTE_DEVICE_ORDINAL, "attribute %d", attributes[i]);
+            *(int *)results[i] = block ? block->device : NO_ORDINAL;
+        }
+    }
+    return SUCCESS;
+}
+
+int cuMemHostRegister_v2(void *start, size_t length, unsigned flags) {
+    ENTER_INITIALISED;
+    return pin(current(), start, length, flags);
+}
+
+int cuMemHostUnregister(void *start) {
+    ENTER_INITIALISED;
+    current();
+    return unpin(start);
+}
+
+int cuMemAlloc_v2(uint64_t *result, size_t length) {
+    ENTER_INITIALISED;
+    void *start;
+    int code = allocate(current(), DEVICE, &start, length);
+    if (code == SUCCESS) *result = (uintptr_t)start;
+    return code;
+}
+
+int cuMemFree_v2(uint64_t start) {
+    ENTER_INITIALISED;
+    return release(current(), start);
+}
+
+int cuMemsetD8_v2(uint64_t start, unsigned char value, size_t length) {
+    ENTER_INITIALISED;
+    return fill(current(), start, value, length);
+}
+
+int cuMemcpyHtoD_v2(uint64_t to, const void *from, size_t length) {
+    ENTER_INITIALISED;
+    return copy_in(current(), to, from, length);
+}
+
+int cuMemcpyDtoH_v2(void *to, uint64_t from, size_t length) {
+    ENTER_INITIALISED;
+    return copy_out(current(), to, from, length);
+}
+
+int cuStreamSynchronize(void *stream) {
+    ENTER_INITIALISED;
+    current();
+    return synchronize(stream);
+}
+
+/* The device that is current on this thread, or -1. */
+int stand_in_current_device(void) { return depth ? stack[depth - 1] - contexts : -1; }

@@ -1,0 +1,151 @@
+/* The memory of a pretend GPU, behind both the CUDA and the HIP stand-in.
+ *
+ * A device address lies in a mapping with no access rights, so the host faults if it touches it.
+ * The bytes are elsewhere, and start as rubbish. As on real devices, an address is aligned to 256
+ * bytes and no further, and a write is not finished until its stream has been synchronised. */
+
+#include "strict.h"
+
+enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100 };
+enum { ALREADY_REGISTERED = 712 };
+enum { REGISTER_PORTABLE = 1, REGISTER_MAPPED = 2 };
+enum { DEVICES = 2, MAX_BLOCKS = 1024, ALIGNMENT = 256, CAPACITY = 256 << 20 };
+
+enum kind { FREE, PINNED, DEVICE, MANAGED };
+
+static struct block {
+    enum kind kind;
+    int device;
+    uintptr_t start;
+    size_t length;
+    char *bytes;
+} blocks[MAX_BLOCKS];
+static size_t allocated;
+static __thread bool is_writing;
+
+static struct block *overlapping(uintptr_t start, size_t length) {
+    for (struct block *block = blocks; block < blocks + MAX_BLOCKS; block++)
+        if (block->kind && start < block->start + block->length && block->start < start + length)
+            return block;
+    return NULL;
+}
+
+static void add_block(struct block block) {
+    struct block *slot = blocks;
+    while (slot->kind) require(++slot < blocks + MAX_BLOCKS, "too many blocks");
+    *slot = block;
+    held++;
+}
+
+static void require_host(const void *start, size_t length) {
+    const struct block *block = overlapping((uintptr_t)start, length);
+    require(!block || block->kind != DEVICE, "device memory given as host memory");
+    require(length && is_mapped((uintptr_t)start, length), "the range is empty or not mapped");
+}
+
+static char *device_bytes(int device, uintptr_t start, size_t length) {
+    const struct block *block = overlapping(start, 1);
+    require(block && block->kind != PINNED, "not device memory");
+    require(block->device == device, "memory of device %d, but %d is current", block->device, device);
+    require(length && length <= block->start + block->length - start, "empty or out of bounds");
+    return block->bytes + (start - block->start);
+}
+
+static int pin(int device, void *start, size_t length, unsigned flags) {
+    require_host(start, length);
+    size_t page = sysconf(_SC_PAGESIZE);
+    require((uintptr_t)start % page == 0 && length % page == 0, "not whole pages");
+    require(flags == (REGISTER_PORTABLE | REGISTER_MAPPED), "wrong flags %#x", flags);
+    if (overlapping((uintptr_t)start, length)) return ALREADY_REGISTERED;
+    MAY_FAIL;
+    add_block((struct block){PINNED, device, (uintptr_t)start, length, NULL});
+    return SUCCESS;
+}
+
+static int unpin(void *start) {
+    struct block *block = overlapping((uintptr_t)start, 1);
+    require(block && block->kind == PINNED && block->start == (uintptr_t)start, "not a pinned base");
+    require(is_mapped(block->start, block->length), "the memory was unmapped first");
+    MAY_FAIL;
+    block->kind = FREE;
+    held--;
+    return SUCCESS;
+}
+
+static int allocate(int device, enum kind kind, void **result, size_t length) {
+    require(result && length, "null result or no bytes");
+    MAY_FAIL;
+    if (length > CAPACITY - allocated) return OUT_OF_MEMORY;
+    int rights = kind == MANAGED ? PROT_READ | PROT_WRITE : PROT_NONE;
+    char *mapping = mmap(NULL, ALIGNMENT + length, rights, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *bytes = kind == MANAGED ? mapping + ALIGNMENT : malloc(length);
+    require(mapping != MAP_FAILED && bytes, "the host is out of memory");
+    memset(bytes, 0xA5, length);
+    *result = mapping + ALIGNMENT;
+    add_block((struct block){kind, device, (uintptr_t)*result, length, bytes});
+    allocated += length;
+    return SUCCESS;
+}
+
+static int release(int device, uintptr_t start) {
+    device_bytes(device, start, 1);
+    struct block *block = overlapping(start, 1);
+    require(block->start == start, "not the start of an allocation");
+    MAY_FAIL;
+    if (block->kind == DEVICE) free(block->bytes);
+    munmap((void *)(start - ALIGNMENT), ALIGNMENT + block->length);
+    allocated -= block->length;
+    block->kind = FREE;
+    held--;
+    return SUCCESS;
+}
+
+static int fill(int device, uintptr_t start, unsigned char value, size_t length) {
+    char *bytes = device_bytes(device, start, length);
+    MAY_FAIL;
+    memset(bytes, value, length);
+    is_writing = true;
+    return SUCCESS;
+}
+
+static int copy_in(int device, uintptr_t to, const void *from, size_t length) {
+    char *bytes = device_bytes(device, to, length);
+    require_host(from, length);
+    MAY_FAIL;
+    memcpy(bytes, from, length);
+    is_writing = true;
+    return SUCCESS;
+}
+
+static int copy_out(int device, void *to, uintptr_t from, size_t length) {
+    const char *bytes = device_bytes(device, from, length);
+    require_host(to, length);
+    MAY_FAIL;
+    memcpy(to, bytes, length);
+    return SUCCESS;
+}
+
+static int synchronize(const void *stream) {
+    require(!stream, "not the default stream");
+    is_writing = false;
+    MAY_FAIL;
+    return SUCCESS;
+}
+
+static void require_no_unfinished_write(void) {
+    require(!is_writing, "a write to the device was not waited for");
+}
+
+/* Managed memory, as an application beside pinlane would allocate it. */
+
+void *stand_in_allocate_managed(int device, size_t length) {
+    ENTER;
+    void *start = NULL;
+    require(allocate(device, MANAGED, &start, length) == SUCCESS, "refused");
+    return start;
+}
+
+void stand_in_free_managed(int device, void *start) {
+    ENTER;
+    require(release(device, (uintptr_t)start) == SUCCESS, "refused");
+}

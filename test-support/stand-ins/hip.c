@@ -1,0 +1,123 @@
+/* libamdhip64.so.MAJOR: the device and memory calls of the HIP runtime. */
+
+#include "gpu.h"
+
+#if MAJOR < 6
+enum { TYPE_HOST = 0, TYPE_DEVICE = 1, TYPE_MANAGED = TYPE_HOST };
+#else
+enum { TYPE_UNREGISTERED = 0, TYPE_HOST = 1, TYPE_DEVICE = 2, TYPE_MANAGED = 3 };
+#endif
+
+struct attributes {
+    int type, device;
+    void *device_pointer, *host_pointer;
+    int is_managed;
+    unsigned allocation_flags;
+};
+
+static __thread int current, last_error;
+
+int hipRuntimeGetVersion(int *version) {
+    ENTER;
+    MAY_FAIL;
+    *version = MAJOR * 10000000 + 2 * 100000 + 21153;
+    return SUCCESS;
+}
+
+int hipGetDeviceCount(int *count) {
+    ENTER;
+    MAY_FAIL;
+    *count = device_count(DEVICES);
+    return *count ? SUCCESS : NO_DEVICE;
+}
+
+int hipGetLastError(void) {
+    int error = last_error;
+    last_error = SUCCESS;
+    return error;
+}
+
+int hipGetDevice(int *device) {
+    ENTER;
+    require(!last_error, "an error was left for the application to find");
+    require_no_unfinished_write();
+    MAY_FAIL;
+    *device = current;
+    return SUCCESS;
+}
+
+int hipSetDevice(int device) {
+    ENTER;
+    require(device >= 0 && device < device_count(DEVICES), "no device %d", device);
+    require_no_unfinished_write();
+    MAY_FAIL;
+    current = device;
+    return SUCCESS;
+}
+
+int hipPointerGetAttributes(struct attributes *result, const void *address) {
+    ENTER;
+    MAY_FAIL;
+    const struct block *block = overlapping((uintptr_t)address, 1);
+    if (!block) {
+#if MAJOR < 6
+        return last_error = INVALID_VALUE;
+#else
+        *result = (struct attributes){.type = TYPE_UNREGISTERED, .device = -2};
+        return SUCCESS;
+#endif
+    }
+    const int types[] = {[PINNED] = TYPE_HOST, [DEVICE] = TYPE_DEVICE, [MANAGED] = TYPE_MANAGED};
+    *result = (struct attributes){
+        .type = types[block->kind],
+        .device = block->device,
+        .device_pointer = (void *)address,
+        .is_managed = block->kind == MANAGED,
+    };
+    return SUCCESS;
+}
+
+int hipHostRegister(void *start, size_t length, unsigned flags) {
+    ENTER;
+    int code = pin(current, start, length, flags);
+    require(code != ALREADY_REGISTERED, "pinned twice, which the real runtime does not notice");
+    return code;
+}
+
+int hipHostUnregister(void *start) {
+    ENTER;
+    return unpin(start);
+}
+
+int hipMalloc(void **result, size_t length) {
+    ENTER;
+    return allocate(current, DEVICE, result, length);
+}
+
+int hipFree(void *start) {
+    ENTER;
+    return release(current, (uintptr_t)start);
+}
+
+int hipMemsetD8(void *start, unsigned char value, size_t length) {
+    ENTER;
+    return fill(current, (uintptr_t)start, value, length);
+}
+
+int hipMemcpyHtoD(void *to, void *from, size_t length) {
+    ENTER;
+    return copy_in(current, (uintptr_t)to, from, length);
+}
+
+int hipMemcpyDtoH(void *to, void *from, size_t length) {
+    ENTER;
+    return copy_out(current, to, (uintptr_t)from, length);
+}
+
+int hipStreamSynchronize(void *stream) {
+    ENTER;
+    return synchronize(stream);
+}
+
+/* The device that is current on this thread. */
+int stand_in_current_device(void) { return current; }
