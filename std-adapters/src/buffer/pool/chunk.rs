@@ -1,0 +1,201 @@
+//! One registered region, and the descriptors of the entries cut from it.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::EntryIndex;
+use super::poison::{self, GRANULE, Mark};
+use crate::buffer::Region;
+use crate::domain::Access;
+use crate::memory::{Memory, MemoryError, MemoryKind, check_range};
+
+/// How entries lie in a chunk.
+///
+/// ```text
+/// | to align | entry | gap | entry | gap | ... | rest of the last page |
+///            |<- stride ->|
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Geometry {
+    pub(super) entry_size: usize,
+    pub(super) alignment: usize,
+    pub(super) stride: usize,
+}
+
+impl Geometry {
+    /// Where the first entry starts. Only the caller's own memory can be out of line.
+    pub(super) fn first_offset(&self, start: *mut u8) -> usize {
+        start.addr().wrapping_neg() % self.alignment
+    }
+}
+
+/// Holds the caller's memory whenever no chunk does, so that a failed build can hand it back.
+#[derive(Clone)]
+pub(super) struct Supplied(Arc<Mutex<Option<Memory>>>);
+
+impl Supplied {
+    pub(super) fn new(memory: Memory) -> Self {
+        Self(Arc::new(Mutex::new(Some(memory))))
+    }
+
+    pub(super) fn replace(&self, memory: Option<Memory>) -> Option<Memory> {
+        std::mem::replace(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner), memory)
+    }
+}
+
+pub(super) struct Chunk {
+    /// Never cloned. Unlike a `Box`, an `Arc` may move while descriptors point into it.
+    region: ManuallyDrop<Arc<Region>>,
+    geometry: Geometry,
+    pub(super) entries: usize,
+    poisoned: bool,
+    supplied: Option<Supplied>,
+}
+
+impl Chunk {
+    pub(super) fn new(
+        region: Region,
+        geometry: Geometry,
+        entries: usize,
+        supplied: Option<Supplied>,
+    ) -> Self {
+        let first = geometry.first_offset(region.address());
+        // Every slice that the pool ever gives out rests on this.
+        let end = geometry.stride.checked_mul(entries).and_then(|bytes| bytes.checked_add(first));
+        assert!(end.is_some_and(|end| end <= region.len()), "the entries overrun their chunk");
+
+        let poisoned = poison::ENABLED
+            && region.kind() == MemoryKind::Host
+            && (region.address().addr() + first).is_multiple_of(GRANULE)
+            && geometry.stride.is_multiple_of(GRANULE);
+        if poisoned {
+            poison::mark(Mark::Forbidden, region.address(), region.len());
+        }
+        let region = ManuallyDrop::new(Arc::new(region));
+        Self { region, geometry, entries, poisoned, supplied }
+    }
+
+    pub(super) fn region(&self) -> &Region {
+        &self.region
+    }
+
+    /// The bytes of the entry at `position`.
+    ///
+    /// # Safety
+    ///
+    /// It is asked once for each position, and the result is not used after the chunk has gone.
+    pub(super) unsafe fn extent(&self, position: usize) -> Extent {
+        assert!(position < self.entries);
+        let (start, Geometry { entry_size, stride, .. }) = (self.region.address(), self.geometry);
+        // Memory that others can write is copied in whole words.
+        let by_words = self.region.access().intersects(Access::REMOTE)
+            || !self.region.memory().is_private_host();
+        let reach = if by_words { entry_size.next_multiple_of(GRANULE) } else { entry_size };
+        Extent {
+            address: start.wrapping_add(self.geometry.first_offset(start) + position * stride),
+            len: entry_size,
+            region: NonNull::from(self.region()),
+            reach: [if self.poisoned { reach } else { 0 }; poison::ENABLED as usize],
+        }
+    }
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        if self.poisoned {
+            poison::mark(Mark::Allowed, self.region.address(), self.region.len());
+        }
+        // SAFETY: this is the field's last use.
+        let region = Arc::into_inner(unsafe { ManuallyDrop::take(&mut self.region) });
+        if let (Some(region), Some(supplied)) = (region, &self.supplied) {
+            supplied.replace(region.into_memory().ok());
+        }
+    }
+}
+
+/// The one owner of an entry's bytes. It lives in the entry's descriptor, not in those bytes.
+pub(super) struct Extent {
+    pub(super) address: *mut u8,
+    pub(super) len: usize,
+    region: NonNull<Region>,
+    /// The bytes to open to the sanitizer while the entry is out. It takes no room when unused.
+    reach: [usize; poison::ENABLED as usize],
+}
+
+// SAFETY: it owns its bytes as a `Box<[u8]>` would, and shares a `Region`, which is `Sync`.
+unsafe impl Send for Extent {}
+// SAFETY: as for `Send`; it writes the bytes only through `&mut self`.
+unsafe impl Sync for Extent {}
+
+impl Extent {
+    #[inline]
+    pub(super) fn region(&self) -> &Region {
+        // SAFETY: whoever called `Chunk::extent` keeps the chunk for longer than this.
+        unsafe { self.region.as_ref() }
+    }
+
+    #[inline]
+    pub(super) fn offset(&self) -> usize {
+        self.address.addr() - self.region().address().addr()
+    }
+
+    #[inline(always)]
+    pub(super) fn mark(&self, mark: Mark) {
+        if let Some(&reach) = self.reach.first() {
+            poison::mark(mark, self.address, reach);
+        }
+    }
+}
+
+/// An entry, as the hooks of [`PoolBuilder::state`](super::PoolBuilder::state) see it. Its chunk is
+/// mapped and registered, and nobody else has it.
+pub struct EntryView<'entry> {
+    index: EntryIndex,
+    extent: &'entry mut Extent,
+}
+
+impl<'entry> EntryView<'entry> {
+    pub(super) fn new(index: EntryIndex, extent: &'entry mut Extent) -> Self {
+        Self { index, extent }
+    }
+
+    /// The entry's index.
+    pub fn index(&self) -> EntryIndex {
+        self.index
+    }
+
+    /// The first byte, which the host can dereference only in host memory.
+    pub fn address(&self) -> *mut u8 {
+        self.extent.address
+    }
+
+    /// How far into its chunk the entry starts.
+    pub fn offset(&self) -> usize {
+        self.extent.offset()
+    }
+
+    /// The entry's chunk, with its registrations.
+    pub fn region(&self) -> &Region {
+        self.extent.region()
+    }
+
+    /// Copies `source` in, `offset` bytes into the entry.
+    ///
+    /// # Errors
+    ///
+    /// The bytes do not fit in the entry, or the device refused the copy.
+    pub fn copy_in(&mut self, offset: usize, source: &[u8]) -> Result<(), MemoryError> {
+        check_range(offset, source.len(), self.extent.len)?;
+        // SAFETY: the bytes are inside the extent, which we borrow exclusively.
+        unsafe { self.region().copy_in(self.offset() + offset, source) }
+    }
+}
+
+impl fmt::Debug for EntryView<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut view = f.debug_struct("EntryView");
+        view.field("index", &self.index).field("address", &self.address()).finish()
+    }
+}

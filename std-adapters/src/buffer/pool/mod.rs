@@ -1,0 +1,269 @@
+//! The pool of registered buffers: the core pool, with a region for each chunk.
+
+mod builder;
+mod cache;
+mod chunk;
+mod entry;
+mod error;
+mod implicit;
+mod poison;
+mod source;
+mod stats;
+
+use std::ffi::c_void;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+
+pub use pinlane_core::pool::{Index as EntryIndex, ReclaimError};
+use pinlane_core::sync::Ordering;
+
+pub use self::builder::PoolBuilder;
+pub use self::cache::Cache;
+pub use self::chunk::EntryView;
+pub use self::entry::Entry;
+pub use self::error::{PoolBuildError, TakeError};
+use self::implicit::ThreadCache;
+pub use self::implicit::flush_implicit_caches;
+use self::source::{ChunkSource, CorePool};
+pub use self::stats::{LeakReport, PoolStats};
+use super::{Exposure, Local};
+
+/// Buffers of one size, cut from page-aligned chunks that are each registered once.
+///
+/// `E` says who else may touch the bytes, and `S` is a [state](PoolBuilder::state) kept with each
+/// entry. Clones share the pool. Taking and returning are lock-free, and cost one CAS each here or
+/// none through a [`Cache`]. Only growth allocates or blocks, and it stops nobody else from taking
+/// and returning. A pool dropped with entries out lives until the last comes back.
+///
+/// ```
+/// use pinlane::buffer::{Pool, TakeError};
+///
+/// let pool = Pool::builder(4096).name("bounce").max_entries(2).build()?;
+/// let (mut first, _second) = (pool.take()?, pool.take()?);
+/// first.fill(7);
+/// assert!(matches!(pool.take(), Err(TakeError::AtCap { cap: 2, .. })));
+///
+/// drop(first);
+/// assert_eq!(pool.take()?[0], 7);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Exhaustion
+///
+/// A take sees the free entries of the pool and of its own cache, never those parked in another.
+/// Each cache parks up to two [magazines](PoolBuilder::magazine_size), by default at most an eighth
+/// of the cap, so a pool can grow or be at its cap while that many for each other cache are idle.
+/// Flush a cache that goes idle, or leave that much room in the cap.
+pub struct Pool<E: Exposure = Local, S: Send + 'static = ()> {
+    core: CorePool<S>,
+    exposure: PhantomData<E>,
+}
+
+static_assertions::assert_impl_all!(Pool<Local, std::cell::Cell<u8>>: Send, Sync);
+
+impl Pool {
+    /// Starts the settings of a pool whose entries have this many bytes.
+    pub fn builder(entry_size: usize) -> PoolBuilder {
+        PoolBuilder::new(entry_size)
+    }
+}
+
+impl<E: Exposure, S: Send + 'static> Pool<E, S> {
+    /// An empty cache, for one thread at a time. Wait-free; does not allocate.
+    pub fn cache(&self) -> Cache<E, S> {
+        Cache { core: self.core.cache(), exposure: PhantomData }
+    }
+
+    /// Takes an entry. Lock-free, without allocating, while one is free. Otherwise it blocks: it
+    /// grows the pool and keeps one of the new entries, or waits for the thread that is growing it.
+    ///
+    /// # Errors
+    ///
+    /// Says why the pool could not grow.
+    #[inline]
+    pub fn take(&self) -> Result<Entry<E, S>, TakeError> {
+        let source = self.core.source();
+        let entry = match source.way.row() {
+            None => self.core.try_take(),
+            Some(row) => ThreadCache::hot(source, row)
+                // SAFETY: a take that does not grow the pool runs no hook.
+                .and_then(|cache| unsafe { cache.with(|cache| cache.try_take()) }),
+        };
+        match entry {
+            Some(entry) => Ok(Entry::taken(entry)),
+            None => Ok(self.take_slowly()?),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_slowly(&self) -> Result<Entry<E, S>, TakeError> {
+        // SAFETY: a take that does not grow the pool runs no hook.
+        let take = |cache: ThreadCache<S>| unsafe { cache.with(|cache| cache.try_take()) };
+        match ThreadCache::adopt(self.core.source(), || Some(self.core.clone())).and_then(take) {
+            Some(entry) => Ok(Entry::taken(entry)),
+            None => ChunkSource::growing(&self.core, || self.core.take()).map(Entry::taken),
+        }
+    }
+
+    /// This thread's implicit cache, if it has one already.
+    #[inline]
+    fn thread_cache(&self) -> Option<ThreadCache<S>> {
+        let source = self.core.source();
+        ThreadCache::hot(source, source.way.row()?).or_else(|| ThreadCache::existing(source))
+    }
+
+    /// Takes an entry if one is free, for callers with deadlines: it never grows the pool, waits or
+    /// allocates. Lock-free.
+    ///
+    /// Since it does not wait, it can miss a magazine that another thread is unpacking just then.
+    #[inline]
+    pub fn try_take(&self) -> Option<Entry<E, S>> {
+        let entry = match self.thread_cache() {
+            // SAFETY: a take that does not grow the pool runs no hook.
+            Some(cache) => unsafe { cache.with(|cache| cache.try_take()) },
+            None => self.core.try_take(),
+        };
+        entry.map(Entry::taken)
+    }
+
+    /// Appends `count` entries to `out`, or none, with the guarantees of [`take`](Self::take).
+    /// It also allocates if `out` lacks the room.
+    ///
+    /// # Errors
+    ///
+    /// Says why the pool could not grow far enough. What it did grow by stays in the pool.
+    pub fn take_many(&self, count: usize, out: &mut Vec<Entry<E, S>>) -> Result<(), TakeError> {
+        check_bulk(&self.core, count, out)?;
+        let start = out.len();
+        let mut wanted = count - self.try_take_many(count, out);
+        while wanted > 0 {
+            let entry = self.take().inspect_err(|_| self.put_many(out.drain(start..)))?;
+            out.push(entry);
+            wanted -= 1 + self.try_take_many(wanted - 1, out);
+        }
+        Ok(())
+    }
+
+    /// Appends up to `most` free entries to `out`, says how many, and never grows the pool.
+    /// Lock-free; allocates only if `out` lacks the room.
+    pub fn try_take_many(&self, most: usize, out: &mut Vec<Entry<E, S>>) -> usize {
+        if self.thread_cache().is_none() {
+            return self.core.try_take_many(most, out, Entry::taken);
+        }
+        // One at a time: `out` may call the global allocator, which is a user's code.
+        let start = out.len();
+        out.extend(std::iter::from_fn(|| self.try_take()).take(most));
+        out.len() - start
+    }
+
+    /// Returns `entries` a magazine at a time, past any implicit cache. One of another pool goes
+    /// back to that pool. Lock-free; does not allocate.
+    pub fn put_many(&self, entries: impl IntoIterator<Item = Entry<E, S>>) {
+        self.cache().put_many(entries);
+    }
+
+    /// Adds one chunk of `count` entries ahead of need, or as many as the cap allows. Blocking;
+    /// allocates.
+    ///
+    /// # Errors
+    ///
+    /// Says why the pool could not grow.
+    pub fn grow(&self, count: usize) -> Result<(), TakeError> {
+        ChunkSource::growing(&self.core, || self.core.grow(count))
+    }
+
+    /// Undoes [`Entry::detach`]. Wait-free; does not allocate.
+    ///
+    /// # Errors
+    ///
+    /// An index that the pool lacks, or whose entry is not detached, changes nothing. So one that a
+    /// peer sent twice gives the entry once.
+    pub fn reclaim(&self, index: EntryIndex) -> Result<Entry<E, S>, ReclaimError> {
+        self.core.reclaim(index).map(Entry::taken)
+    }
+
+    /// Undoes [`Entry::into_raw`], with no atomic update. Wait-free; does not allocate.
+    ///
+    /// # Errors
+    ///
+    /// An entry of another pool, or one that has come back already, changes nothing. A stale
+    /// pointer goes unnoticed once its entry has been through `into_raw` again.
+    ///
+    /// # Safety
+    ///
+    /// `raw` came from `into_raw` on an entry with the state `S`, whose pool has not been torn down.
+    /// Every other use of that pointer, and `into_raw` of that entry, is ordered with this call.
+    #[inline]
+    pub unsafe fn from_raw(&self, raw: NonNull<c_void>) -> Result<Entry<E, S>, ReclaimError> {
+        // SAFETY: the caller's promise is the one that `reclaim_lent` asks for.
+        unsafe { self.core.reclaim_lent(raw.cast()) }.map(Entry::taken)
+    }
+
+    /// The pool's name. Wait-free.
+    pub fn name(&self) -> &str {
+        &self.core.source().name
+    }
+
+    /// The bytes in each entry. Wait-free.
+    pub fn entry_size(&self) -> usize {
+        self.core.source().geometry.entry_size
+    }
+
+    /// How many entries exist, free or not. Wait-free.
+    pub fn capacity(&self) -> usize {
+        self.core.capacity()
+    }
+
+    /// The pool's counts. Wait-free, in time that grows with the free entries; does not allocate.
+    pub fn stats(&self) -> PoolStats {
+        let counters = &self.core.source().counters;
+        PoolStats {
+            available: self.core.available(),
+            capacity: self.capacity(),
+            chunks: counters.chunks.load(Ordering::Relaxed),
+            bytes: counters.bytes.load(Ordering::Relaxed),
+            huge_page_fallbacks: counters.huge_page_fallbacks.load(Ordering::Relaxed),
+            failed_growths: counters.failed_growths.load(Ordering::Relaxed),
+            refused_at_cap: counters.refused_at_cap.load(Ordering::Relaxed),
+        }
+    }
+}
+
+/// Refuses at once a bulk take that can never be met, and makes room for any other.
+#[inline]
+fn check_bulk<S: Send + 'static, T>(
+    pool: &CorePool<S>,
+    count: usize,
+    out: &mut Vec<T>,
+) -> Result<(), TakeError> {
+    if count > pool.config().max_entries {
+        return Err(ChunkSource::at_cap(pool));
+    }
+    out.try_reserve(count).map_err(|_| pool.source().out_of_memory())
+}
+
+impl<E: Exposure, S: Send + 'static> Clone for Pool<E, S> {
+    fn clone(&self) -> Self {
+        let core = self.core.clone();
+        core.source().way.add_handle();
+        Self { core, exposure: PhantomData }
+    }
+}
+
+impl<E: Exposure, S: Send + 'static> Drop for Pool<E, S> {
+    fn drop(&mut self) {
+        self.core.source().way.drop_handle();
+    }
+}
+
+impl<E: Exposure, S: Send + 'static> fmt::Debug for Pool<E, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool")
+            .field("name", &self.name())
+            .field("entry_size", &self.entry_size())
+            .field("capacity", &self.capacity())
+            .finish_non_exhaustive()
+    }
+}

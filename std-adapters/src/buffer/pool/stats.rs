@@ -1,0 +1,57 @@
+//! What a pool says about itself.
+
+use std::fmt;
+use std::sync::Arc;
+
+use pinlane_core::sync::AtomicUsize;
+
+/// A pool's counts at one moment. Taking and returning do nothing to keep them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// The entries that exist.
+    pub capacity: usize,
+    /// The free entries outside caches. It is exact only while no other thread uses the pool.
+    pub available: usize,
+    /// The chunks, each registered once with each domain.
+    pub chunks: usize,
+    /// The bytes in those chunks.
+    pub bytes: usize,
+    /// The chunks that were to be in huge pages and got ordinary ones.
+    pub huge_page_fallbacks: usize,
+    /// The times that growing failed, other than at the cap.
+    pub failed_growths: usize,
+    /// The times that the answer was [`TakeError::AtCap`](super::TakeError::AtCap).
+    pub refused_at_cap: usize,
+}
+
+/// Written only where a pool grows or fails to.
+#[derive(Default)]
+pub(super) struct Counters {
+    pub(super) chunks: AtomicUsize,
+    pub(super) bytes: AtomicUsize,
+    pub(super) huge_page_fallbacks: AtomicUsize,
+    pub(super) failed_growths: AtomicUsize,
+    pub(super) refused_at_cap: AtomicUsize,
+}
+
+/// A pool lost its last handle and cache while entries were out.
+///
+/// Its memory stays mapped and registered until they are all back, which for a leak is never.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LeakReport {
+    /// The pool's name.
+    pub pool: Arc<str>,
+    /// The entries that were out.
+    pub missing: usize,
+    /// The bytes that they keep alive: those of the whole pool.
+    pub bytes: usize,
+}
+
+impl fmt::Display for LeakReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { pool, missing, bytes } = self;
+        write!(f, "pool {pool:?} was dropped with {missing} entries out, holding {bytes} bytes")
+    }
+}
