@@ -5,11 +5,16 @@
 
 mod exposure;
 mod owned;
+mod pool;
 mod region;
 mod registered;
 
 pub use exposure::{Device, Exposed, Exposure, Local};
 pub use owned::{Buffer, Slice, SliceError};
+pub use pool::{
+    Cache, Entry, EntryIndex, EntryView, LeakReport, Pool, PoolBuildError, PoolBuilder, PoolStats,
+    ReclaimError, TakeError, flush_implicit_caches,
+};
 pub use region::{Region, leaked_bytes};
 pub use registered::{RegisterError, Registered};
 

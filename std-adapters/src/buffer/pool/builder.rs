@@ -82,7 +82,8 @@ impl<E: Exposure> PoolBuilder<E> {
             access: Access::all(),
             on_leak: None,
         };
-        let (init, fini): (InitHook<()>, FiniHook<()>) = (Box::new(|_| Ok(())), Box::new(|_, ()| ()));
+        let (init, fini): (InitHook<()>, FiniHook<()>) =
+            (Box::new(|_| Ok(())), Box::new(|_, ()| ()));
         Self { settings, init, fini, exposure: PhantomData }
     }
 
