@@ -8,6 +8,9 @@ mod owned;
 mod pool;
 mod region;
 mod registered;
+mod shared;
+mod staging;
+mod supply;
 
 pub use exposure::{Device, Exposed, Exposure, Local};
 pub use owned::{Buffer, Slice, SliceError};
@@ -17,5 +20,8 @@ pub use pool::{
 };
 pub use region::{Region, leaked_bytes};
 pub use registered::{RegisterError, Registered};
+pub use shared::{SharedBuffers, SharedBuffersBuilder, SharedBuffersError, SlotRun};
+pub use staging::{Block, Staging, StagingBuilder, StagingError, StagingStats};
+pub use supply::ConfigError;
 
 pub(crate) use registered::Refusal;

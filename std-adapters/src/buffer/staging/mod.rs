@@ -1,0 +1,130 @@
+//! Blocks of any size, from segments that are registered once.
+//!
+//! ```text
+//!   take ---> own bin ---> other threads' bins ---> holes in the heap ---> a new segment
+//!               ^ drop            |                        ^
+//!                                 +--- merged on demand ---+
+//!   \___________ lock-free ________________/        \_________ locked _________/
+//! ```
+
+mod block;
+mod builder;
+mod class;
+mod error;
+mod heap;
+mod store;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use self::block::Block;
+pub use self::builder::StagingBuilder;
+use self::class::{Class, GRANULE};
+pub use self::error::StagingError;
+use self::store::Store;
+use super::{Exposure, Local};
+
+/// An allocator of pinned or registered blocks of any size, for data on its way to or from a
+/// device. Clones share it, and any thread may use it.
+///
+/// Segments are reserved and registered on demand, and then reused. A freed block waits for the
+/// next request of about its size, and is merged with its neighbours when another size needs the
+/// room. The allocator keeps nothing of its own in the segments.
+///
+/// It reserves a segment when nothing else will do, and otherwise only to spare itself repeated
+/// merging, up to 1.5 times the bytes that are live at that moment.
+///
+/// ```
+/// use pinlane::buffer::{Buffer, Staging};
+///
+/// let staging = Staging::builder().max_bytes(64 << 20).build()?;
+/// let mut block = staging.take(100_000)?;
+/// block.fill(7);
+/// let page = staging.take_aligned(512, 4096)?;
+/// assert_eq!(page.address().addr() % 4096, 0);
+///
+/// drop((block, page));
+/// assert_eq!(staging.trim(), 4 << 20);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Staging<E: Exposure = Local> {
+    store: Arc<Store<E>>,
+}
+
+static_assertions::assert_impl_all!(Staging: Send, Sync);
+
+impl Staging {
+    /// Starts from segments of 4 MiB of unregistered host memory, and no cap.
+    pub fn builder() -> StagingBuilder {
+        StagingBuilder::new()
+    }
+}
+
+impl<E: Exposure> Staging<E> {
+    /// Takes a block of `len` bytes, aligned to 64. Its bytes are as their last owner left them.
+    ///
+    /// For up to 4 MiB this is lock-free, and does not allocate, whenever a block of that size
+    /// class is free. Otherwise it takes a lock to cut one, and may block to register a segment.
+    ///
+    /// # Errors
+    ///
+    /// The block does not fit under the cap, or a segment could not be allocated or registered.
+    #[inline]
+    pub fn take(&self, len: usize) -> Result<Block<E>, StagingError> {
+        self.take_aligned(len, GRANULE)
+    }
+
+    /// As [`take`](Self::take), with the address a multiple of `align`. An alignment above 4,096
+    /// always takes the lock.
+    ///
+    /// # Errors
+    ///
+    /// As for `take`, or `align` is not a power of two.
+    #[inline]
+    pub fn take_aligned(&self, len: usize, align: usize) -> Result<Block<E>, StagingError> {
+        if !align.is_power_of_two() {
+            return Err(StagingError::BadAlignment { align });
+        }
+        let warm = Class::of(len, align).and_then(|class| self.store.bins.pop(class.own_bin()));
+        let piece = match warm {
+            Some(piece) => piece,
+            None => self.store.find(len, align)?,
+        };
+        // SAFETY: a class's bins hold only pieces of its size, `find` gives at least `len` bytes,
+        // and the store registers every segment for `E`.
+        Ok(unsafe { Block::new(piece, len) })
+    }
+
+    /// Deregisters and releases every segment that has no live block, and returns their bytes.
+    /// Blocking.
+    pub fn trim(&self) -> usize {
+        self.store.trim()
+    }
+
+    /// Counts the memory, in time proportional to the number of blocks. Blocking. The live bytes
+    /// are exact only while no other thread takes or drops a block.
+    pub fn stats(&self) -> StagingStats {
+        self.store.stats()
+    }
+}
+
+impl<E: Exposure> fmt::Debug for Staging<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Staging").field("limits", &self.store.limits).finish_non_exhaustive()
+    }
+}
+
+/// How much memory a [`Staging`] allocator has, and how much of it is in use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StagingStats {
+    /// The bytes in all segments.
+    pub reserved_bytes: usize,
+    /// The lengths of the live blocks, added up.
+    pub live_bytes: usize,
+    /// The number of segments.
+    pub segments: usize,
+    /// How many blocks have been cut from a segment so far. Every other take was lock-free.
+    pub blocks_cut: u64,
+}

@@ -1,0 +1,237 @@
+//! What a take does when its own bin is empty, and when to reserve and release segments.
+
+use std::marker::PhantomData;
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+
+use pinlane_core::bins::{Bins, Item, Stock};
+
+use super::class::{BINS, Class, GRANULE, UNCLASSED_BIN};
+use super::heap::{Heap, Piece, Shape};
+use super::{StagingError, StagingStats};
+use crate::buffer::supply::{Supply, SupplyError, whole_pages};
+use crate::buffer::{Exposure, Region};
+use crate::memory::MemoryError;
+
+/// Adding up the live bytes visits every descriptor, so it is done once for each this many of them
+/// that a merge could have paid for.
+const VISITS_PER_MERGE: usize = 64;
+
+/// Whole pages, once built.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    pub(super) segment_size: usize,
+    pub(super) max_bytes: usize,
+}
+
+/// What the clones of an allocator share. Lock `growth` before `state`.
+pub(super) struct Store<E> {
+    pub(super) bins: Bins<Piece>,
+    pub(super) limits: Limits,
+    /// Never held across a call to a domain or a memory source.
+    state: Mutex<State>,
+    /// Held while segments are added or released, so that the cap holds at every moment.
+    growth: Mutex<Supply>,
+    exposure: PhantomData<E>,
+}
+
+struct State {
+    heap: Heap,
+    stock: Stock<Piece>,
+    cut: u64,
+    /// Blocks merged for the sake of another size since the live bytes were last added up.
+    merged: usize,
+}
+
+/// What to cut, and the bin that it returns to.
+#[derive(Clone, Copy)]
+struct Order {
+    shape: Shape,
+    bin: usize,
+}
+
+/// A domain or a source that panics does so between changes, so a poisoned lock guards good data.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl<E: Exposure> Store<E> {
+    pub(super) fn new(limits: Limits, supply: Supply) -> Self {
+        let (bins, stock) = Bins::new(BINS);
+        let state = Mutex::new(State { heap: Heap::default(), stock, cut: 0, merged: 0 });
+        Self { bins, limits, state, growth: Mutex::new(supply), exposure: PhantomData }
+    }
+
+    /// Finds at least `len` bytes aligned to `align`, a power of two, wherever they may be.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn find(&self, len: usize, align: usize) -> Result<Item<Piece>, StagingError> {
+        let max_bytes = self.limits.max_bytes;
+        if len > max_bytes {
+            return Err(StagingError::TooLarge { len, limit: max_bytes });
+        }
+        if let Some(class) = Class::of(len, align) {
+            let steal = |class: Class| {
+                let home = class.own_bin();
+                class.bins().find_map(|bin| self.bins.steal(bin, home))
+            };
+            if let Some(piece) = class.and_stand_in(align).find_map(steal) {
+                return Ok(piece);
+            }
+            let shape = Shape { size: class.size(), align: class.align() };
+            if let Some(piece) = self.cut_or_grow(Order { shape, bin: class.own_bin() })? {
+                return Ok(piece);
+            }
+            // Under a tight cap the exact size may fit where the class does not.
+        }
+        let shape = Shape { size: len.max(1).next_multiple_of(GRANULE), align: align.max(GRANULE) };
+        self.cut_or_grow(Order { shape, bin: UNCLASSED_BIN })?
+            .ok_or(StagingError::AtCap { len, max_bytes })
+    }
+
+    /// `None` means that the cap leaves no room.
+    fn cut_or_grow(&self, order: Order) -> Result<Option<Item<Piece>>, StagingError> {
+        let mut state = lock(&self.state);
+        if let Some(piece) = state.cut(&self.bins, order.shape) {
+            let item = state.describe(piece, order.bin)?;
+            let cramped = state.is_cramped(self.limits);
+            drop(state);
+            if cramped {
+                self.add_spare_segment();
+            }
+            return Ok(Some(item));
+        }
+        drop(state);
+        self.grow(order)
+    }
+
+    fn grow(&self, Order { shape, bin }: Order) -> Result<Option<Item<Piece>>, StagingError> {
+        let supply = lock(&self.growth);
+        let mut state = lock(&self.state);
+        // The thread that had the lock before us may have made room.
+        if let Some(piece) = state.cut(&self.bins, shape) {
+            return state.describe(piece, bin).map(Some);
+        }
+        let room = self.limits.max_bytes - state.heap.reserved();
+        let (needed, empty) = (whole_pages(shape.size), state.heap.empty_bytes());
+        let Some(needed) = needed.filter(|&needed| needed <= room + empty) else { return Ok(None) };
+        // No empty segment suits, so they make way: before the new one only if the cap says so.
+        let displaced = state.heap.remove_empty(needed.saturating_sub(room));
+        let room = self.limits.max_bytes - state.heap.reserved();
+        let size = needed.max(self.limits.segment_size.min(room));
+        drop(state);
+        drop(displaced);
+
+        let region = new_segment::<E>(&supply, size, shape.align)?;
+        let mut state = lock(&self.state);
+        state.heap.add(region, size);
+        let piece = state.heap.cut(shape).expect("the new segment has the size and the alignment");
+        let item = state.describe(piece, bin);
+        let displaced = state.heap.remove_empty(size.min(empty));
+        drop(state);
+        drop(displaced);
+        item.map(Some)
+    }
+
+    /// Nobody waits for this segment, so a busy lock or a refusal only means that there is none.
+    fn add_spare_segment(&self) {
+        let supply = match self.growth.try_lock() {
+            Ok(supply) => supply,
+            Err(TryLockError::Poisoned(supply)) => supply.into_inner(),
+            Err(TryLockError::WouldBlock) => return,
+        };
+        if !lock(&self.state).may_add_spare(self.limits) {
+            return;
+        }
+        let size = self.limits.segment_size;
+        match new_segment::<E>(&supply, size, 1) {
+            Ok(region) => lock(&self.state).heap.add(region, size),
+            Err(error) => tracing::debug!(%error, "staging does without a spare segment"),
+        }
+    }
+
+    pub(super) fn trim(&self) -> usize {
+        let _growth = lock(&self.growth);
+        let mut state = lock(&self.state);
+        for bin in 0..BINS {
+            while state.merge_from(&self.bins, bin).is_some() {}
+        }
+        let released = state.heap.empty_bytes();
+        let segments = state.heap.remove_empty(released);
+        drop(state);
+        drop(segments);
+        released
+    }
+
+    pub(super) fn stats(&self) -> StagingStats {
+        let state = lock(&self.state);
+        StagingStats {
+            reserved_bytes: state.heap.reserved(),
+            live_bytes: state.stock.total_weight(),
+            segments: state.heap.segments(),
+            blocks_cut: state.cut,
+        }
+    }
+}
+
+fn new_segment<E: Exposure>(
+    supply: &Supply,
+    len: usize,
+    align: usize,
+) -> Result<Region, StagingError> {
+    supply.region::<E>(len, align).map_err(|error| match error {
+        SupplyError::Memory(cause) => StagingError::Memory { len, cause: cause.into() },
+        SupplyError::Registration(cause) => StagingError::Registration { len, cause: cause.into() },
+    })
+}
+
+impl State {
+    /// Cuts a piece, merging free blocks until there is a hole for it. The largest go first: they
+    /// make the most room for the least work.
+    fn cut(&mut self, bins: &Bins<Piece>, shape: Shape) -> Option<Piece> {
+        while self.merge_from(bins, UNCLASSED_BIN).is_some() {}
+        if let Some(piece) = self.heap.cut(shape) {
+            return Some(piece);
+        }
+        for bin in Class::largest_first().flat_map(Class::bins) {
+            while let Some(hole) = self.merge_from(bins, bin) {
+                self.merged += 1;
+                if hole >= shape.size
+                    && let Some(piece) = self.heap.cut(shape)
+                {
+                    return Some(piece);
+                }
+            }
+        }
+        None
+    }
+
+    /// Merges one block of `bin` into the heap, and returns the size of the hole that it is in.
+    fn merge_from(&mut self, bins: &Bins<Piece>, bin: usize) -> Option<usize> {
+        Some(self.heap.merge(self.stock.remove(bins.pop(bin)?)))
+    }
+
+    /// Gives a piece its descriptor, or puts it back.
+    fn describe(&mut self, piece: Piece, bin: usize) -> Result<Item<Piece>, StagingError> {
+        let len = piece.size;
+        let item = self.stock.insert(bin, piece).map_err(|piece| {
+            self.heap.merge(piece);
+            StagingError::Memory { len, cause: MemoryError::OutOfMemory { len }.into() }
+        })?;
+        self.cut += 1;
+        Ok(item)
+    }
+
+    /// Whether sizes keep taking memory from each other, and another segment may stop that.
+    fn is_cramped(&mut self, limits: Limits) -> bool {
+        if self.merged <= self.stock.high_water() / VISITS_PER_MERGE {
+            return false;
+        }
+        self.merged = 0;
+        self.may_add_spare(limits)
+    }
+
+    fn may_add_spare(&self, Limits { segment_size, max_bytes }: Limits) -> bool {
+        let reserved = self.heap.reserved() + segment_size;
+        reserved <= max_bytes && reserved / 3 <= self.stock.total_weight() / 2
+    }
+}

@@ -1,0 +1,149 @@
+//! What shared buffers and the staging allocator have in common: regions, options and views.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Exposure, Refusal, Region};
+use crate::domain::{Domain, DomainError};
+use crate::memory::{HostMemory, MemoryError, MemorySource, allocate_checked, page_size};
+
+/// A source of memory, and the domains to register it with.
+#[derive(Clone)]
+pub(super) struct Supply {
+    pub(super) source: Arc<dyn MemorySource>,
+    pub(super) domains: Vec<Arc<dyn Domain>>,
+}
+
+/// The step at which a region could not be made. Nothing is left of the steps before it.
+pub(super) enum SupplyError {
+    Memory(MemoryError),
+    Registration(DomainError),
+}
+
+impl Default for Supply {
+    fn default() -> Self {
+        Self { source: Arc::new(HostMemory), domains: Vec::new() }
+    }
+}
+
+impl Supply {
+    /// Allocates and registers `len` bytes, aligned to `align` and at least to a page.
+    pub(super) fn region<E: Exposure>(
+        &self,
+        len: usize,
+        align: usize,
+    ) -> Result<Region, SupplyError> {
+        let memory = allocate_checked(&*self.source, len, align.max(page_size()));
+        let region = Region::new::<E>(memory.map_err(SupplyError::Memory)?, &self.domains);
+        region.map_err(|error| match error.cause {
+            Refusal::Memory(cause) => SupplyError::Memory(cause),
+            Refusal::Domain(cause) => SupplyError::Registration(*cause),
+        })
+    }
+}
+
+impl fmt::Debug for Supply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Supply").field("domains", &self.domains).finish_non_exhaustive()
+    }
+}
+
+/// A setting of a [`SharedBuffersBuilder`](super::SharedBuffersBuilder) or a
+/// [`StagingBuilder`](super::StagingBuilder) that cannot work.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("bad `{field}`: {problem}")]
+pub struct ConfigError {
+    field: &'static str,
+    problem: String,
+}
+
+impl ConfigError {
+    pub(super) fn new(field: &'static str, problem: impl Into<String>) -> Self {
+        Self { field, problem: problem.into() }
+    }
+
+    /// The setting that is wrong, by the name of its builder method.
+    pub fn field(&self) -> &'static str {
+        self.field
+    }
+}
+
+/// `len` in whole pages, unless no allocation can be that long.
+pub(super) fn whole_pages(len: usize) -> Option<usize> {
+    len.checked_next_multiple_of(page_size()).filter(|&bytes| isize::try_from(bytes).is_ok())
+}
+
+/// Gives a [`Buffer`](super::Buffer) what its exposure allows: slices, or a key. The type's
+/// parameter must be the exposure that its region was registered for.
+macro_rules! views {
+    ($buffer:ident) => {
+        impl std::ops::Deref for $buffer<$crate::buffer::Local> {
+            type Target = [u8];
+
+            #[inline]
+            fn deref(&self) -> &[u8] {
+                // SAFETY: a `Local` region is initialised, private host memory that no peer can
+                // reach, and `Buffer` promises that this range of it is ours alone.
+                unsafe { std::slice::from_raw_parts(self.address(), Buffer::len(self)) }
+            }
+        }
+
+        impl std::ops::DerefMut for $buffer<$crate::buffer::Local> {
+            #[inline]
+            fn deref_mut(&mut self) -> &mut [u8] {
+                // SAFETY: as in `deref`, and we are borrowed exclusively.
+                unsafe { std::slice::from_raw_parts_mut(self.address(), Buffer::len(self)) }
+            }
+        }
+
+        impl $buffer<$crate::buffer::Exposed> {
+            /// The key with which peers reach these bytes through `domain`. Wait-free; does not
+            /// allocate.
+            ///
+            /// # Errors
+            ///
+            /// The buffer is not registered with `domain`, or that has no keys.
+            pub fn remote_key(
+                &self,
+                domain: &dyn $crate::domain::Domain,
+            ) -> Result<$crate::domain::RemoteKey, $crate::domain::KeyError> {
+                self.region().remote_key(domain, self.range())
+            }
+        }
+    };
+}
+
+pub(super) use views;
+
+/// The builder methods that fill in a `supply` field and choose the exposure. The builder's other
+/// fields are in `config`.
+macro_rules! supply_options {
+    ($builder:ident) => {
+        impl<E: Exposure> $builder<E> {
+            /// Registers the memory with `domain`, after the domains already listed.
+            pub fn domain(mut self, domain: std::sync::Arc<dyn $crate::domain::Domain>) -> Self {
+                self.supply.domains.push(domain);
+                self
+            }
+
+            /// Takes memory from `source`. Device memory needs [`device`](Self::device) or
+            /// [`exposed`](Self::exposed) too.
+            pub fn memory_source(mut self, source: impl $crate::memory::MemorySource) -> Self {
+                self.supply.source = std::sync::Arc::new(source);
+                self
+            }
+
+            /// Lets peers read and write the memory. Buffers then give keys and copies, not slices.
+            pub fn exposed(self) -> $builder<$crate::buffer::Exposed> {
+                $builder { config: self.config, supply: self.supply, exposure: PhantomData }
+            }
+
+            /// Allows memory that the host cannot touch. Buffers then give addresses and copies.
+            pub fn device(self) -> $builder<$crate::buffer::Device> {
+                $builder { config: self.config, supply: self.supply, exposure: PhantomData }
+            }
+        }
+    };
+}
+
+pub(super) use supply_options;
