@@ -8,17 +8,17 @@ use std::vec::Drain;
 use crate::harness::Case;
 use crate::workloads::messages::{self, Descriptor, Producer, Shape};
 
-type SendCall = unsafe extern "C" fn(*mut c_void, *const Box<Descriptor>, usize, u64);
+type SendCall = unsafe extern "C" fn(*mut c_void, *const *mut Descriptor, usize, u64);
 
-// SAFETY: these match the definitions in `c/moodycamel.cpp`, where a `Box` is a plain pointer.
+// SAFETY: these match the definitions in `c/moodycamel.cpp`.
 unsafe extern "C" {
     safe fn moodycamel_create(capacity: usize) -> *mut c_void;
     fn moodycamel_destroy(queue: *mut c_void);
     fn moodycamel_join(queue: *mut c_void) -> *mut c_void;
     fn moodycamel_leave(token: *mut c_void);
-    fn moodycamel_send_each(token: *mut c_void, first: *const Box<Descriptor>, n: usize, word: u64);
-    fn moodycamel_send_batch(token: *mut c_void, first: *const Box<Descriptor>, n: usize, word: u64);
-    fn moodycamel_receive(queue: *mut c_void, first: *mut Box<Descriptor>, room: usize) -> usize;
+    fn moodycamel_send_each(token: *mut c_void, first: *const *mut Descriptor, n: usize, word: u64);
+    fn moodycamel_send_batch(token: *mut c_void, first: *const *mut Descriptor, n: usize, word: u64);
+    fn moodycamel_receive(queue: *mut c_void, first: *mut *mut Descriptor, room: usize) -> usize;
 }
 
 pub(crate) fn queues(case: &mut Case<'_>, shape: Shape) {
@@ -66,7 +66,8 @@ impl Token {
         // The queue owns them from here on. Their pointers stay in the tray's spare capacity.
         descriptors.for_each(mem::forget);
         // SAFETY: the token is this thread's own, and the tray is still borrowed, so still there.
-        unsafe { call(self.raw, first, count, word) };
+        // A `Box` has the layout of a pointer.
+        unsafe { call(self.raw, first.cast(), count, word) };
     }
 }
 

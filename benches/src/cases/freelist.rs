@@ -3,7 +3,9 @@
 use std::sync::Once;
 
 use heapless::pool::object::{Object, ObjectBlock};
+use pinlane_core::freelist::{Freelist, Node, Slot};
 
+use self::statics::HeaplessPool;
 use super::pool;
 use crate::harness::{Case, Suite, cpus};
 use crate::workloads::entries::{self, ENTRIES, ENTRY_BYTES, Shape, Singles, write_word};
@@ -17,6 +19,7 @@ pub(super) fn run(suite: &mut Suite<'_>) {
 
 fn enter(case: &mut Case<'_>, threads: usize) {
     let shape = Shape::Cycle { threads };
+    case.enter("pinlane-core", |contender| entries::start(contender, shape, || &CORE_LIST));
     case.enter("heapless", |contender| {
         static STOCKED: Once = Once::new();
         STOCKED.call_once(|| {
@@ -30,7 +33,26 @@ fn enter(case: &mut Case<'_>, threads: usize) {
     crate::c_peers::freelists(case, shape);
 }
 
-use statics::HeaplessPool;
+/// The bare stack, in static storage as heapless's is.
+static CORE_LIST: CoreList = Freelist::new([const { Node::new([0; ENTRY_BYTES]) }; CORE_NODES]);
+const CORE_NODES: usize = 1024;
+type CoreList = Freelist<[u8; ENTRY_BYTES], CORE_NODES>;
+
+impl Singles for &'static CoreList {
+    type Entry = Slot<'static, [u8; ENTRY_BYTES], CORE_NODES>;
+
+    #[inline]
+    fn take(&mut self, word: u64) -> Self::Entry {
+        let mut entry = self.pop().expect("a free entry");
+        write_word(&mut *entry, word);
+        entry
+    }
+
+    #[inline]
+    fn put(&mut self, entry: Self::Entry) {
+        drop(entry);
+    }
+}
 
 #[allow(unreachable_pub, reason = "the macro writes `pub`")]
 mod statics {

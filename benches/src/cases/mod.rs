@@ -5,7 +5,9 @@
 //! cannot cancel a take against its return.
 
 mod bitmap;
+mod footprint;
 mod freelist;
+mod pingpong;
 mod pool;
 mod progress;
 mod queue;
@@ -22,4 +24,6 @@ pub(crate) fn run_all(suite: &mut Suite<'_>) {
     staging::run(suite);
     table::run(suite);
     progress::run(suite);
+    pingpong::run(suite);
+    footprint::run(suite);
 }

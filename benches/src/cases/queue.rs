@@ -7,9 +7,10 @@ use std::vec::Drain;
 
 use cordyceps::mpsc_queue::{Links, MpscQueue};
 use crossbeam_queue::ArrayQueue;
+use pinlane_core::queue::{self, Queue};
 
 use crate::baselines::{List, Mutex, Node};
-use crate::harness::{Case, Contender, Suite, cpus};
+use crate::harness::{Case, Contender, OURS, Suite, cpus};
 use crate::workloads::messages::{self, Descriptor, Producer, Shape};
 
 pub(super) fn run(suite: &mut Suite<'_>) {
@@ -22,12 +23,50 @@ pub(super) fn run(suite: &mut Suite<'_>) {
 }
 
 fn enter(case: &mut Case<'_>, shape: Shape) {
+    case.enter(OURS, |contender| ours(contender, shape));
     case.enter("ArrayQueue", |contender| array_queue(contender, shape));
     case.enter("crossbeam-channel", |contender| channel(contender, shape));
     case.enter("cordyceps", |contender| cordyceps(contender, shape));
     case.enter("mutex", |contender| mutex_list(contender, shape));
     #[cfg(feature = "c-peers")]
     crate::c_peers::queues(case, shape);
+}
+
+/// Fills a node out to the cache line that every contender's descriptor has.
+#[derive(Default)]
+#[repr(align(64))]
+struct OurNode(queue::Node<u64>);
+
+type OurHandle = &'static mut queue::Node<u64>;
+
+fn ours(contender: &mut Contender, shape: Shape) {
+    // A consumer borrows its queue, and a handle its node; both are small enough to leak.
+    let queue: &'static _ = Box::leak(Box::new(Queue::<OurHandle>::new()));
+    let mut consumer = queue.consumer().expect("the only consumer");
+    let descriptor = || &mut Box::leak(Box::<OurNode>::default()).0;
+    messages::start(contender, shape, descriptor, move || queue, move |sink| {
+        consumer.drain().for_each(|descriptor| sink.accept(*descriptor.get_mut(), descriptor));
+    });
+}
+
+impl Producer<OurHandle> for &Queue<OurHandle> {
+    #[inline]
+    fn send_each(&mut self, descriptors: Drain<'_, OurHandle>, word: u64) {
+        for descriptor in descriptors {
+            *descriptor.get_mut() = word;
+            assert!(self.push(descriptor).is_ok(), "the queue is open");
+        }
+    }
+
+    #[inline]
+    fn send_batch(&mut self, descriptors: Drain<'_, OurHandle>, word: u64) {
+        let mut chain = queue::Chain::new();
+        for descriptor in descriptors {
+            *descriptor.get_mut() = word;
+            chain.push(descriptor);
+        }
+        assert!(self.push_chain(chain).is_ok(), "the queue is open");
+    }
 }
 
 fn array_queue(contender: &mut Contender, shape: Shape) {

@@ -1,7 +1,7 @@
 //! Producers write a word in a descriptor and queue it; one consumer reads the word.
 //!
-//! Descriptors take a cache line each and are made in advance, as a pool's would be. They go back
-//! to the producers in trays, which also bounds how many are in flight.
+//! Descriptors take a cache line each and are made in advance, as a pool's would be. Each producer
+//! has 4,096 of its own, which go back to it in trays.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -13,6 +13,8 @@ use super::trays::{TRAY, Trays, tray};
 use crate::harness::{Contender, Worker};
 
 const TRAYS_PER_PRODUCER: usize = 16;
+/// A word is a multiple of this, plus the number of the producer that wrote it.
+const STAMP_STEP: u64 = 1 << 16;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
@@ -48,9 +50,9 @@ pub(crate) trait Producer<M> {
 
 /// Where the consumer leaves what it has read.
 pub(crate) struct Sink<M> {
-    held: Vec<M>,
+    /// A tray for each producer.
+    held: Box<[Vec<M>]>,
     sum: u64,
-    received: bool,
     shared: Arc<Shared<M>>,
 }
 
@@ -58,22 +60,20 @@ impl<M> Sink<M> {
     #[inline]
     pub(crate) fn accept(&mut self, word: u64, descriptor: M) {
         self.sum = self.sum.wrapping_add(word);
-        self.received = true;
-        self.held.push(descriptor);
-        if self.held.len() == TRAY {
-            self.next_tray();
+        let producer = (word % STAMP_STEP) as usize;
+        let held = &mut self.held[producer];
+        held.push(descriptor);
+        if held.len() == TRAY {
+            let trays = &self.shared.trays[producer];
+            // The spare tray is there, or the producer is just now putting it back.
+            let backoff = Backoff::new();
+            while !trays.empty.exchange(held, &trays.full, &backoff) {}
         }
-    }
-
-    #[cold]
-    fn next_tray(&mut self) {
-        let (trays, backoff) = (&self.shared.trays, Backoff::new());
-        while !trays.empty.exchange(&mut self.held, &trays.full, &backoff) {}
     }
 }
 
 struct Shared<M> {
-    trays: Trays<M>,
+    trays: Box<[Trays<M>]>,
     /// The words sent less the words received, added as each thread ends.
     balance: AtomicU64,
 }
@@ -92,35 +92,39 @@ pub(crate) fn start<M: Send + 'static, P: Producer<M>>(
     producer: impl Fn() -> P + Send + Sync + 'static,
     mut receive: impl FnMut(&mut Sink<M>) + Send + 'static,
 ) {
-    // The empty trays are for what producers have sent from trays that they still hold.
-    let full = shape.descriptors() / TRAY;
-    let trays = Trays::new(shape.producers + 1, full + shape.producers + 1);
-    for _ in 0..full {
-        trays.full.put((0..TRAY).map(|_| descriptor()).collect());
-    }
+    let stocked = |_| {
+        // One spare, and room for the trays that the producer and the consumer start with.
+        let trays = Trays::new(1, TRAYS_PER_PRODUCER + 2);
+        for _ in 0..TRAYS_PER_PRODUCER {
+            trays.full.put((0..TRAY).map(|_| descriptor()).collect());
+        }
+        trays
+    };
+    let trays = (0..shape.producers).map(stocked).collect();
     let shared = Arc::new(Shared { trays, balance: AtomicU64::new(0) });
-    let consumers_share = Arc::clone(&shared);
+    let for_producers = Arc::clone(&shared);
 
     contender.threads(shape.producers, move |worker| {
-        produce(worker, producer(), shape.batch, &shared);
+        produce(worker, producer(), shape.batch, &for_producers);
     });
     contender.thread(move |worker| {
-        let mut sink = Sink { held: tray(), sum: 0, received: false, shared: consumers_share };
+        let mut sink = Sink { held: (0..shape.producers).map(|_| tray()).collect(), sum: 0, shared };
         worker.serve(|| {
+            let before = sink.sum;
             receive(&mut sink);
-            std::mem::take(&mut sink.received)
+            sink.sum != before
         });
         sink.shared.balance.fetch_sub(sink.sum, Ordering::Relaxed);
     });
 }
 
 fn produce<M>(worker: Worker, mut producer: impl Producer<M>, batch: usize, shared: &Shared<M>) {
-    let (mut held, backoff, trays) = (tray(), Backoff::new(), &shared.trays);
-    let (mut word, mut sum) = (0_u64, 0_u64);
+    let (mut held, backoff, trays) = (tray(), Backoff::new(), &shared.trays[worker.index()]);
+    let (mut word, mut sum) = (worker.index() as u64, 0_u64);
     worker.attempt(|count| {
         let count = held.len().min((count as usize).next_multiple_of(batch));
         let keep = held.len() - count;
-        word += 1;
+        word += STAMP_STEP;
         if count == 0 {
             trays.full.exchange(&mut held, &trays.empty, &backoff);
         } else if batch == 1 {

@@ -1,0 +1,62 @@
+//! `footprint/`: bytes of bookkeeping for each entry, slot or peer, on top of what it holds.
+
+use std::hint::black_box;
+use std::sync::OnceLock;
+
+use dashmap::DashMap;
+use pinlane_core::bitmap::Bitmap;
+
+use super::table::{Peer, our_table};
+use crate::harness::{OURS, Suite};
+
+pub(super) fn run(suite: &mut Suite<'_>) {
+    suite.sizes("footprint/bitmap-slot", || {
+        const SLOTS: usize = 1_000_000;
+        vec![(OURS, heap_bytes(|| Bitmap::new(SLOTS).expect("a valid size")) / SLOTS as f64)]
+    });
+    suite.sizes("footprint/peer-4096-of-4096", || peers(4096, 4096));
+    suite.sizes("footprint/peer-100-of-1000000", || peers(1_000_000, 100));
+}
+
+/// Per peer that is set up, with those spread evenly over the ranks, which is our worst case.
+fn peers(ranks: u32, known: u32) -> Vec<(&'static str, f64)> {
+    let known_ranks = || (0..ranks).step_by((ranks / known) as usize);
+    let array = || {
+        let table: Box<[_]> = (0..ranks).map(|_| OnceLock::new()).collect();
+        known_ranks().for_each(|rank| _ = table[rank as usize].set(Peer::new(rank)));
+        table
+    };
+    let map = || known_ranks().map(|rank| (rank, Peer::new(rank))).collect::<DashMap<_, _>>();
+    let overhead = |bytes: f64| bytes / f64::from(known) - size_of::<Peer>() as f64;
+    vec![
+        (OURS, overhead(heap_bytes(|| our_table(ranks, known_ranks())))),
+        ("OnceLock", overhead(heap_bytes(array))),
+        ("dashmap", overhead(heap_bytes(map))),
+    ]
+}
+
+/// How much more of the heap is in use while the result of `build` lives, headers included. It
+/// asks the C library, because a counting allocator would slow the peers that allocate.
+fn heap_bytes<T>(build: impl FnOnce() -> T) -> f64 {
+    let in_use = || {
+        // SAFETY: the call has no precondition.
+        let heap = unsafe { libc::mallinfo() };
+        heap.uordblks.wrapping_add(heap.hblkhd)
+    };
+    let before = in_use();
+    let _built = black_box(build());
+    in_use().wrapping_sub(before).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_heap_is_measured_while_the_value_lives() {
+        // Large enough to stand out from what other tests allocate meanwhile.
+        const BYTES: usize = 1 << 30;
+        let measured = heap_bytes(|| Vec::<u8>::with_capacity(BYTES)) / BYTES as f64;
+        assert!((0.9..1.1).contains(&measured), "{measured}");
+    }
+}
