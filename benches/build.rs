@@ -16,7 +16,8 @@ mod c_peers {
 
     pub(super) fn build() {
         let mut dpdk = optimised("c/dpdk.c");
-        dpdk.define("_GNU_SOURCE", None).flags(pkg_config("--cflags", "libdpdk").split_whitespace());
+        dpdk.define("_GNU_SOURCE", None)
+            .flags(pkg_config("--cflags", "libdpdk").split_whitespace());
         dpdk.compile("peer_dpdk");
         optimised("c/ucx.c").compile("peer_ucx");
         optimised("c/ck.c").compile("peer_ck");

@@ -17,7 +17,12 @@ unsafe extern "C" {
     fn moodycamel_join(queue: *mut c_void) -> *mut c_void;
     fn moodycamel_leave(token: *mut c_void);
     fn moodycamel_send_each(token: *mut c_void, first: *const *mut Descriptor, n: usize, word: u64);
-    fn moodycamel_send_batch(token: *mut c_void, first: *const *mut Descriptor, n: usize, word: u64);
+    fn moodycamel_send_batch(
+        token: *mut c_void,
+        first: *const *mut Descriptor,
+        n: usize,
+        word: u64,
+    );
     fn moodycamel_receive(queue: *mut c_void, first: *mut *mut Descriptor, room: usize) -> usize;
 }
 
@@ -26,7 +31,8 @@ pub(crate) fn queues(case: &mut Case<'_>, shape: Shape) {
         let queue = Arc::new(Queue(moodycamel_create(2 * shape.descriptors())));
         let consumer = Arc::clone(&queue);
         // SAFETY: the queue is alive, and the token keeps it so.
-        let join = move || Token { raw: unsafe { moodycamel_join(queue.0) }, _queue: queue.clone() };
+        let join =
+            move || Token { raw: unsafe { moodycamel_join(queue.0) }, _queue: queue.clone() };
         messages::start(contender, shape, Box::default, join, move |sink| {
             let mut room = [const { MaybeUninit::<Box<Descriptor>>::uninit() }; 256];
             // SAFETY: only this thread consumes, and `room` is as long as the call is told.

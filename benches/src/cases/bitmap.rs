@@ -4,12 +4,10 @@ use std::cell::{Cell, RefCell};
 use std::hint::black_box;
 use std::num::NonZeroUsize;
 
-
 use arena_alligator::FixedArena;
 use pinlane_core::bitmap::Bitmap;
 
 use crate::harness::{Case, Contender, OURS, Suite, Worker, cpus};
-
 
 #[derive(Clone, Copy)]
 struct Shape {

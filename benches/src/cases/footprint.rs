@@ -6,10 +6,21 @@ use std::sync::OnceLock;
 use dashmap::DashMap;
 use pinlane_core::bitmap::Bitmap;
 
+use super::pool;
 use super::table::{Peer, our_table};
 use crate::harness::{OURS, Suite};
+use crate::workloads::entries::{ENTRIES, ENTRY_BYTES};
 
 pub(super) fn run(suite: &mut Suite<'_>) {
+    suite.sizes("footprint/pool-entry", || {
+        let (entries, mut mapped) = (10 * ENTRIES, 0);
+        let heap = heap_bytes(|| {
+            let pool = pool::registered(entries).build().expect("a valid pool");
+            mapped = pool.stats().bytes;
+            pool
+        });
+        vec![(OURS, (heap + mapped as f64) / entries as f64 - ENTRY_BYTES as f64)]
+    });
     suite.sizes("footprint/bitmap-slot", || {
         const SLOTS: usize = 1_000_000;
         vec![(OURS, heap_bytes(|| Bitmap::new(SLOTS).expect("a valid size")) / SLOTS as f64)]

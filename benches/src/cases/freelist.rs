@@ -1,4 +1,5 @@
-//! `freelist/`: the work of `pool/`, with no per-thread cache.
+//! `freelist/`: the work of `pool/`, with no per-thread cache. `pinlane` is the registered pool,
+//! and `pinlane-core` the bare stack under it.
 
 use std::sync::Once;
 
@@ -7,7 +8,7 @@ use pinlane_core::freelist::{Freelist, Node, Slot};
 
 use self::statics::HeaplessPool;
 use super::pool;
-use crate::harness::{Case, Suite, cpus};
+use crate::harness::{Case, OURS, Suite, cpus};
 use crate::workloads::entries::{self, ENTRIES, ENTRY_BYTES, Shape, Singles, write_word};
 
 pub(super) fn run(suite: &mut Suite<'_>) {
@@ -19,6 +20,7 @@ pub(super) fn run(suite: &mut Suite<'_>) {
 
 fn enter(case: &mut Case<'_>, threads: usize) {
     let shape = Shape::Cycle { threads };
+    pool::plain(case, OURS, shape, false);
     case.enter("pinlane-core", |contender| entries::start(contender, shape, || &CORE_LIST));
     case.enter("heapless", |contender| {
         static STOCKED: Once = Once::new();

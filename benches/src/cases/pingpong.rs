@@ -100,7 +100,10 @@ fn fi_pingpong(shape: Shape) -> io::Result<f64> {
     let mut server = start(&["-B", &port.to_string()])?;
     server.wait_until(|| is_listening(port))?;
     if server.child.try_wait()?.is_some() {
-        return Err(server.finish().err().unwrap_or_else(|| Error::other("fi_pingpong left early")));
+        return Err(server
+            .finish()
+            .err()
+            .unwrap_or_else(|| Error::other("fi_pingpong left early")));
     }
     let output = start(&["-P", &port.to_string(), "127.0.0.1"])?.finish()?;
     server.finish()?;
@@ -178,9 +181,11 @@ mod tests {
 
     #[test]
     fn the_more_exact_column_of_fi_pingpong_is_read() {
-        let header = "bytes   #sent   #ack     total       time     MB/sec    usec/xfer   Mxfers/sec";
+        let header =
+            "bytes   #sent   #ack     total       time     MB/sec    usec/xfer   Mxfers/sec";
         let fast = format!("{header}\n64      200k    =200k    24m   0.13s  197.94   0.32  3.09\n");
-        let slow = format!("{header}\n64      1       =1       128   0.04s  0.00  20429.50  0.00\n");
+        let slow =
+            format!("{header}\n64      1       =1       128   0.04s  0.00  20429.50  0.00\n");
         assert_eq!(one_way_ns(&fast, 64).map(f64::round), Some(323.0));
         assert_eq!(one_way_ns(&slow, 64), Some(20_429_500.0));
         assert_eq!(one_way_ns("fi_getinfo(): No data available\n", 64), None);

@@ -6,10 +6,12 @@ use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
 use mimalloc::MiMalloc;
+use pinlane::buffer::{Cache, Entry, Pool, PoolBuilder};
+use pinlane::domain::Host;
 
 use crate::baselines::{List, Mutex, Node};
-use crate::harness::{Case, Suite, cpus};
-use crate::workloads::entries::{self, ENTRIES, ENTRY_BYTES, Shape, Singles, write_word};
+use crate::harness::{Case, OURS, Suite, cpus};
+use crate::workloads::entries::{self, ENTRIES, ENTRY_BYTES, Loops, Shape, Singles, write_word};
 
 pub(super) fn run(suite: &mut Suite<'_>) {
     let one_thread = Shape::Cycle { threads: 1 };
@@ -30,6 +32,13 @@ pub(super) fn run(suite: &mut Suite<'_>) {
 
 /// Each thread has a cache, and returns entries to it.
 fn cached(case: &mut Case<'_>, shape: Shape) {
+    case.enter(OURS, |contender| {
+        let pool = registered(shape.entries()).build().expect("a valid pool");
+        match shape {
+            Shape::Bulk => entries::start(contender, shape, move || InBulk(pool.cache())),
+            _ => entries::start(contender, shape, move || pool.cache()),
+        }
+    });
     rust_peers(case, shape);
     #[cfg(feature = "c-peers")]
     crate::c_peers::pools(case, shape);
@@ -37,7 +46,76 @@ fn cached(case: &mut Case<'_>, shape: Shape) {
 
 /// Plain `take` and `drop`, with the implicit thread-local cache and without.
 fn plain_drop(case: &mut Case<'_>, shape: Shape) {
+    for (name, implicit_cache) in [(OURS, true), ("pinlane-no-cache", false)] {
+        plain(case, name, shape, implicit_cache);
+    }
     rust_peers(case, shape);
+}
+
+pub(super) fn plain(case: &mut Case<'_>, name: &'static str, shape: Shape, implicit_cache: bool) {
+    case.enter(name, |contender| {
+        let builder = registered(shape.entries()).implicit_cache(implicit_cache);
+        let pool = builder.build().expect("a valid pool");
+        entries::start(contender, shape, move || pool.clone());
+    });
+}
+
+pub(super) fn registered(entries: usize) -> PoolBuilder {
+    Pool::builder(ENTRY_BYTES).initial(entries).domain(Host::plain())
+}
+
+impl Singles for Cache {
+    type Entry = Entry;
+
+    #[inline]
+    fn take(&mut self, word: u64) -> Entry {
+        let mut entry = Self::take(self).expect("a free entry");
+        write_word(&mut entry, word);
+        entry
+    }
+
+    #[inline]
+    fn put(&mut self, entry: Entry) {
+        Self::put(self, entry);
+    }
+}
+
+impl Singles for Pool {
+    type Entry = Entry;
+
+    #[inline]
+    fn take(&mut self, word: u64) -> Entry {
+        let mut entry = Self::take(self).expect("a free entry");
+        write_word(&mut entry, word);
+        entry
+    }
+
+    #[inline]
+    fn put(&mut self, entry: Entry) {
+        drop(entry);
+    }
+}
+
+struct InBulk(Cache);
+
+impl Loops for InBulk {
+    type Entry = Entry;
+
+    fn cycle(&mut self, count: u64) {
+        self.0.cycle(count);
+    }
+
+    #[inline]
+    fn fill(&mut self, held: &mut Vec<Entry>, count: usize) {
+        let first = held.len();
+        self.0.take_many(count, held).expect("free entries");
+        held[first..].iter_mut().zip(0..).for_each(|(entry, word)| write_word(entry, word));
+    }
+
+    #[inline]
+    fn drain(&mut self, held: &mut Vec<Entry>) {
+        self.0.put_many(held.drain(..));
+    }
 }
 
 fn rust_peers(case: &mut Case<'_>, shape: Shape) {

@@ -44,9 +44,15 @@ fn ours(contender: &mut Contender, shape: Shape) {
     let queue: &'static _ = Box::leak(Box::new(Queue::<OurHandle>::new()));
     let mut consumer = queue.consumer().expect("the only consumer");
     let descriptor = || &mut Box::leak(Box::<OurNode>::default()).0;
-    messages::start(contender, shape, descriptor, move || queue, move |sink| {
-        consumer.drain().for_each(|descriptor| sink.accept(*descriptor.get_mut(), descriptor));
-    });
+    messages::start(
+        contender,
+        shape,
+        descriptor,
+        move || queue,
+        move |sink| {
+            consumer.drain().for_each(|descriptor| sink.accept(*descriptor.get_mut(), descriptor));
+        },
+    );
 }
 
 impl Producer<OurHandle> for &Queue<OurHandle> {
@@ -72,11 +78,17 @@ impl Producer<OurHandle> for &Queue<OurHandle> {
 fn array_queue(contender: &mut Contender, shape: Shape) {
     let queue = Arc::new(ArrayQueue::<Box<Descriptor>>::new(shape.descriptors()));
     let consumer = Arc::clone(&queue);
-    messages::start(contender, shape, Box::default, move || Arc::clone(&queue), move |sink| {
-        while let Some(descriptor) = consumer.pop() {
-            sink.accept(descriptor.word, descriptor);
-        }
-    });
+    messages::start(
+        contender,
+        shape,
+        Box::default,
+        move || Arc::clone(&queue),
+        move |sink| {
+            while let Some(descriptor) = consumer.pop() {
+                sink.accept(descriptor.word, descriptor);
+            }
+        },
+    );
 }
 
 impl Producer<Box<Descriptor>> for Arc<ArrayQueue<Box<Descriptor>>> {
@@ -91,9 +103,15 @@ impl Producer<Box<Descriptor>> for Arc<ArrayQueue<Box<Descriptor>>> {
 
 fn channel(contender: &mut Contender, shape: Shape) {
     let (sender, receiver) = crossbeam_channel::bounded::<Box<Descriptor>>(shape.descriptors());
-    messages::start(contender, shape, Box::default, move || sender.clone(), move |sink| {
-        receiver.try_iter().for_each(|descriptor| sink.accept(descriptor.word, descriptor));
-    });
+    messages::start(
+        contender,
+        shape,
+        Box::default,
+        move || sender.clone(),
+        move |sink| {
+            receiver.try_iter().for_each(|descriptor| sink.accept(descriptor.word, descriptor));
+        },
+    );
 }
 
 impl Producer<Box<Descriptor>> for crossbeam_channel::Sender<Box<Descriptor>> {
@@ -134,11 +152,17 @@ unsafe impl cordyceps::Linked<Links<Self>> for Linked {
 fn cordyceps(contender: &mut Contender, shape: Shape) {
     let queue = Arc::new(MpscQueue::<Linked>::new());
     let consumer = Arc::clone(&queue).consume_owned();
-    messages::start(contender, shape, Box::default, move || Arc::clone(&queue), move |sink| {
-        while let Ok(descriptor) = consumer.try_dequeue() {
-            sink.accept(descriptor.word, descriptor);
-        }
-    });
+    messages::start(
+        contender,
+        shape,
+        Box::default,
+        move || Arc::clone(&queue),
+        move |sink| {
+            while let Ok(descriptor) = consumer.try_dequeue() {
+                sink.accept(descriptor.word, descriptor);
+            }
+        },
+    );
 }
 
 impl Producer<Box<Linked>> for Arc<MpscQueue<Linked>> {
@@ -155,12 +179,18 @@ impl Producer<Box<Linked>> for Arc<MpscQueue<Linked>> {
 fn mutex_list(contender: &mut Contender, shape: Shape) {
     let queue = Arc::new(Mutex::new(List::<u64>::default()));
     let consumer = Arc::clone(&queue);
-    messages::start(contender, shape, || Node::new(0), move || Arc::clone(&queue), move |sink| {
-        let mut list = mem::take(&mut *consumer.lock());
-        while let Some(descriptor) = list.pop_front() {
-            sink.accept(descriptor.value, descriptor);
-        }
-    });
+    messages::start(
+        contender,
+        shape,
+        || Node::new(0),
+        move || Arc::clone(&queue),
+        move |sink| {
+            let mut list = mem::take(&mut *consumer.lock());
+            while let Some(descriptor) = list.pop_front() {
+                sink.accept(descriptor.value, descriptor);
+            }
+        },
+    );
 }
 
 impl Producer<Box<Node<u64>>> for Arc<Mutex<List<u64>>> {

@@ -50,8 +50,8 @@ impl Options {
                 "--rounds" => {
                     let text = value()?;
                     let rounds = text.parse().ok().filter(|rounds| (1..=10_000).contains(rounds));
-                    options.rounds = rounds
-                        .ok_or_else(|| format!("--rounds takes 1 to 10000, not `{text}`"))?;
+                    options.rounds =
+                        rounds.ok_or_else(|| format!("--rounds takes 1 to 10000, not `{text}`"))?;
                 }
                 flag if flag.starts_with('-') => return Err(format!("unknown option {flag}")),
                 _ => options.filters.push(argument),
@@ -92,7 +92,8 @@ mod tests {
 
     #[test]
     fn families_that_need_more_run_only_on_request() {
-        for (line, selected) in [("", false), ("tcp", false), ("pingpong/", true), ("--all", true)] {
+        for (line, selected) in [("", false), ("tcp", false), ("pingpong/", true), ("--all", true)]
+        {
             assert_eq!(parse(line).unwrap().selects("pingpong/tcp-64B"), selected, "{line}");
         }
     }

@@ -90,7 +90,10 @@ impl<'a> Report<'a> {
             line.insert("mode".into(), mode.name().into());
         }
         for &mode in modes.iter().flatten() {
-            line.insert(mode.name().into(), Comparison::new(row, rows, Some(mode)).to_json().into());
+            line.insert(
+                mode.name().into(),
+                Comparison::new(row, rows, Some(mode)).to_json().into(),
+            );
         }
         writeln!(self.output, "{}", Value::from(line))
     }
@@ -136,7 +139,11 @@ impl<'a> Report<'a> {
         }
         sizes.iter().try_for_each(|&(name, bytes)| {
             if self.json {
-                writeln!(self.output, "{}", json!({"case": case, "impl": name, "bytes": round(bytes)}))
+                writeln!(
+                    self.output,
+                    "{}",
+                    json!({"case": case, "impl": name, "bytes": round(bytes)})
+                )
             } else {
                 writeln!(self.output, "  {name:<32}{bytes:>10.2}")
             }

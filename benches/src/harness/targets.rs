@@ -10,7 +10,8 @@ pub(crate) fn all() -> impl Iterator<Item = Target> {
     include_str!("../../targets.tsv").lines().skip(1).map(|line| {
         let fields: Vec<_> = line.split('\t').collect();
         let [case, peer, ratio] = fields[..] else { panic!("targets.tsv: `{line}` is not a row") };
-        let at_least = ratio.parse().unwrap_or_else(|_| panic!("targets.tsv: `{ratio}` is no ratio"));
+        let at_least =
+            ratio.parse().unwrap_or_else(|_| panic!("targets.tsv: `{ratio}` is no ratio"));
         Target { case, peer, at_least }
     })
 }

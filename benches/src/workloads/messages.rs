@@ -108,7 +108,8 @@ pub(crate) fn start<M: Send + 'static, P: Producer<M>>(
         produce(worker, producer(), shape.batch, &for_producers);
     });
     contender.thread(move |worker| {
-        let mut sink = Sink { held: (0..shape.producers).map(|_| tray()).collect(), sum: 0, shared };
+        let mut sink =
+            Sink { held: (0..shape.producers).map(|_| tray()).collect(), sum: 0, shared };
         worker.serve(|| {
             let before = sink.sum;
             receive(&mut sink);
