@@ -3,7 +3,9 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, thread};
 
-const CHILD: &str = "PINLANE_ISOLATED_TEST";
+/// Set in a child, to its round.
+const ROUND: &str = "PINLANE_ISOLATED_ROUND";
+const FINISHED: &str = "the isolated body finished, and wants another round:";
 
 /// A value for `LD_LIBRARY_PATH` that puts `directories` before the present ones.
 pub fn library_path(directories: impl IntoIterator<Item = PathBuf>) -> OsString {
@@ -22,21 +24,39 @@ pub fn library_path(directories: impl IntoIterator<Item = PathBuf>) -> OsString 
 ///
 /// If the child does not finish `body` and exit cleanly.
 pub fn isolated(prepare: impl FnOnce(&mut Command), body: impl FnOnce()) {
-    const FINISHED: &str = "the isolated body finished";
-    if env::var_os(CHILD).is_some() {
-        body();
-        println!("{FINISHED}");
+    let mut prepare = Some(prepare);
+    isolated_rounds(
+        |command, _| prepare.take().expect("there is one round")(command),
+        |_| {
+            body();
+            false
+        },
+    );
+}
+
+/// As [`isolated`], with a new process for each round from 0, until `body` returns `false`.
+pub fn isolated_rounds(
+    mut prepare: impl FnMut(&mut Command, usize),
+    body: impl FnOnce(usize) -> bool,
+) {
+    if let Ok(round) = env::var(ROUND) {
+        println!("{FINISHED} {}", body(round.parse().expect("the parent wrote a number")));
         return;
     }
 
     let thread = thread::current();
     let test = thread.name().expect("the harness names each thread after its test");
-    let mut command = Command::new(env::current_exe().expect("a test knows its own path"));
-    command.args([test, "--exact", "--nocapture"]).env(CHILD, "1");
-    prepare(&mut command);
-    let output = command.output().expect("the test binary can be started again");
-    let stdout = String::from_utf8_lossy(&output.stdout);
-    let stderr = String::from_utf8_lossy(&output.stderr);
-    let finished = output.status.success() && stdout.contains(FINISHED);
-    assert!(finished, "{test} in its own process: {}\n{stdout}\n{stderr}", output.status);
+    for round in 0.. {
+        let mut command = Command::new(env::current_exe().expect("a test knows its own path"));
+        command.args([test, "--exact", "--nocapture"]).env(ROUND, round.to_string());
+        prepare(&mut command, round);
+        let output = command.output().expect("the test binary can be started again");
+        let stdout = String::from_utf8_lossy(&output.stdout);
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        let finished = output.status.success() && stdout.contains(FINISHED);
+        assert!(finished, "{test}, round {round}: {}\n{stdout}\n{stderr}", output.status);
+        if stdout.contains(&format!("{FINISHED} false")) {
+            break;
+        }
+    }
 }

@@ -3,6 +3,8 @@
 
 mod c_library;
 mod isolate;
+mod stand_in;
 
 pub use c_library::CLibrary;
-pub use isolate::{isolated, library_path};
+pub use isolate::{isolated, isolated_rounds, library_path};
+pub use stand_in::StandIn;

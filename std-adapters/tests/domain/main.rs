@@ -1,0 +1,10 @@
+//! The memory domains: one conformance suite for them all, and what is each one's own.
+
+mod accelerator;
+mod conformance;
+mod failures;
+mod host;
+mod stand_ins;
+mod support;
+mod ugni;
+mod user;
