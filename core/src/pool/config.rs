@@ -5,8 +5,9 @@ use crate::freelist::stack::MAX_INDEX_BITS;
 /// The most entries that a pool can have.
 pub const MAX_ENTRIES: usize = (1 << MAX_INDEX_BITS) - 2;
 
-/// The most entries that move between a cache and its pool at once.
-pub const MAX_MAGAZINE_SIZE: usize = 256;
+/// The most entries that move between a cache and its pool at once: 256, or 8 under loom, whose
+/// threads have too little stack for a few full-size caches.
+pub const MAX_MAGAZINE_SIZE: usize = if cfg!(pinlane_loom) { 8 } else { 256 };
 
 /// How far and how fast a [`Pool`](super::Pool) grows, and how much its caches hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,0 +1,88 @@
+//! The shim has one hook for the whole process. This gives each thread a plan of its own.
+
+use std::cell::RefCell;
+use std::panic::resume_unwind;
+use std::sync::mpsc;
+use std::thread;
+
+use pinlane_core::sync::faults::{self, Step, Verdict};
+
+type Plan = Box<dyn FnMut(Step) -> Verdict>;
+
+thread_local!(static PLAN: RefCell<Option<Plan>> = const { RefCell::new(None) });
+
+/// Runs `work` while `plan` judges each atomic step of this thread.
+pub(crate) fn with_plan<R>(
+    plan: impl FnMut(Step) -> Verdict + 'static,
+    work: impl FnOnce() -> R,
+) -> R {
+    faults::set_hook(|step| {
+        PLAN.with_borrow_mut(|plan| plan.as_mut().map_or(Verdict::Proceed, |plan| plan(step)))
+    });
+    PLAN.set(Some(Box::new(plan)));
+    let result = work();
+    PLAN.set(None);
+    result
+}
+
+/// Runs `work` while every third weak CAS of this thread fails, and checks that some did.
+pub(crate) fn failing_every_third_cas<R>(work: impl FnOnce() -> R) -> R {
+    let (failed, failures) = mpsc::channel();
+    let mut seen = 0;
+    let plan = move |step| {
+        seen += usize::from(step == Step::WeakCas);
+        if step == Step::WeakCas && seen % 3 == 0 {
+            failed.send(()).unwrap();
+            return Verdict::FailSpuriously;
+        }
+        Verdict::Proceed
+    };
+    let result = with_plan(plan, work);
+    assert!(failures.try_recv().is_ok(), "no weak CAS was failed");
+    result
+}
+
+/// Stops `victim`, on a thread of its own, before the first atomic step that `here` picks, and runs
+/// `meanwhile`. There is no result from `meanwhile` if the victim finished without stopping.
+pub(crate) fn pausing<V: Send, M>(
+    mut here: impl FnMut(Step) -> bool + Send + 'static,
+    victim: impl FnOnce() -> V + Send,
+    meanwhile: impl FnOnce() -> M,
+) -> (V, Option<M>) {
+    thread::scope(|scope| {
+        let (stopped, has_stopped) = mpsc::channel();
+        let (resume, resumed) = mpsc::channel::<()>();
+        let mut stopped = Some(stopped);
+        let plan = move |step| {
+            if let Some(stopped) = stopped.take_if(|_| here(step)) {
+                stopped.send(()).unwrap();
+                // The sender is dropped even if `meanwhile` panics.
+                let _ = resumed.recv();
+            }
+            Verdict::Proceed
+        };
+        let victim = scope.spawn(|| with_plan(plan, victim));
+        let result = has_stopped.recv().ok().map(|()| meanwhile());
+        drop(resume);
+        (victim.join().unwrap_or_else(|panic| resume_unwind(panic)), result)
+    })
+}
+
+/// Stops `victim` at each of its atomic steps in turn, on a fresh `set_up` each time. `others` must
+/// finish while it is stopped, and `check` sees the state once both have.
+pub(crate) fn pausing_at_every_step<T: Sync>(
+    set_up: impl Fn() -> T,
+    victim: impl Fn(&T) + Sync,
+    others: impl Fn(&T),
+    check: impl Fn(T),
+) {
+    for step in 0.. {
+        let (state, mut steps) = (set_up(), 0..);
+        let here = move |_| steps.next() == Some(step);
+        let ((), paused) = pausing(here, || victim(&state), || others(&state));
+        if paused.is_none() {
+            return assert!(step > 0, "the victim took no atomic step");
+        }
+        check(state);
+    }
+}

@@ -1,0 +1,9 @@
+//! Faults injected into the shipped atomics. Run these with `scripts/faults`.
+
+#![cfg(pinlane_faults)]
+
+mod freelist;
+mod inject;
+#[path = "../support/numbers.rs"]
+mod numbers;
+mod pool;

@@ -1,0 +1,78 @@
+use std::sync::Mutex;
+
+use pinlane_core::pool::{Entry, Pool};
+
+use crate::inject::{failing_every_third_cas, pausing_at_every_step};
+use crate::numbers::{Numbers, assert_all_free, pool};
+
+/// Refills, spills, unpacks and flushes, with every call that never grows the pool.
+fn exercise(pool: &Pool<Numbers>) {
+    let (mut cache, mut held) = (pool.cache(), Vec::new());
+    held.extend((0..3).filter_map(|_| cache.try_take()));
+    cache.try_take_many(4, &mut held, |entry| entry);
+    pool.try_take_many(64, &mut held, |entry| entry);
+    held.drain(..).for_each(|entry| cache.put(entry));
+    held.extend(pool.try_take());
+    held.extend((0..6).filter_map(|_| cache.try_take()));
+    if let Some(entry) = held.pop() {
+        drop(Entry::pool(&entry).unwrap().reclaim(Entry::detach(entry)).unwrap());
+    }
+}
+
+fn stocked(entries: usize, cap: usize) -> Pool<Numbers> {
+    let pool = pool(4, cap, 2);
+    pool.grow(entries).unwrap();
+    pool
+}
+
+#[test]
+fn spurious_cas_failures_lose_no_entry() {
+    let pool = pool(16, 2048, 16);
+    failing_every_third_cas(|| {
+        let mut cache = pool.cache();
+        let entries: Vec<_> = (0..2048).map(|_| cache.take().unwrap()).collect();
+        entries.into_iter().for_each(|entry| cache.put(entry));
+        drop(cache);
+        exercise(&pool);
+        assert_all_free(&pool, 2048);
+    });
+}
+
+#[test]
+fn a_thread_stopped_anywhere_stops_no_other() {
+    pausing_at_every_step(
+        || stocked(12, 12),
+        exercise,
+        exercise,
+        |pool| assert_all_free(&pool, 12),
+    );
+}
+
+#[test]
+fn a_thread_stopped_while_growing_stops_no_taker_or_returner() {
+    let grow = |pool: &Pool<Numbers>| pool.grow(4).unwrap();
+    let others = |pool: &Pool<Numbers>| {
+        drop((0..8).map(|_| pool.take().unwrap()).collect::<Vec<_>>());
+        exercise(pool);
+    };
+    pausing_at_every_step(|| stocked(8, 12), grow, others, |pool| assert_all_free(&pool, 12));
+}
+
+#[test]
+fn a_close_and_a_return_never_wait_for_each_other() {
+    type Part = Mutex<Option<Box<dyn Send>>>;
+    for victim in [0, 1] {
+        let set_up = || {
+            let pool = stocked(2, 2);
+            let (live, entry) = (pool.source().live(), pool.take().unwrap());
+            let parts: [Box<dyn Send>; 2] = [Box::new(pool), Box::new(entry)];
+            (live, parts.map(|part| Part::new(Some(part))))
+        };
+        pausing_at_every_step(
+            set_up,
+            |(_, parts)| drop(parts[victim].lock().unwrap().take()),
+            |(_, parts)| drop(parts[1 - victim].lock().unwrap().take()),
+            |(live, _)| assert_eq!(live.items(), 0),
+        );
+    }
+}

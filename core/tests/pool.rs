@@ -1,0 +1,79 @@
+//! What only the core pool's own users can reach. The rest is tested through `pinlane`'s pool.
+
+#![cfg(feature = "alloc")]
+
+#[path = "support/numbers.rs"]
+mod numbers;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use numbers::{Numbers, assert_all_free, pool};
+use pinlane_core::pool::{Config, Entry, Index, MAX_ENTRIES, Pool, TakeError};
+
+#[test]
+fn items_keep_their_address_and_index_as_the_pool_grows() {
+    let pool = pool(7, 1000, 8);
+    let raw: Vec<_> = (0..1000).map(|_| Entry::into_raw(pool.take().unwrap())).collect();
+    assert_eq!(pool.take().unwrap_err(), TakeError::AtCap);
+    assert_eq!(pool.item_ptr(Index::new(1000)), None);
+    for raw in raw {
+        // SAFETY: each pointer came from `into_raw`, and is used once.
+        let entry = unsafe { Entry::<Numbers>::from_raw(raw) };
+        assert_eq!(Entry::index(&entry).get(), entry.value);
+        assert_eq!(pool.item_ptr(Entry::index(&entry)), Some(raw));
+    }
+    assert_all_free(&pool, 1000);
+}
+
+#[test]
+fn a_raw_entry_cannot_be_reclaimed_by_its_index() {
+    let pool = pool(1, 1, 0);
+    let entry = pool.reclaim(Entry::detach(pool.take().unwrap())).unwrap();
+    let raw = Entry::into_raw(entry);
+    assert!(pool.reclaim(Index::new(0)).is_err());
+    // SAFETY: the pointer came from `into_raw`, and is used once.
+    drop(unsafe { Entry::<Numbers>::from_raw(raw) });
+}
+
+#[test]
+fn a_panic_in_the_source_undoes_the_growth_and_frees_the_lock() {
+    let pool = pool(4, 8, 2);
+    let live = pool.source().live();
+    pool.grow(4).unwrap();
+    *pool.source().cursed.lock().unwrap() = Some(6);
+    assert!(catch_unwind(AssertUnwindSafe(|| pool.grow(4))).is_err());
+    assert_eq!((pool.capacity(), live.items()), (4, 4));
+
+    *pool.source().cursed.lock().unwrap() = None;
+    pool.grow(4).unwrap();
+    assert_all_free(&pool, 8);
+    drop(pool);
+    assert_eq!(live.items(), 0);
+}
+
+#[test]
+fn a_panic_in_a_bulk_take_gives_no_entry_out_twice() {
+    let pool = pool(8, 8, 4);
+    pool.grow(8).unwrap();
+    let (mut cache, mut out, mut calls) = (pool.cache(), Vec::new(), 0);
+    let wrap = |entry| {
+        calls += 1;
+        assert!(calls < 3, "the third call panics");
+        entry
+    };
+    assert!(catch_unwind(AssertUnwindSafe(|| cache.try_take_many(4, &mut out, wrap))).is_err());
+    out.extend(std::iter::from_fn(|| cache.try_take()).take(9));
+    out.sort_unstable_by_key(Entry::index);
+    assert!(out.len() >= 7 && out.is_sorted_by(|a, b| a.value < b.value), "{out:?}");
+}
+
+#[test]
+fn a_config_out_of_range_names_its_field() {
+    let field = |config| Pool::new(Numbers::default(), config).unwrap_err().field;
+    assert_eq!(field(Config::new(0, None)), "growth_step");
+    assert_eq!(field(Config::new(1, Some(0))), "max_entries");
+    assert_eq!(field(Config::new(1, Some(MAX_ENTRIES + 1))), "max_entries");
+    let mut config = Config::new(1, None);
+    config.magazine_size += 1;
+    assert_eq!(field(config), "magazine_size");
+}
