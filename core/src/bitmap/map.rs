@@ -1,7 +1,7 @@
 use core::{fmt, mem, ops::Range};
 
 use super::search::{HINTS, Words};
-use super::storage::{GROUP, slot_words, zeroed};
+use super::storage::{slot_words, zeroed};
 use super::word::{self, Owner};
 #[cfg(feature = "alloc")]
 use super::{CapacityError, Heap};
@@ -150,8 +150,8 @@ impl<S: Storage> Bitmap<S> {
 
     #[inline]
     pub(super) fn words(&self) -> Words<'_> {
-        let (slots, rest) = self.storage.words().split_at(slot_words(self.capacity));
-        Words { slots, summary: &rest[..slots.len().div_ceil(GROUP)], hints: &self.hints }
+        let (slots, summary) = self.storage.words().split_at(slot_words(self.capacity));
+        Words { slots, summary, hints: &self.hints }
     }
 
     #[inline]

@@ -120,7 +120,8 @@ pub(super) use views;
 macro_rules! supply_options {
     ($builder:ident) => {
         impl<E: Exposure> $builder<E> {
-            /// Registers the memory with `domain`, after the domains already listed.
+            /// Registers the memory with `domain`, after the domains already listed. A domain must
+            /// not call back into the allocator that is registering with it.
             pub fn domain(mut self, domain: std::sync::Arc<dyn $crate::domain::Domain>) -> Self {
                 self.supply.domains.push(domain);
                 self

@@ -34,7 +34,7 @@ impl<E: Exposure> StagingBuilder<E> {
     }
 
     /// Caps the bytes in all segments together, rounded down to whole pages. The last segment is
-    /// made smaller to fit.
+    /// made smaller to fit, and empty ones are released to make way for a larger one.
     pub fn max_bytes(mut self, bytes: usize) -> Self {
         self.config.max_bytes = bytes;
         self

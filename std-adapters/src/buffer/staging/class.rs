@@ -25,7 +25,7 @@ const ROW: usize = CLASSES + 16;
 pub(super) const UNCLASSED_BIN: usize = SHARDS * ROW;
 pub(super) const BINS: usize = UNCLASSED_BIN + 1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Class(usize);
 
 impl Class {

@@ -1,5 +1,6 @@
 //! What a take does when its own bin is empty, and when to reserve and release segments.
 
+use std::collections::BTreeSet;
 use std::marker::PhantomData;
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
@@ -12,8 +13,8 @@ use crate::buffer::supply::{Supply, SupplyError, whole_pages};
 use crate::buffer::{Exposure, Region};
 use crate::memory::MemoryError;
 
-/// Adding up the live bytes visits every descriptor, so it is done once for each this many of them
-/// that a merge could have paid for.
+/// Adding up the live bytes visits every descriptor, so it waits until it costs at most this many
+/// visits for each block merged since the last time.
 const VISITS_PER_MERGE: usize = 64;
 
 /// Whole pages, once built.
@@ -40,13 +41,10 @@ struct State {
     cut: u64,
     /// Blocks merged for the sake of another size since the live bytes were last added up.
     merged: usize,
-}
-
-/// What to cut, and the bin that it returns to.
-#[derive(Clone, Copy)]
-struct Order {
-    shape: Shape,
-    bin: usize,
+    /// The classes that have lost a block that way.
+    robbed: BTreeSet<Class>,
+    /// A size at which a spare segment was refused, so that it is not asked for again and again.
+    refused_at: Option<usize>,
 }
 
 /// A domain or a source that panics does so between changes, so a poisoned lock guards good data.
@@ -57,7 +55,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl<E: Exposure> Store<E> {
     pub(super) fn new(limits: Limits, supply: Supply) -> Self {
         let (bins, stock) = Bins::new(BINS);
-        let state = Mutex::new(State { heap: Heap::default(), stock, cut: 0, merged: 0 });
+        let (heap, robbed) = Default::default();
+        let state = Mutex::new(State { heap, stock, cut: 0, merged: 0, robbed, refused_at: None });
         Self { bins, limits, state, growth: Mutex::new(supply), exposure: PhantomData }
     }
 
@@ -78,22 +77,26 @@ impl<E: Exposure> Store<E> {
                 return Ok(piece);
             }
             let shape = Shape { size: class.size(), align: class.align() };
-            if let Some(piece) = self.cut_or_grow(Order { shape, bin: class.own_bin() })? {
+            if let Some(piece) = self.cut_or_grow(shape, Some(class))? {
                 return Ok(piece);
             }
             // Under a tight cap the exact size may fit where the class does not.
         }
         let shape = Shape { size: len.max(1).next_multiple_of(GRANULE), align: align.max(GRANULE) };
-        self.cut_or_grow(Order { shape, bin: UNCLASSED_BIN })?
-            .ok_or(StagingError::AtCap { len, max_bytes })
+        self.cut_or_grow(shape, None)?.ok_or(StagingError::AtCap { len, max_bytes })
     }
 
     /// `None` means that the cap leaves no room.
-    fn cut_or_grow(&self, order: Order) -> Result<Option<Item<Piece>>, StagingError> {
+    fn cut_or_grow(
+        &self,
+        shape: Shape,
+        class: Option<Class>,
+    ) -> Result<Option<Item<Piece>>, StagingError> {
+        let bin = class.map_or(UNCLASSED_BIN, Class::own_bin);
         let mut state = lock(&self.state);
-        if let Some(piece) = state.cut(&self.bins, order.shape) {
-            let item = state.describe(piece, order.bin)?;
-            let cramped = state.is_cramped(self.limits);
+        if let Some(piece) = state.cut(&self.bins, shape) {
+            let item = state.describe(piece, bin)?;
+            let cramped = class.is_some_and(|class| state.is_cramped(class, self.limits));
             drop(state);
             if cramped {
                 self.add_spare_segment();
@@ -101,10 +104,10 @@ impl<E: Exposure> Store<E> {
             return Ok(Some(item));
         }
         drop(state);
-        self.grow(order)
+        self.grow(shape, bin)
     }
 
-    fn grow(&self, Order { shape, bin }: Order) -> Result<Option<Item<Piece>>, StagingError> {
+    fn grow(&self, shape: Shape, bin: usize) -> Result<Option<Item<Piece>>, StagingError> {
         let supply = lock(&self.growth);
         let mut state = lock(&self.state);
         // The thread that had the lock before us may have made room.
@@ -145,7 +148,11 @@ impl<E: Exposure> Store<E> {
         let size = self.limits.segment_size;
         match new_segment::<E>(&supply, size, 1) {
             Ok(region) => lock(&self.state).heap.add(region, size),
-            Err(error) => tracing::debug!(%error, "staging does without a spare segment"),
+            Err(error) => {
+                tracing::debug!(%error, "staging does without a spare segment");
+                let mut state = lock(&self.state);
+                state.refused_at = Some(state.heap.reserved());
+            }
         }
     }
 
@@ -192,9 +199,12 @@ impl State {
         if let Some(piece) = self.heap.cut(shape) {
             return Some(piece);
         }
-        for bin in Class::largest_first().flat_map(Class::bins) {
+        let all =
+            Class::largest_first().flat_map(|class| class.bins().map(move |bin| (class, bin)));
+        for (class, bin) in all {
             while let Some(hole) = self.merge_from(bins, bin) {
                 self.merged += 1;
+                self.robbed.insert(class);
                 if hole >= shape.size
                     && let Some(piece) = self.heap.cut(shape)
                 {
@@ -221,17 +231,22 @@ impl State {
         Ok(item)
     }
 
-    /// Whether sizes keep taking memory from each other, and another segment may stop that.
-    fn is_cramped(&mut self, limits: Limits) -> bool {
-        if self.merged <= self.stock.high_water() / VISITS_PER_MERGE {
+    /// Whether sizes keep taking memory from each other, and another segment may stop that. A size
+    /// that never lost a block is new, and should use up what the old ones left.
+    fn is_cramped(&mut self, wanted: Class, limits: Limits) -> bool {
+        let due = self.merged > self.stock.high_water() / VISITS_PER_MERGE;
+        if !due || !self.robbed.contains(&wanted) {
             return false;
         }
         self.merged = 0;
         self.may_add_spare(limits)
     }
 
+    /// Whether one more segment stays under the cap, and within 1.5 times the live bytes.
     fn may_add_spare(&self, Limits { segment_size, max_bytes }: Limits) -> bool {
         let reserved = self.heap.reserved() + segment_size;
-        reserved <= max_bytes && reserved / 3 <= self.stock.total_weight() / 2
+        self.refused_at != Some(self.heap.reserved())
+            && reserved <= max_bytes
+            && reserved / 3 <= self.stock.total_weight() / 2
     }
 }
