@@ -1,4 +1,5 @@
 //! Reference models of pinlane, driven by fuzzers and seeded tests.
 
 pub mod bitmap;
+pub mod staging;
 pub mod table;
