@@ -7,9 +7,11 @@ use std::hint::black_box;
 use std::ptr::NonNull;
 
 use mimalloc::MiMalloc;
+use pinlane::buffer::Staging;
+use pinlane::domain::Host;
 
 use crate::baselines::{FirstFit, Mutex};
-use crate::harness::{Case, Contender, Suite, Worker, cpus};
+use crate::harness::{Case, Contender, OURS, Suite, Worker, cpus};
 
 /// On each thread.
 const LIVE_BLOCKS: usize = 1000;
@@ -28,6 +30,12 @@ pub(super) fn run(suite: &mut Suite<'_>) {
 
 fn enter(case: &mut Case<'_>, threads: usize) {
     let arena_bytes = threads * ARENA_BYTES_PER_THREAD;
+    case.enter(OURS, |contender| {
+        let staging = Staging::builder().domain(Host::plain()).build().expect("valid settings");
+        contender.threads(threads, move |worker| {
+            churn(worker, |bytes| staging.take(bytes).expect("memory"), drop);
+        });
+    });
     case.enter("mimalloc", |contender| mimalloc(contender, threads));
     case.enter("buddy", |contender| buddy(contender, threads, arena_bytes));
     case.enter("offset-allocator", |contender| {
