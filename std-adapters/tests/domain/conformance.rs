@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::thread;
 
-use pinlane::buffer::{Buffer, Exposed, Local, Registered};
+use pinlane::buffer::{Buffer, Exposed, Local, Pool, Registered};
 use pinlane::domain::{Access, Domain, DomainInfo, KeyError, KeyFamily, MemoryKinds, RemoteKey};
 use pinlane::memory::{Memory, page_size};
 
@@ -32,6 +32,7 @@ pub(crate) fn check(domains: Domains<'_>) {
     a_vector_registers_or_comes_back(domains);
     a_later_refusal_undoes_the_registrations(domains);
     threads_register_at_once_and_release_each_others(domains);
+    a_pool_grows_and_each_entry_has_its_own_key(domains);
     assert_eq!(holders(), holders_before, "something still holds a domain");
 }
 
@@ -174,4 +175,23 @@ fn threads_register_at_once_and_release_each_others(domains: Domains<'_>) {
             });
         }
     });
+}
+
+fn a_pool_grows_and_each_entry_has_its_own_key(domains: Domains<'_>) {
+    let builder = Pool::builder(100).initial(2).growth_step(2).exposed();
+    let pool = domains.iter().cloned().fold(builder, |builder, d| builder.domain(d)).build();
+    let pool = pool.unwrap();
+    let entries = [(); 5].map(|()| pool.take().unwrap());
+    assert_eq!(pool.capacity(), 6);
+    // The entries keep their chunks registered.
+    drop(pool);
+    for domain in with_keys(domains) {
+        let keys = entries.each_ref().map(|entry| entry.remote_key(domain).unwrap());
+        assert_eq!(HashSet::from(keys).len(), entries.len());
+        assert_eq!(keys.iter().map(RemoteKey::token).collect::<HashSet<_>>().len(), 3);
+        for (entry, key) in entries.iter().zip(keys) {
+            assert_eq!(key.len(), 100);
+            assert!([entry.offset(), entry.address().addr()].contains(&(key.base() as usize)));
+        }
+    }
 }

@@ -1,6 +1,6 @@
 //! Fails each foreign call of a domain's whole life in turn, each in a process of its own.
 
-use pinlane::buffer::{Exposed, Registered, leaked_bytes};
+use pinlane::buffer::{Exposed, Pool, Registered, leaked_bytes};
 use pinlane::domain::Ugni;
 use pinlane::memory::{Memory, MemorySource, page_size};
 use pinlane_test_support::{StandIn, isolated_rounds};
@@ -83,4 +83,14 @@ fn no_failure_in_hip_5_leaks_more_than_it_reports() {
 #[test]
 fn no_failure_in_hip_6_leaks_more_than_it_reports() {
     fail_each_call(StandIn::Hip(6), 44, || life_of_a_gpu(StandIn::Hip(6)));
+}
+
+#[test]
+fn no_failure_under_a_growing_device_pool_leaks_more_than_it_reports() {
+    fail_each_call(StandIn::Cuda, 25, || {
+        let builder = Pool::builder(64).device().initial(1).growth_step(1);
+        let pool = builder.memory_source(open_gpu(StandIn::Cuda, 0)?).build()?;
+        let _entries = [pool.take()?, pool.take()?];
+        Ok(())
+    });
 }

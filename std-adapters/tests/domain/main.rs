@@ -1,6 +1,7 @@
 //! The memory domains: one conformance suite for them all, and what is each one's own.
 
 mod accelerator;
+mod allocators;
 mod conformance;
 mod failures;
 mod host;
