@@ -9,6 +9,7 @@ mod error;
 mod host;
 mod info;
 mod key;
+pub(crate) mod libfabric;
 mod loader;
 mod ugni;
 
@@ -18,6 +19,7 @@ pub use error::DomainError;
 pub use host::Host;
 pub use info::{DomainInfo, KeyFamily, MemoryKinds, RegistrationCost};
 pub use key::{KeyError, RemoteKey};
+pub use libfabric::{Libfabric, LibfabricOptions, RawDomain};
 pub use ugni::Ugni;
 
 pub(crate) use info::DomainId;

@@ -2,6 +2,7 @@
 
 mod backend;
 mod error;
+mod libfabric;
 
 pub use backend::Transport;
 pub use error::TransportError;

@@ -1,0 +1,146 @@
+//! Open libfabric objects, closed in the right order and called at the right threading level.
+
+use std::ffi::c_int;
+use std::ptr::{self, NonNull};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{fmt, mem};
+
+use pinlane_libfabric_sys as sys;
+
+use crate::domain::DomainError;
+
+/// What the objects of one domain share: a name for errors, and a lock if the provider needs one.
+#[derive(Debug)]
+pub(crate) struct Caller {
+    name: String,
+    /// Below `FI_THREAD_SAFE`. One lock over the whole domain satisfies every weaker level.
+    lock: Option<Mutex<()>>,
+}
+
+impl Caller {
+    pub(super) fn new(name: String, threading: c_int) -> Arc<Self> {
+        Arc::new(Self { name, lock: (threading != sys::FI_THREAD_SAFE).then(Mutex::default) })
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The right to call into the domain, until it is dropped.
+    #[inline]
+    pub(crate) fn turn(&self) -> Option<MutexGuard<'_, ()>> {
+        self.lock.as_ref().map(|lock| lock.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Makes a call in its turn. A negative result is an error that names it.
+    pub(crate) fn call(
+        &self,
+        name: &'static str,
+        call: impl FnOnce() -> c_int,
+    ) -> Result<c_int, DomainError> {
+        let _turn = self.turn();
+        match call() {
+            code if code < 0 => Err(self.error(name, code)),
+            count => Ok(count),
+        }
+    }
+
+    pub(crate) fn error(&self, call: &'static str, code: c_int) -> DomainError {
+        super::error::failed_call(&self.name, call, code)
+    }
+
+    pub(crate) fn unsupported(&self, request: impl Into<String>) -> DomainError {
+        DomainError::Unsupported { domain: self.name.clone(), request: request.into() }
+    }
+}
+
+/// Something that must outlive an object.
+pub(super) type Parent = Arc<dyn Send + Sync>;
+
+/// An open object. `T` starts with a `struct fid`.
+///
+/// It holds what it was opened on or bound to, so the close order follows from ownership. If it
+/// cannot be closed, those stay open for good too.
+pub(crate) struct Object<T> {
+    raw: NonNull<T>,
+    /// False once closed, and for the host's objects.
+    ours_to_close: bool,
+    caller: Arc<Caller>,
+    parents: Vec<Parent>,
+}
+
+// SAFETY: libfabric's objects belong to no thread, and every call on one waits for its turn.
+unsafe impl<T> Send for Object<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T> Sync for Object<T> {}
+
+impl<T> Object<T> {
+    /// Opens an object with the call `name`.
+    ///
+    /// # Safety
+    ///
+    /// Unless it returns an error, `open` stores an open object that needs only `parents`.
+    pub(super) unsafe fn open(
+        caller: &Arc<Caller>,
+        name: &'static str,
+        parents: Vec<Parent>,
+        open: impl FnOnce(*mut *mut T) -> c_int,
+    ) -> Result<Self, DomainError> {
+        let mut raw = ptr::null_mut();
+        caller.call(name, || open(&raw mut raw))?;
+        let raw = NonNull::new(raw).ok_or_else(|| caller.error(name, sys::FI_EOTHER))?;
+        Ok(Self { raw, ours_to_close: true, caller: Arc::clone(caller), parents })
+    }
+
+    /// Wraps an object of the host's.
+    ///
+    /// # Safety
+    ///
+    /// It stays open for as long as the result lives.
+    pub(super) unsafe fn borrowed(caller: &Arc<Caller>, raw: NonNull<T>) -> Self {
+        Self { raw, ours_to_close: false, caller: Arc::clone(caller), parents: Vec::new() }
+    }
+
+    #[inline]
+    pub(crate) fn as_ptr(&self) -> *mut T {
+        self.raw.as_ptr()
+    }
+
+    pub(crate) fn fid(&self) -> *mut sys::fid {
+        self.as_ptr().cast()
+    }
+
+    #[inline]
+    pub(crate) fn caller(&self) -> &Arc<Caller> {
+        &self.caller
+    }
+
+    /// Closes it, as dropping does, but returns the error.
+    pub(crate) fn close(mut self) -> Result<(), DomainError> {
+        self.close_once()
+    }
+
+    fn close_once(&mut self) -> Result<(), DomainError> {
+        if !mem::take(&mut self.ours_to_close) {
+            return Ok(());
+        }
+        // SAFETY: it is open, and whatever was opened on it would still be holding it.
+        let closed = self.caller.call("fi_close", || unsafe { sys::fi_close(self.fid()) });
+        closed.map(drop).inspect_err(|_| mem::forget(mem::take(&mut self.parents)))
+    }
+}
+
+impl<T> Drop for Object<T> {
+    fn drop(&mut self) {
+        if let Err(error) = self.close_once() {
+            let object = std::any::type_name::<T>().rsplit(':').next();
+            tracing::error!(%error, object, "cannot close; it stays open, with its domain");
+        }
+    }
+}
+
+impl<T> fmt::Debug for Object<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.raw.fmt(f)
+    }
+}

@@ -1,0 +1,291 @@
+//! Posts transfers on a libfabric endpoint, and reads their completions.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use pinlane_libfabric_sys as sys;
+
+use super::address::Form;
+use super::neighbours::Neighbours;
+use crate::domain::libfabric::{Caller, EndpointObjects, Entry, provider_key};
+use crate::memory::MemoryKind;
+use crate::transport::TransportError;
+use crate::transport::backend::{
+    Action, Backend, Completion, PeerAddress, Posted, ProviderContext, Request, Rest,
+};
+
+/// How many completions one call reads.
+const BATCH: usize = 32;
+
+/// The longest message to inject. Past a page, the copy costs more than the completion it saves.
+const MAX_INJECT: usize = 4096;
+
+const AGAIN: isize = -(sys::FI_EAGAIN as isize);
+const ERROR_AVAILABLE: isize = -(sys::FI_EAVAIL as isize);
+
+// Both context modes find their scratch at the start of the context.
+static_assertions::const_assert_eq!(std::mem::offset_of!(ProviderContext, scratch), 0);
+static_assertions::const_assert!(size_of::<ProviderContext>() >= size_of::<sys::fi_context2>());
+
+/// An endpoint until it is closed.
+pub(super) struct LibfabricBackend(Option<Open>);
+
+struct Open {
+    /// For shm only.
+    neighbours: Option<Neighbours>,
+    objects: EndpointObjects,
+    /// Sends of host memory that are shorter than this are injected.
+    inject_below: usize,
+    address_form: Form,
+}
+
+impl LibfabricBackend {
+    pub(super) fn new(objects: EndpointObjects, entry: Entry<'_>, address: &[u8]) -> Self {
+        Self(Some(Open {
+            neighbours: entry.is_shm().then(|| Neighbours::join(address, &objects.ep)),
+            objects,
+            inject_below: match entry.tx_attr().inject_size {
+                0 => 0,
+                limit => limit.min(MAX_INJECT) + 1,
+            },
+            address_form: Form::like(address, entry),
+        }))
+    }
+
+    #[inline]
+    fn open(&self) -> Result<&Open, TransportError> {
+        match &self.0 {
+            Some(open) => Ok(open),
+            None => Err(TransportError::Closed),
+        }
+    }
+}
+
+// SAFETY: the provider gives each context back once, in a completion or an error entry, and `poll`
+// passes on just those. `close` succeeds with transfers pending only if the endpoint really closed,
+// and closing is known to stop them.
+unsafe impl Backend for LibfabricBackend {
+    fn add_peer(&mut self, address: &[u8]) -> Result<PeerAddress, TransportError> {
+        let open = self.open()?;
+        let refused = || {
+            let provider = open.caller().name();
+            TransportError::Bootstrap(format!("a peer's address means nothing to {provider}"))
+        };
+        let padded = open.address_form.check(address).ok_or_else(refused)?;
+        if let Some(neighbours) = &open.neighbours {
+            neighbours.meet(address)?;
+        }
+        let mut peer = sys::FI_ADDR_NOTAVAIL;
+        // SAFETY: the address vector is open, and `check` made sure of one whole address.
+        let inserted = open.caller().call("fi_av_insert", || unsafe {
+            sys::fi_av_insert(open.objects.av.as_ptr(), padded.0.as_ptr().cast(), 1, &mut peer)
+        })?;
+        if inserted != 1 || peer == sys::FI_ADDR_NOTAVAIL {
+            return Err(open.caller().error("fi_av_insert", sys::FI_EADDRNOTAVAIL).into());
+        }
+        Ok(PeerAddress(peer))
+    }
+
+    unsafe fn post(&mut self, request: &Request<'_>) -> Result<Posted, TransportError> {
+        let open = self.open()?;
+        // SAFETY: the same contract.
+        let (call, code, posted) = unsafe { open.post(request) };
+        match code {
+            0 => Ok(posted),
+            AGAIN => Ok(Posted::Again),
+            _ => Err(open.transfer_error(call, -code as c_int)),
+        }
+    }
+
+    fn poll(&mut self, report: &mut dyn FnMut(Completion)) -> Result<bool, TransportError> {
+        let open = self.open()?;
+        let mut entries = [const { MaybeUninit::<sys::fi_cq_msg_entry>::uninit() }; BATCH];
+        let count = {
+            let _turn = open.caller().turn();
+            // SAFETY: the queue is open with `FI_CQ_FORMAT_MSG`, and there is room for the batch.
+            unsafe { sys::fi_cq_read(open.objects.cq.as_ptr(), entries.as_mut_ptr().cast(), BATCH) }
+        };
+        let Ok(count) = usize::try_from(count) else {
+            return match count {
+                AGAIN => Ok(false),
+                ERROR_AVAILABLE => open.report_failure(report),
+                _ if count == -(sys::FI_EINTR as isize) => Ok(false),
+                _ => Err(open.caller().error("fi_cq_read", count as c_int).into()),
+            };
+        };
+        for entry in &entries[..count] {
+            // SAFETY: the provider filled in the first `count`.
+            let entry = unsafe { entry.assume_init_ref() };
+            if let Some(context) = NonNull::new(entry.op_context.cast()) {
+                report(Completion { context, result: Ok(entry.len) });
+            }
+        }
+        Ok(count > 0)
+    }
+
+    fn cancel(&mut self, context: NonNull<ProviderContext>) {
+        if let Some(open) = &self.0 {
+            let _turn = open.caller().turn();
+            // Whatever it answers, only a completion ends the transfer.
+            // SAFETY: the endpoint is open, and the context is pending on it.
+            unsafe { sys::fi_cancel(open.objects.ep.as_ptr(), context.as_ptr().cast()) };
+        }
+    }
+
+    fn prepare_sleep(&mut self) -> Rest<'_> {
+        let Some(open) = &self.0 else { return Rest::Briefly };
+        let Some(descriptor) = open.objects.wait_descriptor else { return Rest::Briefly };
+        let _turn = open.caller().turn();
+        // SAFETY: the queue is open, on this fabric, with a wait object.
+        match -unsafe {
+            sys::fi_trywait(open.objects.fabric.as_ptr(), &mut open.objects.cq.fid(), 1)
+        } {
+            // SAFETY: the queue keeps its descriptor open, and closing needs `self` back first.
+            0 => Rest::UntilReadable(unsafe { BorrowedFd::borrow_raw(descriptor) }),
+            sys::FI_EAGAIN => Rest::NotYet,
+            // The descriptor cannot be trusted. If the queue is broken, `poll` will say so.
+            _ => Rest::Briefly,
+        }
+    }
+
+    fn close(&mut self, pending: bool) -> Result<(), TransportError> {
+        let Some(Open { neighbours, objects, .. }) = self.0.take() else { return Ok(()) };
+        let caller = Arc::clone(objects.ep.caller());
+        // Over shm the peer does the copying, and closing our side does not stop it.
+        let peers_copy = neighbours.is_some();
+        drop(neighbours);
+        // Bound regions and neighbours hold the endpoint too. The last of them closes it.
+        let closed = Arc::into_inner(objects.ep).map(|ep| ep.close()).transpose()?.is_some();
+        if pending && (peers_copy || !closed) {
+            return Err(caller.unsupported("withdrawing the transfers that are pending").into());
+        }
+        Ok(())
+    }
+}
+
+impl Open {
+    #[inline]
+    fn caller(&self) -> &Caller {
+        self.objects.ep.caller()
+    }
+
+    /// Gives the call's name, its code, and what success means.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Backend::post`].
+    #[inline]
+    unsafe fn post(&self, request: &Request<'_>) -> (&'static str, isize, Posted) {
+        let ep = self.objects.ep.as_ptr();
+        let (bytes, len) = (request.local.as_ptr().cast::<c_void>(), request.local.len());
+        let (mut descriptor, context) = (request.descriptor, request.context.as_ptr().cast());
+        let _turn = self.caller().turn();
+        // SAFETY: the endpoint is enabled and the peer is in its address vector. The caller keeps
+        // the bytes registered under this descriptor, and the context in place, until completion.
+        // The provider copies `message` and what it points to before returning.
+        let (call, code) = unsafe {
+            match request.action {
+                Action::Send { to, tag }
+                    if len < self.inject_below && request.local.kind() == MemoryKind::Host =>
+                {
+                    let code = sys::fi_tinject(ep, bytes, len, to.0, tag);
+                    return ("fi_tinject", code, Posted::Complete);
+                }
+                Action::Send { to, tag } => {
+                    ("fi_tsend", sys::fi_tsend(ep, bytes, len, descriptor, to.0, tag, context))
+                }
+                Action::Receive { tag } => {
+                    let any = sys::FI_ADDR_UNSPEC;
+                    ("fi_trecv", sys::fi_trecv(ep, bytes, len, descriptor, any, tag, 0, context))
+                }
+                Action::Read { from, remote } => {
+                    let (at, key) = (remote.base(), provider_key(remote));
+                    ("fi_read", sys::fi_read(ep, bytes, len, descriptor, from.0, at, key, context))
+                }
+                Action::Write { to, remote } => {
+                    let local = sys::iovec { iov_base: bytes, iov_len: len };
+                    let target =
+                        sys::fi_rma_iov { addr: remote.base(), len, key: provider_key(remote) };
+                    let message = sys::fi_msg_rma {
+                        msg_iov: &local,
+                        desc: &mut descriptor,
+                        iov_count: 1,
+                        addr: to.0,
+                        rma_iov: &target,
+                        rma_iov_count: 1,
+                        context,
+                        data: 0,
+                    };
+                    let flags = sys::FI_COMPLETION | sys::FI_DELIVERY_COMPLETE;
+                    ("fi_writemsg", sys::fi_writemsg(ep, &message, flags))
+                }
+            }
+        };
+        (call, code, Posted::Pending)
+    }
+
+    /// Reads the error entry at the head of the queue.
+    #[cold]
+    fn report_failure(&self, report: &mut dyn FnMut(Completion)) -> Result<bool, TransportError> {
+        let mut entry = sys::fi_cq_err_entry::default();
+        let count = {
+            let _turn = self.caller().turn();
+            // SAFETY: the queue is open, and the entry is zeroed, with room for later releases.
+            unsafe { sys::fi_cq_readerr(self.objects.cq.as_ptr(), &mut entry, 0) }
+        };
+        match count {
+            1 => {}
+            0 | AGAIN => return Ok(false),
+            _ => return Err(self.caller().error("fi_cq_readerr", count as c_int).into()),
+        }
+        let (code, call) = (entry.err.saturating_abs(), call_of(entry.flags));
+        tracing::debug!(call, code, provider_code = entry.prov_errno, "a transfer failed");
+        if code == sys::FI_EOVERRUN {
+            return Err(self.caller().error("fi_cq_read", code).into());
+        }
+        let error = self.transfer_error(call, code);
+        // An inject reports with no context, or with the endpoint's, which we left null.
+        match NonNull::new(entry.op_context.cast()) {
+            Some(context) => report(Completion { context, result: Err(error) }),
+            None => tracing::warn!(%error, "a short message was lost after its send completed"),
+        }
+        Ok(true)
+    }
+
+    #[cold]
+    fn transfer_error(&self, call: &'static str, code: c_int) -> TransportError {
+        match (call, code) {
+            (_, sys::FI_ETRUNC) => TransportError::Truncated { capacity: 0 },
+            // Providers also say this of transmits that they flush from a broken connection.
+            ("fi_trecv", sys::FI_ECANCELED) => TransportError::Cancelled,
+            ("fi_read" | "fi_writemsg", sys::FI_EACCES | sys::FI_EKEYREJECTED | sys::FI_ENOKEY) => {
+                TransportError::RemoteAccess
+            }
+            (
+                _,
+                sys::FI_ENOTCONN
+                | sys::FI_ECONNABORTED
+                | sys::FI_ECONNREFUSED
+                | sys::FI_ECONNRESET
+                | sys::FI_ESHUTDOWN,
+            ) => TransportError::PeerLost,
+            _ => self.caller().error(call, code).into(),
+        }
+    }
+}
+
+/// The call that posted the transfer whose completion has these flags.
+fn call_of(flags: u64) -> &'static str {
+    [
+        (sys::FI_RECV, "fi_trecv"),
+        (sys::FI_SEND, "fi_tsend"),
+        (sys::FI_READ, "fi_read"),
+        (sys::FI_WRITE, "fi_writemsg"),
+    ]
+    .into_iter()
+    .find_map(|(flag, call)| (flags & flag != 0).then_some(call))
+    .unwrap_or("a transfer")
+}

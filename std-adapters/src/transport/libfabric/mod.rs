@@ -1,0 +1,51 @@
+//! The libfabric transport.
+
+mod address;
+mod backend;
+mod neighbours;
+
+use self::backend::LibfabricBackend;
+use super::backend::{Limits, Transport};
+use crate::domain::libfabric::Fabric;
+use crate::domain::{DomainError, Libfabric, LibfabricOptions};
+
+impl Transport {
+    /// Loads libfabric, and opens a domain and a reliable endpoint on it. Blocking; signal handlers
+    /// are left as they were.
+    ///
+    /// A short send completes once the provider has copied it, so let the peers finish, with a
+    /// barrier, before closing the endpoint.
+    ///
+    /// ```
+    /// use pinlane::domain::LibfabricOptions;
+    /// use pinlane::transport::Transport;
+    ///
+    /// let transport = Transport::libfabric(&LibfabricOptions::new().provider("shm"))?;
+    /// assert_eq!(transport.name(), "shm");
+    /// # Ok::<(), pinlane::domain::DomainError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`DomainError::Unavailable`] if the library, provider or interface is missing. It lists the
+    /// providers or interfaces that there are.
+    pub fn libfabric(options: &LibfabricOptions) -> Result<Self, DomainError> {
+        let fabric = Fabric::open(options)?;
+        let endpoint = fabric.open_endpoint()?;
+        let domain = Libfabric::on(&fabric, Some(&endpoint))?;
+        let address = address::of(&endpoint)?;
+
+        let entry = fabric.offer.entry();
+        let attr = entry.ep_attr();
+        // The format's highest set bit is the highest that the provider matches on.
+        let tag_bits = attr.mem_tag_format.checked_ilog2().map_or(u64::BITS, |highest| highest + 1);
+        Ok(Self {
+            backend: Box::new(LibfabricBackend::new(endpoint, entry, &address)),
+            domain,
+            name: entry.provider().into_owned(),
+            address,
+            network: address::network(entry),
+            limits: Limits { max_message: attr.max_msg_size, max_rma: attr.max_msg_size, tag_bits },
+        })
+    }
+}
