@@ -3,8 +3,10 @@
 
 mod c_library;
 mod isolate;
+mod libfabric_double;
 mod stand_in;
 
 pub use c_library::CLibrary;
 pub use isolate::{isolated, isolated_rounds, library_path};
+pub use libfabric_double::LibfabricDouble;
 pub use stand_in::StandIn;

@@ -1,0 +1,7 @@
+//! What is particular to libfabric: real software providers, and a strict double for the modes
+//! that only hardware uses. The shared domain and transport suites cover the rest.
+
+mod borrowing;
+mod opening;
+mod registration;
+mod support;

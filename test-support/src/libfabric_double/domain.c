@@ -1,0 +1,257 @@
+/* The exported functions, the fabric, the domain and registration. */
+#include "double.h"
+
+#define BASIC (FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY)
+#define CXI (FI_MR_ENDPOINT | FI_MR_ALLOCATED)
+#define TAGS_64 0xaaaaaaaaaaaaaaaaULL
+#define TAGS_48 0x0000aaaaaaaaaaaaULL
+
+static const struct profile profiles[] = {
+    /* name, mr_mode, mode, key bytes, message, inject, tags, hmem, wait fd, cancel */
+    {"verbs", BASIC | FI_MR_LOCAL, FI_CONTEXT, 4, 1 << 30, 192, TAGS_64, true, true, true},
+    {"efa", BASIC | FI_MR_LOCAL, 0, 4, SIZE_MAX, 4096, TAGS_64 >> 1, true, false, true},
+    /* The real one has no tagged messages: this is efa with its limits. */
+    {"efa-direct", BASIC | FI_MR_LOCAL, FI_CONTEXT2, 4, 8192, 0, TAGS_64, true, false, false},
+    {"cxi", CXI, 0, 4, UINT32_MAX, 192, TAGS_48, true, true, true},
+    {"cxi-prov-key", CXI | FI_MR_PROV_KEY, 0, 8, UINT32_MAX, 192, TAGS_48, true, true, true},
+    {"one-byte-keys", 0, 0, 1, SIZE_MAX, 64, TAGS_48 >> 15, false, true, true},
+};
+
+static const struct profile *profile_named(const char *name) {
+    for (size_t i = 0; name && i < sizeof profiles / sizeof *profiles; i++)
+        if (!strcmp(profiles[i].name, name))
+            return &profiles[i];
+    return NULL;
+}
+
+uint32_t fi_version(void) { return FI_VERSION(2, 6); }
+
+const char *fi_strerror(int code) { return code < FI_ERRNO_OFFSET ? strerror(code) : "fabric error"; }
+
+struct info {
+    struct fi_info info;
+    struct object object;
+    struct fi_tx_attr tx;
+    struct fi_rx_attr rx;
+    struct fi_ep_attr ep;
+    struct fi_domain_attr domain;
+    struct fi_fabric_attr fabric;
+};
+
+static struct fi_info *new_info(void) {
+    struct info *all = NEW(info);
+    all->info = (struct fi_info){.tx_attr = &all->tx, .rx_attr = &all->rx, .ep_attr = &all->ep,
+                                 .domain_attr = &all->domain, .fabric_attr = &all->fabric};
+    track(&all->object, "info", (struct fid *)all);
+    return &all->info;
+}
+
+struct fi_info *fi_dupinfo(const struct fi_info *info) {
+    ENTER("fi_dupinfo", NULL);
+    if (info)
+        violation("the double only allocates empty hints");
+    return call.injected ? NULL : new_info();
+}
+
+void fi_freeinfo(struct fi_info *info) {
+    ENTER("fi_freeinfo", NULL);
+    for (; info; info = info->next) {
+        if (!is_open(info, "info")) {
+            violation("freed twice, or not from this library");
+            return;
+        }
+        /* As the real one does, so these must have come from malloc. */
+        free(info->domain_attr->name);
+        free(info->fabric_attr->name);
+        free(info->fabric_attr->prov_name);
+        untrack(&((struct info *)info)->object);
+    }
+}
+
+static bool suits(const struct profile *profile, const struct fi_info *hints) {
+    const char *provider = hints->fabric_attr->prov_name, *domain = hints->domain_attr->name;
+    int threading = hints->domain_attr->threading;
+    int mr_mode = profile->mr_mode | (hints->caps & FI_HMEM ? FI_MR_HMEM : 0);
+    return (!provider || !strcmp(provider, profile->name)) &&
+           (!domain || !strcmp(domain, "nic0")) && !(mr_mode & ~hints->domain_attr->mr_mode) &&
+           !(profile->mode & ~hints->mode) && (profile->hmem || !(hints->caps & FI_HMEM)) &&
+           (threading != FI_THREAD_SAFE || strongest_threading == FI_THREAD_SAFE);
+}
+
+static struct fi_info *describe(const struct profile *profile, const struct fi_info *hints) {
+    struct fi_info *info = new_info();
+    info->caps = hints->caps;
+    info->mode = profile->mode;
+    info->addr_format = FI_ADDR_EFA;
+    *info->tx_attr = (struct fi_tx_attr){.inject_size = profile->inject_size, .size = TX_DEPTH};
+    info->rx_attr->size = RX_DEPTH;
+    *info->ep_attr = (struct fi_ep_attr){.type = FI_EP_RDM, .max_msg_size = profile->max_msg_size,
+                                         .mem_tag_format = profile->tag_format};
+    *info->domain_attr = (struct fi_domain_attr){
+        .name = strdup("nic0"), .threading = strongest_threading, .mr_key_size = profile->key_size,
+        .mr_mode = profile->mr_mode | (hints->caps & FI_HMEM ? FI_MR_HMEM : 0),
+        .data_progress = FI_PROGRESS_MANUAL};
+    info->fabric_attr->name = strdup("double");
+    info->fabric_attr->prov_name = strdup(profile->name);
+    return info;
+}
+
+int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags,
+               const struct fi_info *hints, struct fi_info **list) {
+    ENTER_OR_FAIL("fi_getinfo", NULL);
+    REQUIRE(version >= FI_VERSION(1, 5) && version <= fi_version(), "version %x", version);
+    REQUIRE(!node && !service && !flags, "these providers have no IP address to bind");
+    REQUIRE(is_open(hints, "info"), "hints must come from fi_dupinfo");
+    REQUIRE(hints->ep_attr->type == FI_EP_RDM, "endpoint type %d", hints->ep_attr->type);
+    struct fi_info **end = list;
+    for (size_t i = 0; i < sizeof profiles / sizeof *profiles; i++)
+        if (suits(&profiles[i], hints)) {
+            *end = describe(&profiles[i], hints);
+            end = &(*end)->next;
+        }
+    *end = NULL;
+    return *list ? 0 : -FI_ENODATA;
+}
+
+static int close_mr(struct fid *fid) {
+    struct mr *mr = (struct mr *)fid;
+    ENTER_OR_FAIL("fi_close(mr)", mr->domain);
+    REQUIRE(is_open(mr, "mr"), "closed twice");
+    REQUIRE(!mr->object.users, "%d operations still use the region", mr->object.users);
+    if (mr->ep)
+        mr->ep->object.users--;
+    mr->domain->object.users--;
+    untrack(&mr->object);
+    return 0;
+}
+
+static int bind_mr(struct fid *fid, struct fid *to, uint64_t flags) {
+    struct mr *mr = (struct mr *)fid;
+    struct ep *ep = (struct ep *)to;
+    ENTER_OR_FAIL("fi_mr_bind", mr->domain);
+    REQUIRE(mr->domain->mr_mode & FI_MR_ENDPOINT, "the domain lacks FI_MR_ENDPOINT");
+    REQUIRE(is_open(mr, "mr") && !mr->ep && !flags, "closed, bound already, or flags");
+    REQUIRE(is_open(ep, "ep") && ep->domain == mr->domain, "not an endpoint of this domain");
+    REQUIRE(ep->enabled, "the endpoint must be enabled first");
+    mr->ep = ep;
+    ep->object.users++;
+    return 0;
+}
+
+static void enable(struct mr *mr) {
+    bool remote = mr->access & (FI_REMOTE_READ | FI_REMOTE_WRITE);
+    mr->enabled = true;
+    /* cxi has no key for a region that peers cannot reach. */
+    mr->fid.key = remote || !mr->ep ? mr->key : FI_KEY_NOTAVAIL;
+}
+
+static int control_mr(struct fid *fid, int command, void *argument) {
+    struct mr *mr = (struct mr *)fid;
+    ENTER_OR_FAIL("fi_mr_enable", mr->domain);
+    REQUIRE(command == FI_ENABLE && !argument, "command %d", command);
+    REQUIRE(is_open(mr, "mr") && mr->ep && !mr->enabled, "closed, unbound or enabled already");
+    enable(mr);
+    return 0;
+}
+
+static int register_mr(struct fid *fid, const struct fi_mr_attr *attr, uint64_t flags,
+                       struct fid_mr **out) {
+    static struct fi_ops calls = {sizeof calls, .close = close_mr, .bind = bind_mr,
+                                  .control = control_mr};
+    static uint64_t next_key = 0x5000;
+    const uint64_t rights = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+    struct domain *domain = (struct domain *)fid;
+    ENTER_OR_FAIL("fi_mr_regattr", domain);
+    REQUIRE(is_open(domain, "domain"), "the domain is closed");
+    REQUIRE(attr->iov_count == 1 && attr->mr_iov->iov_len, "one range that is not empty, please");
+    REQUIRE(!attr->offset && !flags && !attr->auth_key_size, "offset, flags or auth_key");
+    REQUIRE(attr->access && !(attr->access & ~rights), "access %#lx", attr->access);
+    /* 2.6 reads up to byte 112, whatever the caller was compiled against. */
+    for (size_t i = offsetof(struct fi_mr_attr, device) + 8; i < 112; i++)
+        REQUIRE(!((const char *)attr)[i], "byte %zu of the attributes is not zero", i);
+    if (host_view(attr->mr_iov->iov_base)) {
+        REQUIRE(domain->hmem, "device memory without the FI_HMEM capability");
+        /* The double's machine has its NVIDIA GPU at ordinal 3 and its AMD one at 0. */
+        REQUIRE(attr->iface == FI_HMEM_ROCR || (attr->iface == FI_HMEM_CUDA && attr->device.cuda == 3),
+                "device memory as iface %d, device %d", attr->iface, attr->device.cuda);
+    } else {
+        REQUIRE(attr->iface == FI_HMEM_SYSTEM, "host memory as iface %d", attr->iface);
+    }
+
+    uint64_t key = attr->requested_key;
+    size_t key_size = domain->profile->key_size;
+    if (domain->mr_mode & FI_MR_PROV_KEY) {
+        key = next_key++ | 1ULL << (8 * key_size - 2);
+    } else {
+        REQUIRE(key_size == 8 || !(key >> 8 * key_size), "key %lu is too wide", key);
+        REQUIRE(!(domain->mr_mode & FI_MR_ENDPOINT) || key >= 100, "cxi's keys 0-99 are special");
+        for (struct object *object = objects; object; object = object->next) {
+            struct mr *other = (struct mr *)object->fid;
+            if (!strcmp(object->kind, "mr") && other->domain == domain && other->key == key)
+                return -FI_ENOKEY;
+        }
+    }
+
+    struct mr *mr = NEW(mr);
+    *mr = (struct mr){.fid = {{FI_CLASS_MR, attr->context, &calls}, mr, FI_KEY_NOTAVAIL},
+                      .domain = domain, .base = attr->mr_iov->iov_base,
+                      .len = attr->mr_iov->iov_len, .access = attr->access, .key = key};
+    if (!(domain->mr_mode & FI_MR_ENDPOINT))
+        enable(mr);
+    track(&mr->object, "mr", &mr->fid.fid);
+    domain->object.users++;
+    *out = &mr->fid;
+    return 0;
+}
+
+static int close_domain(struct fid *fid) {
+    struct domain *domain = (struct domain *)fid;
+    ENTER_OR_FAIL("fi_close(domain)", domain);
+    REQUIRE(is_open(domain, "domain"), "closed twice");
+    REQUIRE(!domain->object.users, "%d objects are still open", domain->object.users);
+    domain->fabric->object.users--;
+    untrack(&domain->object);
+    return 0;
+}
+
+static int open_domain(struct fid_fabric *fid, struct fi_info *info, struct fid_domain **out,
+                       void *context) {
+    static struct fi_ops calls = {sizeof calls, .close = close_domain};
+    static struct fi_ops_domain opens = {sizeof opens, .av_open = open_av, .cq_open = open_cq,
+                                         .endpoint = open_ep};
+    static struct fi_ops_mr registration = {sizeof registration, .regattr = register_mr};
+    struct fabric *fabric = (struct fabric *)fid;
+    ENTER_OR_FAIL("fi_domain", NULL);
+    REQUIRE(is_open(fabric, "fabric") && is_open(info, "info"), "closed fabric or freed info");
+    struct domain *domain = NEW(domain);
+    *domain = (struct domain){.fid = {{FI_CLASS_DOMAIN, context, &calls}, &opens, &registration},
+                              .fabric = fabric, .profile = fabric->profile,
+                              .mr_mode = info->domain_attr->mr_mode, .hmem = info->caps & FI_HMEM,
+                              .serialised = info->domain_attr->threading != FI_THREAD_SAFE};
+    track(&domain->object, "domain", &domain->fid.fid);
+    fabric->object.users++;
+    *out = &domain->fid;
+    return 0;
+}
+
+static int close_fabric(struct fid *fid) {
+    struct fabric *fabric = (struct fabric *)fid;
+    ENTER_OR_FAIL("fi_close(fabric)", NULL);
+    REQUIRE(is_open(fabric, "fabric"), "closed twice");
+    REQUIRE(!fabric->object.users, "a domain is still open");
+    untrack(&fabric->object);
+    return 0;
+}
+
+int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **out, void *context) {
+    static struct fi_ops calls = {sizeof calls, .close = close_fabric};
+    static struct fi_ops_fabric opens = {sizeof opens, .domain = open_domain, .trywait = try_wait};
+    ENTER_OR_FAIL("fi_fabric", NULL);
+    REQUIRE(profile_named(attr->prov_name), "attributes must come from fi_getinfo");
+    struct fabric *fabric = NEW(fabric);
+    *fabric = (struct fabric){.fid = {{FI_CLASS_FABRIC, context, &calls}, &opens, 0},
+                              .profile = profile_named(attr->prov_name)};
+    track(&fabric->object, "fabric", &fabric->fid.fid);
+    *out = &fabric->fid;
+    return 0;
+}

@@ -1,0 +1,319 @@
+/* Posting, moving and completing sends, receives, reads and writes. */
+#include "double.h"
+
+#include <sys/eventfd.h>
+
+enum { SCRIBBLE = 0xc7 };
+
+struct op {
+    struct op *next;
+    struct ep *owner; /* Null once the sender has nothing more to hear about it. */
+    uint64_t kind;    /* FI_SEND, FI_RECV, FI_READ or FI_WRITE. */
+    char *bytes;
+    size_t len, overflow;
+    bool injected, copied;
+    struct mr *mr;
+    void *context;
+    uint64_t tag, address, key;
+    int error;
+};
+
+static void push(struct queue *queue, struct op *op) {
+    struct op **link = &queue->first;
+    while (*link)
+        link = &(*link)->next;
+    op->next = NULL;
+    *link = op;
+}
+
+static struct op *unlink_op(struct op **link) {
+    struct op *op = *link;
+    *link = op->next;
+    return op;
+}
+
+static void signal_cq(struct cq *cq) {
+    if (cq->armed)
+        eventfd_write(cq->fd, 1);
+    cq->armed = false;
+}
+
+static size_t scratch_len(const struct ep *ep) {
+    uint64_t mode = ep->domain->profile->mode;
+    return mode & FI_CONTEXT2 ? sizeof(struct fi_context2) : mode ? sizeof(struct fi_context) : 0;
+}
+
+/* Ends an operation's hold on its queue entry, region and context. */
+static void release(struct op *op) {
+    if (op->owner) {
+        --*(op->kind == FI_RECV ? &op->owner->receiving : &op->owner->transmitting);
+        for (size_t i = 0; op->context && i < scratch_len(op->owner); i++)
+            if (((unsigned char *)op->context)[i] != SCRIBBLE) {
+                violation("the context was touched or freed while it was the provider's");
+                break;
+            }
+        if (op->context)
+            memset(op->context, 0, scratch_len(op->owner));
+    }
+    if (op->mr)
+        op->mr->object.users--;
+    if (op->copied)
+        free(op->bytes);
+    free(op);
+}
+
+static void complete(struct op *op, int error) {
+    if (!op->owner || (op->injected && !error)) {
+        release(op);
+        return;
+    }
+    op->error = error;
+    push(&op->owner->cq->done, op);
+    signal_cq(op->owner->cq);
+}
+
+static char *copy_of(const char *bytes, size_t len) {
+    return len ? memcpy(malloc(len), bytes, len) : NULL;
+}
+
+static int access_target(struct ep *target, struct op *op) {
+    uint64_t right = op->kind == FI_READ ? FI_REMOTE_READ : FI_REMOTE_WRITE;
+    for (struct object *object = objects; object; object = object->next) {
+        struct mr *mr = (struct mr *)object->fid;
+        if (strcmp(object->kind, "mr") || mr->domain != target->domain || mr->key != op->key)
+            continue;
+        uint64_t start = target->domain->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)mr->base : 0;
+        uint64_t offset = op->address - start;
+        if (!mr->enabled || !(mr->access & right) || offset > mr->len || op->len > mr->len - offset) {
+            violation("%zu bytes at %#lx break the region's bounds or rights", op->len, op->address);
+            return FI_EACCES;
+        }
+        char *remote = (host_view(mr->base) ?: mr->base) + offset;
+        if (op->len)
+            memmove(op->kind == FI_READ ? op->bytes : remote, op->kind == FI_READ ? remote : op->bytes,
+                    op->len);
+        return 0;
+    }
+    return FI_EACCES; /* A key that was revoked is the peer's doing, not a misuse. */
+}
+
+static bool deliver(struct ep *target, struct op *send) {
+    struct op **link = &target->receives.first;
+    while (*link && (*link)->tag != send->tag)
+        link = &(*link)->next;
+    if (!*link)
+        return false;
+    struct op *receive = unlink_op(link);
+    if (send->len > receive->len)
+        receive->overflow = send->len - receive->len;
+    receive->len = send->len - receive->overflow;
+    if (receive->len)
+        memmove(receive->bytes, send->bytes, receive->len);
+    complete(receive, receive->overflow ? FI_ETRUNC : 0);
+    return true;
+}
+
+void make_progress(struct ep *ep) {
+    for (struct op **link = &ep->inbox.first; *link && !stalled;) {
+        struct op *op = *link;
+        if (next_completion_error && op->owner) {
+            complete(unlink_op(link), next_completion_error);
+            next_completion_error = 0;
+        } else if (op->kind != FI_SEND) {
+            complete(unlink_op(link), access_target(ep, op));
+        } else if (deliver(ep, op)) {
+            complete(unlink_op(link), 0);
+        } else if (op->owner && op->len <= EAGER_LEN) {
+            /* A short early message is kept here; a long one holds its sender up. */
+            struct op *kept = NEW(op);
+            *kept = (struct op){.next = op->next, .kind = FI_SEND, .len = op->len, .tag = op->tag,
+                                .bytes = copy_of(op->bytes, op->len), .copied = true};
+            *link = kept;
+            complete(op, 0);
+        } else {
+            link = &op->next;
+        }
+    }
+}
+
+void drop_operations(struct ep *ep) {
+    while (ep->inbox.first)
+        complete(unlink_op(&ep->inbox.first), FI_ENOTCONN);
+    while (ep->receives.first)
+        release(unlink_op(&ep->receives.first));
+    while (ep->cq && ep->cq->done.first)
+        release(unlink_op(&ep->cq->done.first));
+    for (struct object *object = objects; object; object = object->next) {
+        if (strcmp(object->kind, "ep"))
+            continue;
+        for (struct op **link = &((struct ep *)object->fid)->inbox.first; *link;)
+            if ((*link)->owner == ep)
+                release(unlink_op(link));
+            else
+                link = &(*link)->next;
+    }
+}
+
+static int check_buffer(struct ep *ep, const struct op *op) {
+    bool on_device = op->len && host_view(op->bytes);
+    struct mr *mr = op->mr;
+    if (op->injected) {
+        REQUIRE(op->len <= ep->domain->profile->inject_size, "%zu bytes are too many", op->len);
+        REQUIRE(!on_device, "device memory cannot be injected");
+    } else if (!mr) {
+        REQUIRE(!op->len || !(on_device || ep->domain->mr_mode & FI_MR_LOCAL), "no descriptor");
+    } else {
+        REQUIRE(is_open(mr, "mr") && mr->domain == ep->domain, "a stale or foreign descriptor");
+        REQUIRE(mr->enabled && (!mr->ep || mr->ep == ep), "the region is not enabled here");
+        REQUIRE(mr->access & op->kind, "the region lacks access %#lx", op->kind);
+        size_t offset = (uintptr_t)op->bytes - (uintptr_t)mr->base;
+        REQUIRE(offset <= mr->len && op->len <= mr->len - offset, "the buffer is outside the region");
+    }
+    return 0;
+}
+
+static ssize_t post(const char *name, struct fid_ep *fid, fi_addr_t peer, struct op wanted) {
+    struct ep *ep = (struct ep *)fid;
+    const struct profile *profile = ep->domain->profile;
+    bool receive = wanted.kind == FI_RECV;
+    ENTER_OR_FAIL(name, ep->domain);
+    REQUIRE(is_open(ep, "ep") && ep->enabled, "the endpoint is closed or not enabled");
+    REQUIRE(wanted.len <= profile->max_msg_size, "%zu bytes are over max_msg_size", wanted.len);
+    REQUIRE(!wanted.tag || __builtin_clzll(wanted.tag) >= __builtin_clzll(profile->tag_format),
+            "tag %#lx is wider than mem_tag_format", wanted.tag);
+    REQUIRE(receive ? peer == FI_ADDR_UNSPEC : peer < ep->av->count, "address %#lx", peer);
+    if (check_buffer(ep, &wanted))
+        return -FI_EINVAL;
+    if (!wanted.injected && scratch_len(ep)) {
+        REQUIRE(wanted.context && (uintptr_t)wanted.context % sizeof(void *) == 0, "no context");
+        REQUIRE(*(unsigned char *)wanted.context != SCRIBBLE, "the context is still in use");
+    }
+    if (receive ? ep->receiving == RX_DEPTH : ep->transmitting == TX_DEPTH)
+        return -FI_EAGAIN;
+
+    struct op *op = NEW(op);
+    *op = wanted;
+    op->owner = ep;
+    op->copied = op->injected;
+    op->bytes = op->injected ? copy_of(op->bytes, op->len) : host_view(op->bytes) ?: op->bytes;
+    ++*(receive ? &ep->receiving : &ep->transmitting);
+    if (op->mr)
+        op->mr->object.users++;
+    if (op->context)
+        memset(op->context, SCRIBBLE, scratch_len(ep));
+    if (receive) {
+        push(&ep->receives, op);
+        return 0;
+    }
+    for (struct object *object = objects; object; object = object->next) {
+        struct ep *target = (struct ep *)object->fid;
+        if (!strcmp(object->kind, "ep") && target->id == ep->av->peers[peer]) {
+            push(&target->inbox, op);
+            signal_cq(target->cq);
+            return 0;
+        }
+    }
+    complete(op, FI_ENOTCONN);
+    return 0;
+}
+
+static ssize_t tagged_send(struct fid_ep *ep, const void *bytes, size_t len, void *desc,
+                           fi_addr_t peer, uint64_t tag, void *context) {
+    return post("fi_tsend", ep, peer,
+                (struct op){.kind = FI_SEND, .bytes = (char *)bytes, .len = len, .mr = desc,
+                            .tag = tag, .context = context});
+}
+
+static ssize_t tagged_inject(struct fid_ep *ep, const void *bytes, size_t len, fi_addr_t peer,
+                             uint64_t tag) {
+    return post("fi_tinject", ep, peer,
+                (struct op){.kind = FI_SEND, .bytes = (char *)bytes, .len = len, .tag = tag,
+                            .injected = true});
+}
+
+static ssize_t refuse(const char *name, const char *why) {
+    ENTER(name, NULL);
+    return violation("%s", why);
+}
+
+static ssize_t tagged_receive(struct fid_ep *ep, void *bytes, size_t len, void *desc,
+                              fi_addr_t peer, uint64_t tag, uint64_t ignore, void *context) {
+    if (ignore)
+        return refuse("fi_trecv", "the double matches whole tags only");
+    return post("fi_trecv", ep, peer,
+                (struct op){.kind = FI_RECV, .bytes = bytes, .len = len, .mr = desc, .tag = tag,
+                            .context = context});
+}
+
+static ssize_t rma_read(struct fid_ep *ep, void *bytes, size_t len, void *desc, fi_addr_t peer,
+                        uint64_t address, uint64_t key, void *context) {
+    return post("fi_read", ep, peer,
+                (struct op){.kind = FI_READ, .bytes = bytes, .len = len, .mr = desc,
+                            .address = address, .key = key, .context = context});
+}
+
+static ssize_t rma_write(struct fid_ep *ep, const struct fi_msg_rma *message, uint64_t flags) {
+    if (flags != (FI_DELIVERY_COMPLETE | FI_COMPLETION))
+        return refuse("fi_writemsg", "without delivery completion, done would not mean visible");
+    if (message->iov_count != 1 || message->rma_iov_count != 1 ||
+        message->msg_iov->iov_len != message->rma_iov->len)
+        return refuse("fi_writemsg", "the local and remote ranges differ");
+    return post("fi_writemsg", ep, message->addr,
+                (struct op){.kind = FI_WRITE, .bytes = message->msg_iov->iov_base,
+                            .len = message->rma_iov->len, .mr = message->desc ? *message->desc : NULL,
+                            .address = message->rma_iov->addr, .key = message->rma_iov->key,
+                            .context = message->context});
+}
+
+static ssize_t cancel(struct fid *fid, void *context) {
+    struct ep *ep = (struct ep *)fid;
+    ENTER_OR_FAIL("fi_cancel", ep->domain);
+    REQUIRE(is_open(ep, "ep") && context, "a closed endpoint, or no context");
+    if (!ep->domain->profile->cancel)
+        return -FI_ENOSYS;
+    for (struct op **link = &ep->receives.first; *link; link = &(*link)->next)
+        if ((*link)->context == context) {
+            complete(unlink_op(link), FI_ECANCELED);
+            break;
+        }
+    return 0; /* Also when it found nothing to cancel, as rxm does. */
+}
+
+static ssize_t read_cq(struct fid_cq *fid, void *out, size_t room) {
+    struct cq *cq = (struct cq *)fid;
+    struct fi_cq_msg_entry *entries = out;
+    ENTER_OR_FAIL("fi_cq_read", cq->domain);
+    REQUIRE(is_open(cq, "cq"), "the queue is closed");
+    if (cq->ep)
+        make_progress(cq->ep);
+    size_t count = 0;
+    while (count < room && cq->done.first && !cq->done.first->error) {
+        struct op *op = unlink_op(&cq->done.first);
+        /* Only a receive's length means anything. */
+        entries[count++] = (struct fi_cq_msg_entry){op->context, op->kind,
+                                                    op->kind == FI_RECV ? op->len : 0xbad};
+        release(op);
+    }
+    return count ? (ssize_t)count : cq->done.first && room ? -FI_EAVAIL : -FI_EAGAIN;
+}
+
+static ssize_t read_cq_error(struct fid_cq *fid, struct fi_cq_err_entry *entry, uint64_t flags) {
+    struct cq *cq = (struct cq *)fid;
+    ENTER_OR_FAIL("fi_cq_readerr", cq->domain);
+    REQUIRE(is_open(cq, "cq") && !flags, "a closed queue, or flags");
+    REQUIRE(!entry->err_data && !entry->err_data_size, "the entry was not zeroed");
+    if (!cq->done.first || !cq->done.first->error)
+        return -FI_EAGAIN;
+    struct op *op = unlink_op(&cq->done.first);
+    memset(entry, 0xff, 88); /* Its size since 1.20, whatever the caller was compiled against. */
+    *entry = (struct fi_cq_err_entry){.op_context = op->context, .flags = op->kind, .len = op->len,
+                                      .olen = op->overflow, .err = op->error, .prov_errno = 77};
+    release(op);
+    return 1;
+}
+
+struct fi_ops_cq cq_calls = {sizeof cq_calls, .read = read_cq, .readerr = read_cq_error};
+struct fi_ops_ep ep_calls = {sizeof ep_calls, .cancel = cancel};
+struct fi_ops_rma rma_calls = {sizeof rma_calls, .read = rma_read, .writemsg = rma_write};
+struct fi_ops_tagged tagged_calls = {sizeof tagged_calls, .recv = tagged_receive,
+                                     .send = tagged_send, .inject = tagged_inject};
