@@ -2,6 +2,8 @@
 
 #![cfg(pinlane_faults)]
 
+mod bins;
+mod bitmap;
 mod freelist;
 mod inject;
 #[path = "../support/numbers.rs"]

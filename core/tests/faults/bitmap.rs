@@ -1,0 +1,75 @@
+use std::iter;
+
+use pinlane_core::bitmap::{Bitmap, Heap, Id, IdPool};
+
+use crate::inject::{failing_every_third_cas, pausing_at_every_step};
+
+fn cycle(map: &Bitmap<Heap>, len: usize) {
+    drop(map.take_run(len).unwrap());
+    map.free(map.take_run(len).unwrap().into_index(), len).unwrap();
+}
+
+#[test]
+fn spurious_cas_failures_neither_lose_a_slot_nor_report_full() {
+    let (map, ids) = (Bitmap::new(256).unwrap(), IdPool::new(67).unwrap());
+    failing_every_third_cas(|| {
+        for len in (0..=8).map(|order| 1 << order) {
+            let runs: Vec<_> = iter::from_fn(|| map.take_index(len).ok()).collect();
+            assert_eq!(runs.len(), 256 / len);
+            runs.into_iter().for_each(|index| map.free(index, len).unwrap());
+        }
+        let taken: Vec<_> = iter::from_fn(|| ids.take_id()).collect();
+        assert_eq!(taken.len(), 67);
+        taken.into_iter().for_each(|id| ids.free(id).unwrap());
+    });
+    assert!(map.take_run(256).is_ok());
+}
+
+#[test]
+fn a_paused_thread_hides_only_the_run_that_it_is_working_on() {
+    for len in [1, 4, 128] {
+        pausing_at_every_step(
+            || Bitmap::new(256).unwrap(),
+            |map| cycle(map, len),
+            |map| {
+                [1, 4, 128].into_iter().for_each(|len| cycle(map, len));
+                assert!(iter::from_fn(|| map.take()).collect::<Vec<_>>().len() >= 256 - len);
+            },
+            |map| assert!(map.take_run(256).is_ok()),
+        );
+    }
+}
+
+/// The others free a slot in a word that the victim has read as full, and is about to mark so.
+#[test]
+fn a_slot_freed_during_a_paused_search_is_found_later() {
+    pausing_at_every_step(
+        || {
+            let map = Bitmap::new(512).unwrap();
+            let taken: Vec<_> = iter::from_fn(|| map.take_index(1).ok()).collect();
+            (map, taken[300])
+        },
+        |(map, _)| drop(map.take()),
+        |(map, index)| map.free(*index, 1).unwrap(),
+        |(map, index)| assert_eq!(map.take_index(1), Ok(index)),
+    );
+}
+
+#[test]
+fn a_paused_thread_never_makes_the_id_pool_look_exhausted() {
+    let cycle = |ids: &IdPool<Heap>| {
+        drop(ids.take().expect("an id is free"));
+        ids.free(ids.take_id().expect("an id is free")).unwrap();
+    };
+    pausing_at_every_step(
+        || {
+            let ids = IdPool::new(130).unwrap();
+            assert_eq!(iter::from_fn(|| ids.take_id()).count(), 130);
+            [3, 129].into_iter().for_each(|id| ids.free(Id::new(id)).unwrap());
+            ids
+        },
+        cycle,
+        |ids| (0..3).for_each(|_| cycle(ids)),
+        |ids| assert_eq!(iter::from_fn(|| ids.take_id()).count(), 2),
+    );
+}
