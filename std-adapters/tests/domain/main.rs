@@ -5,6 +5,7 @@ mod allocators;
 mod conformance;
 mod failures;
 mod host;
+mod libfabric;
 mod stand_ins;
 mod support;
 mod ugni;

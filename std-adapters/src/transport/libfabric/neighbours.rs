@@ -18,7 +18,7 @@ type Ep = Arc<Object<sys::fid_ep>>;
 
 struct Resident {
     own: Ep,
-    met: Vec<Ep>,
+    met: BTreeMap<Vec<u8>, Ep>,
 }
 
 /// The shm endpoints of this process that are still in use, by address.
@@ -35,21 +35,28 @@ pub(super) struct Neighbours {
 
 impl Neighbours {
     pub(super) fn join(address: &[u8], own: &Ep) -> Self {
-        residents().insert(address.to_vec(), Resident { own: Arc::clone(own), met: Vec::new() });
+        residents()
+            .insert(address.to_vec(), Resident { own: Arc::clone(own), met: BTreeMap::new() });
         Self { address: address.to_vec() }
     }
 
     /// Call this before `peer` enters the address vector.
     pub(super) fn meet(&self, peer: &[u8]) -> Result<(), TransportError> {
         let mut residents = residents();
-        let Some(theirs) = residents.get(peer).map(|resident| Arc::clone(&resident.own)) else {
+        let Resident { own, met } = &residents[&self.address];
+        if met.contains_key(peer) {
+            return Ok(());
+        }
+        let ours = Arc::clone(own);
+        let Some(other) = residents.get_mut(peer) else {
             return if is_of_this_process(peer) { Err(TransportError::PeerLost) } else { Ok(()) };
         };
-        let ours = Arc::clone(&residents[&self.address].own);
         // The first message makes the receiver look into the sender, so this goes both ways.
-        for (holder, held) in [(&*self.address, theirs), (peer, ours)] {
-            residents.get_mut(holder).expect("both were found above").met.push(held);
-        }
+        other.met.insert(self.address.clone(), ours);
+        let theirs = Arc::clone(&other.own);
+        residents
+            .entry(self.address.clone())
+            .and_modify(|us| _ = us.met.insert(peer.into(), theirs));
         Ok(())
     }
 }
