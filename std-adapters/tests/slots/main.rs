@@ -2,6 +2,7 @@
 
 mod doubles;
 mod footprint;
+mod pinning;
 mod segments;
 mod shared;
 mod staging;
