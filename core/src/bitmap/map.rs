@@ -38,8 +38,9 @@ impl fmt::Display for SlotIndex {
 ///
 /// # Cost
 ///
-/// A search resumes where the last one ended and skips words known to be full, so a take costs the
-/// same in a map of any size. Only a search that fails reads the whole map.
+/// A search resumes where the last one ended and skips words known to be full, so taking a slot
+/// costs the same in a map of any size. A search for a run also reads the partly used words on its
+/// way, and a search that fails reads the whole map.
 ///
 /// # When "full" can be wrong
 ///
