@@ -256,16 +256,17 @@ impl Lanes {
         }
     }
 
-    /// Gives a parked op a turn in the next round.
+    /// Gives a parked op a turn in the next round, and returns whether there was such an op.
     #[inline]
-    pub fn wake(&mut self, token: Token) {
-        let Some(slot) = self.slots.get_mut(token.op.index()) else { return };
+    pub fn wake(&mut self, token: Token) -> bool {
+        let Some(slot) = self.slots.get_mut(token.op.index()) else { return false };
         match slot.place {
-            _ if slot.generation != token.generation => {}
+            _ if slot.generation != token.generation => return false,
             Place::Parked => self.schedule(token.op),
             Place::Current => slot.place = Place::CurrentWoken,
-            _ => {}
+            _ => return false,
         }
+        true
     }
 
     /// Stops a started op from holding back the next group of its lane.

@@ -257,6 +257,12 @@ impl<H: Handle> Consumer<'_, H> {
         drain
     }
 
+    /// Whether there is no node. Only `true` can go stale. Wait-free; does not allocate.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        newest(self.queue.head.load(Ordering::Relaxed)).is_null()
+    }
+
     /// Announces that the consumer will sleep, unless there is news to drain first.
     ///
     /// After `true`, whoever brings the next news is told to wake it. A close is news only once,

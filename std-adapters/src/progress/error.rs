@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::sync::Arc;
+use std::{fmt, io};
 
 /// Why an op did not finish.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -54,4 +55,123 @@ impl OpError {
             _ => None,
         }
     }
+}
+
+/// How an op ended: the op itself if it finished, with its buffers and results inside.
+pub type Outcome<O> = Result<O, Failure<O>>;
+
+/// An op that did not finish.
+#[derive(thiserror::Error)]
+#[error("{error}{}", if op.is_none() { "; a device may still hold its buffers" } else { "" })]
+pub struct Failure<O> {
+    /// Why.
+    pub error: OpError,
+    /// The op, or `None` if it is *retained*: a device may still hold its buffers, so the engine
+    /// keeps it, and drops it once the device has let go.
+    pub op: Option<O>,
+}
+
+impl<O> fmt::Debug for Failure<O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is_retained = self.op.is_none();
+        f.debug_struct("Failure")
+            .field("error", &self.error)
+            .field("retained", &is_retained)
+            .finish()
+    }
+}
+
+impl<O> From<Failure<O>> for OpError {
+    fn from(failure: Failure<O>) -> Self {
+        failure.error
+    }
+}
+
+/// Why an engine did not take an op or a source.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// As many ops as the engine allows are in flight.
+    #[error("the engine is full: {limit} ops are in flight or have outcomes that nobody has taken")]
+    Full {
+        /// The engine's [`max_in_flight`](super::Builder::max_in_flight).
+        limit: usize,
+    },
+    /// There is no memory for more descriptors.
+    #[error("there is no memory for more op descriptors")]
+    OutOfMemory,
+    /// The engine is finishing the ops that it has, and will then stop.
+    #[error("the engine is shutting down")]
+    ShuttingDown,
+    /// The engine has stopped: [`OpError::Aborted`] or [`OpError::Fatal`].
+    #[error(transparent)]
+    Stopped(OpError),
+    /// The lane is not of the batch's engine.
+    #[error("the lane belongs to another engine")]
+    ForeignLane,
+    /// The counter is not of the lane's engine.
+    #[error("the counter belongs to another engine")]
+    ForeignCounter,
+}
+
+/// A [`Refusal`], with what was refused.
+#[derive(thiserror::Error)]
+#[error("{reason}")]
+pub struct Refused<T> {
+    /// Why.
+    pub reason: Refusal,
+    /// What was passed in, untouched.
+    pub value: T,
+}
+
+impl<T> fmt::Debug for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Refused").field("reason", &self.reason).finish_non_exhaustive()
+    }
+}
+
+impl<T> From<Refused<T>> for Refusal {
+    fn from(refused: Refused<T>) -> Self {
+        refused.reason
+    }
+}
+
+/// Why a wait ended early. What was waited for goes on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum WaitError {
+    /// The timeout passed.
+    #[error("the wait timed out")]
+    TimedOut,
+    /// The caller is an op, a source or a callback of this engine, and would wait for itself.
+    #[error("an op, source or callback cannot wait for the engine that is running it")]
+    OnProgressThread,
+    /// The ticket has already given its outcome.
+    #[error("the ticket's outcome has already been taken")]
+    Taken,
+}
+
+/// Why an engine could not be built.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum BuildError {
+    /// A setting is out of range, or at odds with another.
+    #[error("cannot build the engine: `{field}` {problem}")]
+    Invalid {
+        /// The builder's method.
+        field: &'static str,
+        /// What is wrong with its value.
+        problem: String,
+    },
+    /// There is no memory for this many ops.
+    #[error("cannot build the engine: no memory for {0} ops; lower `max_in_flight`")]
+    OutOfMemory(usize),
+    /// The operating system refused.
+    #[error("cannot build the engine: cannot {attempt}: {cause}")]
+    System {
+        /// What was attempted.
+        attempt: String,
+        /// The system's answer.
+        cause: io::Error,
+    },
 }

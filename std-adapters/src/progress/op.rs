@@ -46,6 +46,12 @@ pub trait Op: Send + 'static {
         let _ = cx;
         Custody::Released
     }
+
+    /// Learns that it will never start: the engine took it, but it was cancelled, timed out or
+    /// was aborted first, or its lane failed. It is for ops that others are counting on.
+    fn abandon(&mut self, cx: &mut Context<'_>) {
+        let _ = cx;
+    }
 }
 
 impl<O: Op + ?Sized> Op for Box<O> {
@@ -57,6 +63,11 @@ impl<O: Op + ?Sized> Op for Box<O> {
     #[inline]
     fn stop(&mut self, cx: &mut Context<'_>) -> Custody {
         (**self).stop(cx)
+    }
+
+    #[inline]
+    fn abandon(&mut self, cx: &mut Context<'_>) {
+        (**self).abandon(cx);
     }
 }
 
@@ -90,6 +101,7 @@ pub enum Custody {
 pub struct Context<'a> {
     pub(super) token: Token,
     pub(super) posted: bool,
+    pub(super) stop_reason: Option<&'a OpError>,
     pub(super) sources: &'a mut Sources,
     pub(super) wakeups: Wakeups<'a>,
 }
@@ -118,6 +130,12 @@ impl Context<'_> {
         let result = inner(self);
         self.posted = posted;
         result
+    }
+
+    /// Why the op is ending, in [`Op::abandon`] and in the first call of [`Op::stop`].
+    #[inline]
+    pub fn stop_reason(&self) -> Option<&OpError> {
+        self.stop_reason
     }
 
     /// The source behind `key`, or `None` if it has finished or belongs to another engine.

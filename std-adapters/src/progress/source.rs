@@ -64,6 +64,8 @@ pub enum Sleep<'a> {
 /// Wakes parked ops.
 pub struct Wakeups<'a> {
     pub(super) lanes: &'a mut Lanes,
+    /// A wake is progress: the engine must not sleep before the woken op has had its turn.
+    pub(super) woke: bool,
 }
 
 impl Wakeups<'_> {
@@ -72,7 +74,7 @@ impl Wakeups<'_> {
     /// Wait-free; does not allocate. A token whose op has gone is ignored.
     #[inline]
     pub fn wake(&mut self, token: Token) {
-        self.lanes.wake(token);
+        self.woke |= self.lanes.wake(token);
     }
 }
 

@@ -1,0 +1,296 @@
+//! The engine proper: the state that only the thread now driving it touches.
+
+mod ending;
+mod inspect;
+mod news;
+
+use std::collections::TryReserveError;
+use std::sync::{Arc, OnceLock};
+use std::thread;
+use std::time::Duration;
+
+use pinlane_core::lanes::{Lanes, OpId, Turn};
+use pinlane_core::queue::Consumer;
+
+use super::clock::{Time, Watch};
+use super::counter::{CounterState, Released};
+use super::descriptor::{Job, Retained, Signalled};
+use super::heap::{Heaps, Root};
+use super::shared::Shared;
+use super::sleep::Watchlist;
+use super::source::Sources;
+use super::{Activity, Context, Direction, OpError, Sleep, Step, Wakeups, attempt, contain};
+
+pub(super) struct Driver {
+    /// Not really `'static`: see [`Driver::install`].
+    shared: &'static Shared,
+    inbox: Consumer<'static, Job>,
+    signals: Consumer<'static, Signalled>,
+    releases: Consumer<'static, Released>,
+    /// A nudge was taken from the inbox, and is yet to be acted on.
+    is_nudged: bool,
+    must_stop: bool,
+
+    lanes: Lanes,
+    /// By op id, as are the nodes of the heaps.
+    ops: Vec<OpRecord>,
+    lane_records: Vec<LaneRecord>,
+    /// How many lanes have no handle left, but still have ops.
+    retiring: usize,
+    /// Deadlines, and when to ask retained ops again.
+    timers: Heaps,
+    first_timer: Root,
+    holds: Heaps,
+    watch: Watch,
+
+    sources: Sources,
+    watchlist: Watchlist,
+    drains: Vec<Arc<OnceLock<()>>>,
+    leaked: usize,
+}
+
+#[derive(Default)]
+struct OpRecord {
+    occupant: Occupant,
+    admitted: Time,
+    /// The counter in whose heap the op is.
+    hold: Option<Arc<CounterState>>,
+    has_timer: bool,
+}
+
+#[derive(Default)]
+enum Occupant {
+    #[default]
+    Nobody,
+    Job(Job),
+    Retained(Retained),
+}
+
+#[derive(Clone)]
+struct LaneRecord {
+    /// The highest count of resets that an op has carried.
+    epoch: u32,
+    direction: Direction,
+    /// What last failed the lane.
+    failure: Option<Arc<OpError>>,
+    is_retiring: bool,
+}
+
+impl LaneRecord {
+    const NEW: Self =
+        Self { epoch: 0, direction: Direction::Send, failure: None, is_retiring: false };
+}
+
+impl Driver {
+    /// Gives a new engine its driver.
+    ///
+    /// # Safety
+    /// `shared` never moves.
+    pub(super) unsafe fn install(shared: &Shared) -> Result<(), TryReserveError> {
+        // SAFETY: the driver is stored in `shared`, which stays put, and is dropped before the
+        // rest of it. It lends the reference to nothing that outlives a call.
+        let shared: &'static Shared = unsafe { &*std::ptr::from_ref(shared) };
+        let capacity = shared.settings.max_in_flight;
+        let mut ops = Vec::new();
+        ops.try_reserve_exact(capacity)?;
+        ops.resize_with(capacity, OpRecord::default);
+        let mut watchlist = Watchlist::default();
+        watchlist.make_room_for(0);
+        let unused = "the engine is new";
+        let driver = Self {
+            shared,
+            inbox: shared.inbox.consumer().expect(unused),
+            signals: shared.signals.consumer().expect(unused),
+            releases: shared.releases.consumer().expect(unused),
+            is_nudged: false,
+            must_stop: false,
+            lanes: Lanes::new(capacity as u32)?,
+            ops,
+            lane_records: Vec::new(),
+            retiring: 0,
+            timers: Heaps::new(capacity)?,
+            first_timer: Root::EMPTY,
+            holds: Heaps::new(capacity)?,
+            watch: Watch::default(),
+            sources: Sources::default(),
+            watchlist,
+            drains: Vec::new(),
+            leaked: 0,
+        };
+        *shared.driver.try_take().expect(unused) = Some(Box::new(driver));
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn must_stop(&self) -> bool {
+        self.must_stop
+    }
+
+    /// Does what can be done without waiting, and returns whether that was anything.
+    pub(super) fn pass(&mut self) -> bool {
+        let mut progressed = self.take_news();
+        if self.must_stop {
+            return true;
+        }
+        if self.first_timer != Root::EMPTY
+            && let Some(now) = self.watch.glance()
+        {
+            progressed |= self.expire_timers(now);
+        }
+        // Ops go first, so that a new one is posted without delay, and again after the sources,
+        // so that a completion resolves its ticket in the pass that finds it.
+        if self.lanes.has_turns() {
+            progressed |= self.run_round();
+        }
+        if !self.sources.0.is_empty() {
+            progressed |= self.poll_sources();
+            if self.lanes.has_turns() && !self.must_stop {
+                progressed |= self.run_round();
+            }
+        }
+        if !self.drains.is_empty() && self.lanes.is_empty() {
+            self.answer_drains();
+        }
+        progressed
+    }
+
+    fn run_round(&mut self) -> bool {
+        let mut progressed = false;
+        self.lanes.begin_round();
+        while let Some((op, turn)) = self.lanes.next_turn() {
+            progressed |= match turn {
+                Turn::Poll => self.poll_op(op),
+                Turn::Reject => self.reject(op),
+                Turn::Recheck => self.recheck(op),
+            };
+        }
+        self.shared.busy.set(None);
+        progressed
+    }
+
+    #[inline]
+    fn poll_op(&mut self, op: OpId) -> bool {
+        let Occupant::Job(job) = &mut self.ops[op.index()].occupant else {
+            unreachable!("an op that has a turn has a job");
+        };
+        self.shared.busy.set(Some(job.kind()));
+        let mut cx = context(&mut self.lanes, &mut self.sources, op, None);
+        let step = attempt(|| job.poll(&mut cx)).unwrap_or_else(Step::Failed);
+        let (posted, woke) = (cx.posted, cx.wakeups.woke);
+        let progressed = match step {
+            Step::Done => {
+                self.finish(op, None);
+                return true;
+            }
+            Step::Failed(error) => {
+                self.end_early(op, error);
+                return true;
+            }
+            Step::Idle => {
+                self.lanes.requeue(op);
+                woke
+            }
+            Step::Progressed => {
+                self.lanes.requeue(op);
+                true
+            }
+            Step::Parked => {
+                self.lanes.park(op);
+                true
+            }
+        };
+        if posted {
+            self.lanes.mark_posted(op);
+        }
+        progressed
+    }
+
+    fn poll_sources(&mut self) -> bool {
+        let mut wakeups = Wakeups { lanes: &mut self.lanes, woke: false };
+        let (mut progressed, mut finished, mut fatal) = (false, None, None);
+        for (index, attached) in self.sources.0.iter_mut().enumerate() {
+            match attempt(|| attached.source.poll(&mut wakeups)).unwrap_or_else(Activity::Fatal) {
+                Activity::Idle => continue,
+                Activity::Progressed => progressed = true,
+                Activity::Finished => finished = Some(index),
+                Activity::Fatal(error) => fatal = Some(error),
+            }
+            if finished.is_some() || fatal.is_some() {
+                break;
+            }
+        }
+        progressed |= wakeups.woke || finished.is_some() || fatal.is_some();
+        if let Some(index) = finished {
+            self.detach(index);
+        }
+        if let Some(error) = fatal {
+            self.fail(error);
+        }
+        progressed
+    }
+
+    #[cold]
+    fn detach(&mut self, index: usize) {
+        let mut attached = self.sources.0.remove(index);
+        contain(|| attached.source.close());
+        contain(|| drop(attached));
+        // Some may be waiting for that source, and must find out that it has gone.
+        for op in self.lanes.ops().collect::<Vec<_>>() {
+            self.lanes.wake(self.lanes.token(op));
+        }
+    }
+
+    /// Stops the engine for good.
+    #[cold]
+    pub(super) fn fail(&mut self, error: OpError) {
+        self.must_stop = true;
+        contain(|| tracing::error!(engine = %self.shared.settings.name, %error, "fatal error"));
+        self.shared.stop(OpError::Fatal(Arc::new(error)));
+    }
+
+    /// Sleeps until there may be work, or for `limit`; for just `nap` if some work cannot wake us.
+    ///
+    /// Returns `false`, as sleeping is no progress.
+    pub(super) fn sleep(&mut self, nap: Duration, limit: Duration) -> bool {
+        let mut timeout = if self.lanes.has_turns() { nap.min(limit) } else { limit };
+        if let Some((_, due)) = self.timers.least(self.first_timer) {
+            timeout = timeout.min(Time(due).since(Time::now()));
+        }
+        // Buffers that ops and callbacks dropped here may be what another thread is waiting for.
+        contain(crate::buffer::flush_implicit_caches);
+        self.watch = Watch::default();
+        self.watchlist.clear();
+        let prepared = attempt(|| {
+            self.sources.0.iter_mut().all(|attached| {
+                match attached.source.prepare_sleep() {
+                    Sleep::Busy => return false,
+                    Sleep::Until(fd) => self.watchlist.add(&fd),
+                    Sleep::Backoff => timeout = timeout.min(nap),
+                    Sleep::Indefinitely => {}
+                }
+                true
+            })
+        });
+        match prepared {
+            Ok(true) if !self.is_nudged && self.inbox.try_sleep() => {
+                if let Err(error) = self.watchlist.sleep(&self.shared.doorbell, timeout) {
+                    self.fail(OpError::new(format!("cannot sleep: ppoll failed: {error}")));
+                }
+            }
+            Ok(_) => thread::yield_now(),
+            Err(panic) => self.fail(panic),
+        }
+        false
+    }
+}
+
+#[inline]
+fn context<'a>(
+    lanes: &'a mut Lanes,
+    sources: &'a mut Sources,
+    op: OpId,
+    stop_reason: Option<&'a OpError>,
+) -> Context<'a> {
+    let token = lanes.token(op);
+    Context { token, posted: false, stop_reason, sources, wakeups: Wakeups { lanes, woke: false } }
+}

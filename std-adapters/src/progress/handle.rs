@@ -1,0 +1,234 @@
+//! What any thread can do with an engine.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use pinlane_core::pool::Pool;
+use pinlane_core::sync::{AtomicUsize, Ordering};
+
+use super::descriptor::{Descriptor, Signalled};
+use super::driver::Driver;
+use super::shared::{Request, Shared};
+use super::source::Attached;
+use super::{
+    AuditError, Batch, Counter, DescriptorCounts, Direction, Lane, OpError, Refused, Report,
+    Snapshot, Source, SourceKey, Token, WaitError,
+};
+
+/// The use of an [`Engine`](super::Engine), for any thread. It does not keep the engine running.
+///
+/// Handles are equal if they are of the same engine. See the [module](super) for an example.
+#[derive(Clone)]
+pub struct Handle {
+    pub(super) descriptors: Pool<Shared>,
+}
+
+impl Handle {
+    #[inline]
+    pub(super) fn shared(&self) -> &Shared {
+        self.descriptors.source()
+    }
+
+    /// Whether the engine has no thread, and so moves only when it is polled or waited for.
+    #[inline]
+    pub fn is_inline(&self) -> bool {
+        self.shared().settings.is_inline
+    }
+
+    /// A new lane. It allocates and takes a brief lock, as does dropping the lane.
+    ///
+    /// # Panics
+    /// If the engine has 2<sup>30</sup> lanes already.
+    pub fn lane(&self, direction: Direction) -> Lane {
+        Lane::new(self.clone(), direction, false)
+    }
+
+    /// As [`lane`](Self::lane), but it never fails: an op's error is that op's alone.
+    ///
+    /// It suits ops that start in order but do not build on each other, such as puts to many peers.
+    pub fn independent_lane(&self, direction: Direction) -> Lane {
+        Lane::new(self.clone(), direction, true)
+    }
+
+    /// A new counter, at 0, to hold ops for. Allocates.
+    pub fn counter(&self) -> Counter {
+        Counter::new(self.clone())
+    }
+
+    /// An empty batch. Wait-free; does not allocate.
+    #[inline]
+    pub fn batch(&self) -> Batch<'_> {
+        Batch::new(self)
+    }
+
+    /// Gives the engine a source to poll until it finishes or the engine stops.
+    ///
+    /// Every op submitted afterwards finds it. Allocates, and takes a brief lock.
+    ///
+    /// # Errors
+    /// Hands the source back if the engine is shutting down or has stopped.
+    pub fn attach<S: Source>(&self, source: S) -> Result<SourceKey<S>, Refused<S>> {
+        static ATTACHED: AtomicUsize = AtomicUsize::new(0);
+        let shared = self.shared();
+        let mut mailbox = shared.mailbox();
+        if shared.inbox.is_closed() {
+            return Err(Refused { reason: shared.refusal(), value: source });
+        }
+        let id = ATTACHED.fetch_add(1, Ordering::Relaxed);
+        mailbox.sources.push(Attached { id, source: Box::new(source) });
+        drop(mailbox);
+        shared.nudge();
+        Ok(SourceKey { id, source: PhantomData })
+    }
+
+    /// Makes one pass over an inline engine's ops and sources, and says whether anything happened.
+    ///
+    /// It does nothing if the engine has a thread, or another thread is driving it. It never waits,
+    /// and does not allocate while ops succeed.
+    #[inline]
+    pub fn poll(&self) -> bool {
+        self.shared().poll()
+    }
+
+    /// Blocks until `condition` holds, and drives an inline engine meanwhile. Does not allocate.
+    ///
+    /// Use it for anything that a peer's progress may depend on, such as a bootstrap barrier. It
+    /// follows the [`Idle`](super::Idle) policy, and sleeps for at most the
+    /// [back-off cap](super::Builder::max_backoff) between two looks.
+    ///
+    /// # Errors
+    /// If `timeout` passes, or the wait would block the engine's own thread.
+    pub fn wait_until(
+        &self,
+        timeout: Duration,
+        mut condition: impl FnMut() -> bool,
+    ) -> Result<(), WaitError> {
+        if condition() { Ok(()) } else { self.shared().wait(timeout, condition, None) }
+    }
+
+    /// Has the parked op behind `token` polled again. It sees all that the caller wrote before.
+    ///
+    /// Lock-free; does not allocate.
+    pub fn wake(&self, token: Token) {
+        self.shared().signal(Signalled::raise_for(&self.descriptors, token.op()));
+    }
+
+    /// Stops the engine for good: it refuses new ops, ends every op with [`OpError::Aborted`], and
+    /// closes its sources.
+    ///
+    /// It does not wait for the progress thread. On an inline engine that nobody is driving, the
+    /// caller does that work itself.
+    pub fn abort(&self) {
+        self.shared().stop(OpError::Aborted);
+        self.shared().finish_stopping();
+    }
+
+    /// Blocks until the engine has no op left, retained ones included. It stays open. Allocates.
+    ///
+    /// # Errors
+    /// Lists what is stuck if `timeout` passes. If the engine itself is blocked, finding that out
+    /// takes the [grace period](super::Builder::grace) more.
+    pub fn drain(&self, timeout: Duration) -> Result<(), Report> {
+        if self.wait_until_empty(timeout) {
+            return Ok(());
+        }
+        match self.snapshot(self.shared().settings.grace) {
+            Ok(snapshot) if snapshot.ops().next().is_none() => Ok(()),
+            Ok(snapshot) => {
+                let stuck = snapshot.ops().copied().collect();
+                Err(Report { stuck, leaked: snapshot.leaked, blocked_in: None })
+            }
+            Err(_) => Err(self.blocked()),
+        }
+    }
+
+    pub(super) fn wait_until_empty(&self, timeout: Duration) -> bool {
+        let (shared, done) = (self.shared(), Arc::new(OnceLock::new()));
+        shared.request(Request::Drain(Arc::clone(&done)));
+        let is_empty = || done.get().is_some() || shared.last_report.get().is_some();
+        self.wait_until(timeout, is_empty).is_ok()
+    }
+
+    pub(super) fn blocked(&self) -> Report {
+        Report { blocked_in: Some(self.shared().busy.name()), ..Report::default() }
+    }
+
+    /// Describes every lane, group and op, those just submitted included. Blocks, and allocates.
+    ///
+    /// # Errors
+    /// If the engine does not answer within `timeout`, or the caller is on its thread.
+    pub fn snapshot(&self, timeout: Duration) -> Result<Snapshot, WaitError> {
+        self.inspect(timeout, |engine, driver| match driver {
+            Some(driver) => driver.snapshot(engine.count_descriptors()),
+            None => Snapshot {
+                lanes: Vec::new(),
+                retained: Vec::new(),
+                leaked: engine.shared().last_report.get().map_or(0, |report| report.leaked),
+                descriptors: engine.count_descriptors(),
+                stopped: engine.shared().stop_reason.get().cloned(),
+            },
+        })
+    }
+
+    /// Checks that every descriptor is where it should be, and that no list loops.
+    ///
+    /// The engine may have ops, but must be quiet: while another thread submits, or takes an
+    /// outcome, the counts can disagree for no fault. Blocks, and allocates.
+    ///
+    /// # Errors
+    /// Says what is wrong, or that the engine did not answer within `timeout`.
+    pub fn audit(&self, timeout: Duration) -> Result<DescriptorCounts, AuditError> {
+        self.inspect(timeout, |engine, driver| {
+            let active = driver.map_or(Ok(0), Driver::audit)?;
+            let counts = engine.count_descriptors();
+            let free = engine.descriptors.available();
+            let places = [("on lanes", counts.active, active), ("in the pool", counts.free, free)];
+            match places.into_iter().find(|(_, expected, found)| expected != found) {
+                Some((place, expected, found)) => {
+                    Err(AuditError::Miscounted { place, expected, found })
+                }
+                None => Ok(counts),
+            }
+        })?
+    }
+
+    fn count_descriptors(&self) -> DescriptorCounts {
+        let [free, staged, active, unclaimed] = Descriptor::census(&self.descriptors);
+        let (limit, capacity) = (self.shared().settings.max_in_flight, self.descriptors.capacity());
+        DescriptorCounts { limit, capacity, free, staged, active, unclaimed }
+    }
+
+    /// Runs `look` between two of the driver's rounds, or without a driver once it has stopped.
+    fn inspect<T: Clone + Send + Sync + 'static>(
+        &self,
+        timeout: Duration,
+        look: fn(&Self, Option<&Driver>) -> T,
+    ) -> Result<T, WaitError> {
+        let (shared, answer) = (self.shared(), Arc::new(OnceLock::new()));
+        let (engine, reply) = (self.clone(), Arc::clone(&answer));
+        shared.request(Request::Inspect(Box::new(move |driver| {
+            _ = reply.set(look(&engine, Some(driver)));
+        })));
+        self.wait_until(timeout, || answer.get().is_some() || shared.last_report.get().is_some())?;
+        Ok(answer.get().cloned().unwrap_or_else(|| look(self, None)))
+    }
+}
+
+impl PartialEq for Handle {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.shared(), other.shared())
+    }
+}
+
+impl Eq for Handle {}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut handle = f.debug_struct("Handle");
+        handle.field("name", &self.shared().settings.name).field("is_inline", &self.is_inline());
+        handle.finish_non_exhaustive()
+    }
+}

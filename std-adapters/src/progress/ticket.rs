@@ -1,0 +1,118 @@
+//! Getting an op's outcome.
+
+use std::pin::Pin;
+use std::task::{self, Poll};
+use std::time::Duration;
+use std::{fmt, thread};
+
+use super::descriptor::Stub;
+use super::wait::Waiter;
+use super::{Outcome, WaitError};
+
+/// The claim to one op's outcome: poll it, wait for it, or `.await` it on any executor.
+///
+/// Dropping or forgetting a ticket neither cancels the op nor frees its buffers. The op runs to
+/// its end, and the engine then drops it. Until the outcome is taken or the ticket is dropped,
+/// the op counts as in flight. A ticket may outlive its engine.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use pinlane::progress::{Context, Direction, Engine, Op, OpError, Step, WaitError};
+/// # #[derive(Debug)]
+/// # struct Stalled;
+/// # impl Op for Stalled { fn poll(&mut self, _: &mut Context<'_>) -> Step { Step::Idle } }
+/// let engine = Engine::spawn()?;
+/// let mut ticket = engine.lane(Direction::Receive).submit(Stalled)?;
+/// assert_eq!(ticket.wait(Duration::from_millis(1)).unwrap_err(), WaitError::TimedOut);
+///
+/// ticket.cancel();
+/// let failure = ticket.wait(Duration::from_secs(10))?.unwrap_err();
+/// assert!(matches!(failure.error, OpError::Cancelled));
+/// assert!(failure.op.is_some());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[must_use = "the op runs anyway, but its outcome, errors included, is dropped with the ticket"]
+pub struct Ticket<O> {
+    /// `None` once the outcome has been taken.
+    stub: Option<Stub<O>>,
+}
+
+impl<O> Ticket<O> {
+    #[inline]
+    pub(super) fn new(stub: Stub<O>) -> Self {
+        Self { stub: Some(stub) }
+    }
+
+    /// Whether the op has ended. It makes no progress. Wait-free; does not allocate.
+    #[inline]
+    pub fn is_resolved(&self) -> bool {
+        self.stub.as_ref().is_none_or(Stub::is_resolved)
+    }
+
+    /// Takes the outcome if there is one, after [polling](super::Handle::poll) an inline engine.
+    ///
+    /// It gives the outcome once, and `None` ever after. Lock-free; does not allocate.
+    #[inline]
+    pub fn try_wait(&mut self) -> Option<Outcome<O>> {
+        let stub = self.stub.as_ref()?;
+        if !stub.is_resolved() {
+            stub.shared().poll();
+        }
+        Stub::take_outcome(&mut self.stub)
+    }
+
+    /// Blocks until the op ends, and takes the outcome. Does not allocate.
+    ///
+    /// It drives an inline engine meanwhile, and follows the engine's [`Idle`](super::Idle) policy.
+    ///
+    /// # Errors
+    /// If `timeout` passes, which does not cancel the op; if it would block the engine's own
+    /// thread; or if the outcome has been taken.
+    #[inline]
+    pub fn wait(&mut self, timeout: Duration) -> Result<Outcome<O>, WaitError> {
+        let stub = self.stub.as_ref().ok_or(WaitError::Taken)?;
+        if !stub.is_resolved() {
+            // SAFETY: we have borrowed the ticket exclusively.
+            let register = || unsafe { stub.register(Waiter::Thread(thread::current())) };
+            stub.shared().wait(timeout, || stub.is_resolved(), Some(&register))?;
+        }
+        Stub::take_outcome(&mut self.stub).ok_or(WaitError::Taken)
+    }
+
+    /// Asks the engine to end the op with [`OpError::Cancelled`](super::OpError::Cancelled).
+    ///
+    /// The op may finish first. Cancelling a started op fails its lane; cancelling one that is
+    /// queued or held does not. Lock-free; does not allocate.
+    pub fn cancel(&self) {
+        if let Some(stub) = &self.stub {
+            stub.cancel();
+        }
+    }
+}
+
+/// On an inline engine, which nothing else may be driving, each poll makes one pass and asks to be
+/// polled again. That keeps the executor busy, so prefer an engine with a thread.
+///
+/// Polling after the outcome has been taken panics.
+impl<O> Future for Ticket<O> {
+    type Output = Outcome<O>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Outcome<O>> {
+        if let Some(outcome) = self.try_wait() {
+            return Poll::Ready(outcome);
+        }
+        let stub = self.stub.as_ref().expect("the ticket's outcome has already been taken");
+        // SAFETY: we have borrowed the ticket exclusively.
+        let register = || unsafe { stub.register(Waiter::Task(cx.waker().clone())) };
+        if stub.shared().settings.is_inline || !register() {
+            cx.waker().wake_by_ref();
+        }
+        Poll::Pending
+    }
+}
+
+impl<O> fmt::Debug for Ticket<O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Ticket").field("is_resolved", &self.is_resolved()).finish()
+    }
+}
