@@ -2,6 +2,7 @@
 
 use std::hint::black_box;
 use std::sync::OnceLock;
+use std::thread;
 
 use dashmap::DashMap;
 use pinlane_core::bitmap::Bitmap;
@@ -48,15 +49,22 @@ fn peers(ranks: u32, known: u32) -> Vec<(&'static str, f64)> {
 
 /// How much more of the heap is in use while the result of `build` lives, headers included. It
 /// asks the C library, because a counting allocator would slow the peers that allocate.
-fn heap_bytes<T>(build: impl FnOnce() -> T) -> f64 {
+fn heap_bytes<T: Send>(build: impl FnOnce() -> T + Send) -> f64 {
     let in_use = || {
         // SAFETY: the call has no precondition.
         let heap = unsafe { libc::mallinfo() };
         heap.uordblks.wrapping_add(heap.hblkhd)
     };
+    // Blocks in a thread's malloc cache count as in use, so it builds on a thread that then ends.
+    // The first thread is there to make the arena that the second reuses.
+    on_new_thread(|| black_box(Box::new(0)));
     let before = in_use();
-    let _built = black_box(build());
+    let _built = black_box(on_new_thread(build));
     in_use().wrapping_sub(before).into()
+}
+
+fn on_new_thread<T: Send>(run: impl FnOnce() -> T + Send) -> T {
+    thread::scope(|scope| scope.spawn(run).join().expect("set-up does not fail"))
 }
 
 #[cfg(test)]

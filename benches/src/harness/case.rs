@@ -15,7 +15,9 @@ use super::{Options, cpus};
 const SAMPLE_TIME: Duration = Duration::from_millis(5);
 /// With more threads than CPUs, a sample must span several time slices of each.
 const CROWDED_SAMPLE_TIME: Duration = Duration::from_millis(50);
-const LATENCY_ROUNDS: usize = 3;
+/// Latency samples of each contender: the fewest, and the most if it is too slow for `TIMINGS`.
+const LATENCY_ROUNDS: (usize, usize) = (3, 15);
+const TIMINGS: usize = 3000;
 /// How many times the usual rounds to spend on getting enough samples of one mode.
 const PATIENCE: usize = 3;
 
@@ -76,8 +78,11 @@ impl<'a> Case<'a> {
             }
         }
         if self.spans_cpus {
-            for _ in 0..LATENCY_ROUNDS.min(rounds) {
+            for round in 0..LATENCY_ROUNDS.1.min(rounds) {
                 for (contender, row) in self.contenders.iter().zip(&mut rows) {
+                    if round >= LATENCY_ROUNDS.0 && row.latencies.len() >= TIMINGS {
+                        continue;
+                    }
                     let tallies = contender.lap(Pass::Latency);
                     row.latencies.extend(tallies.into_iter().flat_map(|tally| tally.latencies));
                 }

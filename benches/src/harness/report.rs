@@ -107,8 +107,10 @@ impl<'a> Report<'a> {
         main_mode: bool,
     ) -> io::Result<()> {
         let target = targets::find(case, row.name);
+        // Rounded down, so that a miss never reads as its target.
+        let ratio = ratio.map(|ratio| (ratio * 100.0).floor() / 100.0);
         let mut verdict = "";
-        if let (Some(ratio), Some(target)) = (*ratio, target) {
+        if let (Some(ratio), Some(target)) = (ratio, target) {
             verdict = if ratio >= target { "met" } else { "MISSED" };
             if main_mode && ratio >= target {
                 self.met += 1;
@@ -127,7 +129,7 @@ impl<'a> Report<'a> {
             summary.samples,
             cell(row.p999_ns().filter(|_| main_mode), 0, ""),
             cell(summary.slowest_share.map(|share| share * 100.0), 0, "%"),
-            cell(*ratio, 2, "x"),
+            cell(ratio, 2, "x"),
             cell(target, 2, "x"),
         );
         writeln!(self.output, "{}", line.trim_end())
