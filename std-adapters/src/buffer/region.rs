@@ -197,7 +197,7 @@ impl Region {
     }
 
     /// Whether the owner of a part is the only one who can touch it, so that `memcpy` will do.
-    fn is_exclusive(&self) -> bool {
+    pub(crate) fn is_exclusive(&self) -> bool {
         self.memory.is_private_host() && !self.is_exposed()
     }
 

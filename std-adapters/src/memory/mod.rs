@@ -6,7 +6,7 @@ mod error;
 mod kind;
 mod owned;
 mod pages;
-mod racy;
+pub(crate) mod racy;
 mod shared;
 
 use std::sync::Arc;

@@ -45,7 +45,7 @@ unsafe fn unit_at<'a>(span: Span, offset: usize, wanted: usize) -> (Unit<'a>, us
 ///
 /// `span` is live, initialised host memory that holds the range, and the only accesses that this
 /// process makes to it meanwhile are through this module, with the same `span`.
-pub(super) unsafe fn load(span: Span, mut offset: usize, mut target: &mut [u8]) {
+pub(crate) unsafe fn load(span: Span, mut offset: usize, mut target: &mut [u8]) {
     while !target.is_empty() {
         // SAFETY: what is left of the range is inside the range that the caller vouches for.
         let (unit, len) = unsafe { unit_at(span, offset, target.len()) };
@@ -70,7 +70,7 @@ pub(super) unsafe fn load(span: Span, mut offset: usize, mut target: &mut [u8]) 
 /// # Safety
 ///
 /// As for [`load`].
-pub(super) unsafe fn store(span: Span, mut offset: usize, mut source: &[u8]) {
+pub(crate) unsafe fn store(span: Span, mut offset: usize, mut source: &[u8]) {
     while !source.is_empty() {
         // SAFETY: what is left of the range is inside the range that the caller vouches for.
         let (unit, len) = unsafe { unit_at(span, offset, source.len()) };

@@ -115,6 +115,11 @@ impl Handle {
         self.shared().signal(Signalled::raise_for(&self.descriptors, token.op()));
     }
 
+    /// Has a sleeping engine poll its sources.
+    pub(crate) fn nudge(&self) {
+        self.shared().nudge();
+    }
+
     /// Stops the engine for good: it refuses new ops, ends every op with [`OpError::Aborted`], and
     /// closes its sources.
     ///

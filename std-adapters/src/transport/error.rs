@@ -66,6 +66,9 @@ pub enum TransportError {
     /// The endpoint is closed, or belongs to another engine than the one that ran the op.
     #[error("the endpoint is closed, or belongs to another engine")]
     Closed,
+    /// The engine has stopped, and takes no more endpoints.
+    #[error("the engine has stopped")]
+    EngineStopped,
     /// A test asked the embedded transport for this failure.
     #[error("injected failure")]
     Injected,

@@ -1,8 +1,24 @@
 //! Send, receive, read and write, as ops.
+//!
+//! Open a [`Transport`], with [`Transport::libfabric`] or on an [`embedded`] network, and connect
+//! it into an [`Endpoint`]. The endpoint makes ops, which you submit to a lane of its engine.
 
+mod address;
 mod backend;
+mod driver;
+pub mod embedded;
+mod endpoint;
 mod error;
 mod libfabric;
+mod ops;
+mod slots;
+mod tag;
+mod transfer;
 
 pub use backend::Transport;
+pub use endpoint::Endpoint;
 pub use error::TransportError;
+pub use ops::{ReadOp, RecvOp, SendOp, WriteOp};
+pub use tag::Tag;
+
+pub(crate) use ops::Link;

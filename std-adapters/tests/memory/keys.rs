@@ -54,7 +54,9 @@ fn a_slice_stays_inside_its_key() {
 
 #[test]
 fn a_key_that_could_not_be_packed_cannot_be_made() {
-    let make = |info: &DomainInfo, token: &[u8], base| RemoteKey::new(info, token, base, 2, Access::REMOTE);
+    let make = |info: &DomainInfo, token: &[u8], base| {
+        RemoteKey::new(info, token, base, 2, Access::REMOTE)
+    };
     assert_eq!(make(&issuer(), &[1; 25], 0), Err(KeyError::TokenTooLong(25)));
     assert!(matches!(make(&issuer(), &[], u64::MAX), Err(KeyError::Corrupt(_))));
     assert_eq!(make(&DomainInfo::new("keyless"), &[], 0), Err(KeyError::NoKey));

@@ -25,7 +25,8 @@ impl Script {
     }
 
     fn register(&self) -> Result<Registered, pinlane::buffer::RegisterError> {
-        let domain = |name| Arc::new(Scripted(DomainInfo::new(name), self.clone())) as Arc<dyn Domain>;
+        let domain =
+            |name| Arc::new(Scripted(DomainInfo::new(name), self.clone())) as Arc<dyn Domain>;
         let mut bytes = vec![7; 10];
         let start = NonNull::new(bytes.as_mut_ptr()).unwrap();
         let backing = Watched { _bytes: bytes, script: self.clone() };

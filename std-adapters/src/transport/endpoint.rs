@@ -1,0 +1,206 @@
+//! A transport that knows its job.
+
+use std::fmt;
+use std::sync::Arc;
+
+use pinlane_core::sync::{AtomicU32, Ordering};
+
+use super::driver::{Driver, Roster};
+use super::tag::TagLayout;
+use super::{Link, ReadOp, RecvOp, SendOp, Tag, Transport, TransportError, WriteOp};
+use crate::Rank;
+use crate::buffer::Buffer;
+use crate::domain::{Domain, RemoteKey};
+use crate::progress::Handle;
+
+/// One rank's connection to its job. See [`embedded`](super::embedded) for an example.
+///
+/// Making an op is wait-free, allocates nothing and cannot fail. The op checks its rank, tag, key,
+/// bounds and buffer when it starts, and fails with a [`TransportError`] before anything is posted.
+///
+/// A peer that has died may never answer, and not every provider notices. So wait with a timeout,
+/// or give the op a [deadline](crate::progress::Options::timeout).
+///
+/// Clones are the same endpoint. It closes when the last is dropped or its engine stops, and ops
+/// that have not finished by then fail.
+#[derive(Clone)]
+pub struct Endpoint(Arc<Inner>);
+
+struct Inner {
+    roster: Arc<Roster>,
+    link: Link,
+    engine: Handle,
+    /// The driver closes when this has gone.
+    in_use: Option<Arc<()>>,
+    windows: AtomicU32,
+}
+
+impl Endpoint {
+    /// Joins a job of `ranks` ranks as `rank`, with `engine` making the progress.
+    ///
+    /// `all_gather` is the runtime's own bootstrap: it is given this rank's address, and returns
+    /// every rank's, in rank order. It is the only thing here that waits for peers, so it must
+    /// have a deadline. Allocates.
+    pub fn connect<E: fmt::Display>(
+        engine: &Handle,
+        transport: impl Into<Transport>,
+        rank: Rank,
+        ranks: u32,
+        all_gather: impl FnOnce(&[u8]) -> Result<Vec<Vec<u8>>, E>,
+    ) -> Result<Self, TransportError> {
+        if rank.get() >= ranks {
+            return Err(TransportError::NoSuchRank { rank, ranks });
+        }
+        let transport = transport.into();
+        let addresses = all_gather(&transport.address())
+            .map_err(|error| TransportError::Bootstrap(error.to_string()))?;
+        if addresses.len() != ranks as usize {
+            let found = addresses.len();
+            return Err(TransportError::Bootstrap(format!(
+                "got {found} addresses for {ranks} ranks"
+            )));
+        }
+        Self::with_addresses(engine, transport, rank, &addresses)
+    }
+
+    /// As [`connect`](Self::connect), with each rank's [`Transport::address`] already at hand.
+    ///
+    /// A rank whose address is empty, or is on another network, is unreachable. A peer enters the
+    /// provider's address vector on first use.
+    pub fn with_addresses(
+        engine: &Handle,
+        transport: impl Into<Transport>,
+        rank: Rank,
+        addresses: &[impl AsRef<[u8]>],
+    ) -> Result<Self, TransportError> {
+        let transport = transport.into();
+        let too_many = || {
+            let (ranks, name) = (addresses.len(), transport.name());
+            TransportError::Bootstrap(format!("{ranks} ranks do not fit in the tag bits of {name}"))
+        };
+        let ranks = u32::try_from(addresses.len()).map_err(|_| too_many())?;
+        let tags = TagLayout::new(transport.limits.tag_bits, ranks).ok_or_else(too_many)?;
+        let own = addresses.get(rank.index()).ok_or(TransportError::NoSuchRank { rank, ranks })?;
+        if own.as_ref() != transport.address() {
+            let fault = format!("the address in place {rank} is not that of rank {rank}");
+            return Err(TransportError::Bootstrap(fault));
+        }
+        let contacts = (0..).zip(addresses);
+        let contacts =
+            contacts.map(|(peer, record)| transport.contact(Rank::new(peer), record.as_ref()));
+        let contacts = contacts.collect::<Result<_, _>>()?;
+
+        let Transport { backend, domain, name, limits, .. } = transport;
+        let roster = Arc::new(Roster { name, rank, domain, limits, tags, contacts });
+        let in_use = Arc::new(());
+        let driver = Driver::new(backend, Arc::clone(&roster), Arc::downgrade(&in_use));
+        let link = Link(engine.attach(driver).map_err(|_| TransportError::EngineStopped)?);
+        let (engine, windows) = (engine.clone(), AtomicU32::new(0));
+        Ok(Self(Arc::new(Inner { roster, link, engine, in_use: Some(in_use), windows })))
+    }
+
+    /// Sends all of `buffer` to rank `to`.
+    ///
+    /// The op is done when the buffer can be reused, which may be before the message arrives, or
+    /// only after its receive is posted. The next op of its lane starts once it is posted.
+    #[inline]
+    pub fn send<B: Buffer>(&self, to: Rank, tag: Tag, buffer: B) -> SendOp<B> {
+        self.0.link.send(to, tag, buffer)
+    }
+
+    /// Receives the oldest unmatched message from rank `from` with `tag`, however early it came.
+    ///
+    /// A message longer than `buffer` is an error. The next op of its lane starts once it is posted.
+    #[inline]
+    pub fn recv<B: Buffer>(&self, from: Rank, tag: Tag, buffer: B) -> RecvOp<B> {
+        self.0.link.recv(from, tag, buffer)
+    }
+
+    /// Fills `buffer` from the start of `key`'s range, which rank `from` must have issued.
+    ///
+    /// The peer's engine must be making progress. The op holds its lane until it is done.
+    #[inline]
+    pub fn read<B: Buffer>(&self, from: Rank, key: &RemoteKey, buffer: B) -> ReadOp<B> {
+        self.0.link.read(from, key, buffer)
+    }
+
+    /// Copies all of `buffer` to the start of `key`'s range, which rank `to` must have issued.
+    ///
+    /// The peer's engine must be making progress. The op holds its lane until it is done, which is
+    /// when the bytes are visible at the peer.
+    #[inline]
+    pub fn write<B: Buffer>(&self, to: Rank, key: &RemoteKey, buffer: B) -> WriteOp<B> {
+        self.0.link.write(to, key, buffer)
+    }
+
+    /// The domain that this endpoint's buffers must be registered with.
+    #[inline]
+    pub fn domain(&self) -> &Arc<dyn Domain> {
+        &self.0.roster.domain
+    }
+
+    /// The engine whose lanes run this endpoint's ops.
+    #[inline]
+    pub fn engine(&self) -> &Handle {
+        &self.0.engine
+    }
+
+    /// This endpoint's rank.
+    #[inline]
+    pub fn rank(&self) -> Rank {
+        self.0.roster.rank
+    }
+
+    /// How many ranks the job has.
+    #[inline]
+    pub fn ranks(&self) -> u32 {
+        self.0.roster.contacts.len() as u32
+    }
+
+    /// The provider's name, or `embedded`.
+    pub fn name(&self) -> &str {
+        &self.0.roster.name
+    }
+
+    /// Whether `rank` is on this endpoint's network. It says nothing of whether it is alive.
+    pub fn reaches(&self, rank: Rank) -> bool {
+        self.0.roster.contact(rank).is_ok()
+    }
+
+    /// The longest message, in bytes. Reads and writes have no limit.
+    pub fn max_message_len(&self) -> usize {
+        self.0.roster.limits.max_message
+    }
+
+    /// The largest tag: at least 65,535, and `u32::MAX` in a job of up to 32,768 ranks on a
+    /// provider with 48 tag bits or more.
+    pub fn max_tag(&self) -> Tag {
+        Tag::new(self.0.roster.tags.max())
+    }
+
+    pub(crate) fn link(&self) -> Link {
+        self.0.link
+    }
+
+    /// Numbers the windows on this endpoint, which every rank creates in the same order.
+    pub(crate) fn next_window(&self) -> u32 {
+        self.0.windows.fetch_add(1, Ordering::Relaxed)
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.in_use = None;
+        self.engine.nudge();
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint")
+            .field("name", &self.name())
+            .field("rank", &self.rank())
+            .field("ranks", &self.ranks())
+            .finish_non_exhaustive()
+    }
+}

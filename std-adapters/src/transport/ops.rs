@@ -1,0 +1,159 @@
+//! The four transport ops.
+
+use std::fmt;
+
+use super::Tag;
+use super::driver::{Driver, Intent};
+use super::transfer::Transfer;
+use crate::Rank;
+use crate::buffer::Buffer;
+use crate::domain::RemoteKey;
+use crate::progress::{Context, Custody, Op, SourceKey, Step};
+
+/// Sends a buffer. Made by [`Endpoint::send`](super::Endpoint::send).
+#[must_use = "an op does nothing until it is submitted"]
+pub struct SendOp<B> {
+    transfer: Transfer<B>,
+    tag: Tag,
+}
+
+/// Receives into a buffer. Made by [`Endpoint::recv`](super::Endpoint::recv).
+#[must_use = "an op does nothing until it is submitted"]
+pub struct RecvOp<B> {
+    transfer: Transfer<B>,
+    tag: Tag,
+}
+
+/// Fills a buffer from a peer's memory. Made by [`Endpoint::read`](super::Endpoint::read).
+#[must_use = "an op does nothing until it is submitted"]
+pub struct ReadOp<B> {
+    transfer: Transfer<B>,
+    key: RemoteKey,
+    pipelined: bool,
+}
+
+/// Copies a buffer to a peer's memory. Made by [`Endpoint::write`](super::Endpoint::write).
+#[must_use = "an op does nothing until it is submitted"]
+pub struct WriteOp<B> {
+    transfer: Transfer<B>,
+    key: RemoteKey,
+    pipelined: bool,
+}
+
+/// Makes an endpoint's ops without keeping the endpoint open.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Link(pub(super) SourceKey<Driver>);
+
+impl Link {
+    #[inline]
+    pub(crate) fn send<B>(self, to: Rank, tag: Tag, buffer: B) -> SendOp<B> {
+        SendOp { transfer: Transfer::new(self.0, to, buffer), tag }
+    }
+
+    #[inline]
+    pub(crate) fn recv<B>(self, from: Rank, tag: Tag, buffer: B) -> RecvOp<B> {
+        RecvOp { transfer: Transfer::new(self.0, from, buffer), tag }
+    }
+
+    #[inline]
+    pub(crate) fn read<B>(self, from: Rank, key: &RemoteKey, buffer: B) -> ReadOp<B> {
+        ReadOp { transfer: Transfer::new(self.0, from, buffer), key: *key, pipelined: false }
+    }
+
+    #[inline]
+    pub(crate) fn write<B>(self, to: Rank, key: &RemoteKey, buffer: B) -> WriteOp<B> {
+        WriteOp { transfer: Transfer::new(self.0, to, buffer), key: *key, pipelined: false }
+    }
+}
+
+impl<B> RecvOp<B> {
+    /// The length of the message. A receive that was cancelled or timed out just as its message
+    /// arrived has that length too; otherwise it has 0.
+    #[inline]
+    pub fn received(&self) -> usize {
+        self.transfer.moved()
+    }
+}
+
+macro_rules! transport_op {
+    ($name:ident, |$op:ident| $intent:expr, $pipelined:expr) => {
+        impl<B> $name<B> {
+            /// The rank at the other end.
+            #[inline]
+            pub fn peer(&self) -> Rank {
+                self.transfer.peer()
+            }
+
+            /// The buffer.
+            ///
+            /// # Panics
+            ///
+            /// As [`into_buffer`](Self::into_buffer).
+            #[inline]
+            pub fn buffer(&self) -> &B {
+                self.transfer.buffer()
+            }
+
+            /// The buffer, to refill it. Submitting a finished op again repeats its transfer.
+            ///
+            /// # Panics
+            ///
+            /// As [`into_buffer`](Self::into_buffer).
+            #[inline]
+            pub fn buffer_mut(&mut self) -> &mut B {
+                self.transfer.buffer_mut()
+            }
+
+            /// Gives back the buffer.
+            ///
+            /// # Panics
+            ///
+            /// If the device still has it. That is never so for an op that the engine handed back:
+            /// only an op that holds this one and polls it itself can see it in flight.
+            #[inline]
+            pub fn into_buffer(self) -> B {
+                self.transfer.into_buffer()
+            }
+        }
+
+        impl<B: Buffer> Op for $name<B> {
+            #[inline]
+            fn poll(&mut self, cx: &mut Context<'_>) -> Step {
+                let $op = self;
+                $op.transfer.poll($intent, $pipelined, cx)
+            }
+
+            fn stop(&mut self, cx: &mut Context<'_>) -> Custody {
+                self.transfer.stop(cx)
+            }
+        }
+
+        impl<B> fmt::Debug for $name<B> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                let $op = self;
+                f.debug_tuple(stringify!($name)).field(&$op.transfer).field(&$intent).finish()
+            }
+        }
+    };
+}
+
+transport_op!(SendOp, |op| Intent::Send(op.tag), true);
+transport_op!(RecvOp, |op| Intent::Receive(op.tag), true);
+transport_op!(ReadOp, |op| Intent::Read(&op.key), op.pipelined);
+transport_op!(WriteOp, |op| Intent::Write(&op.key), op.pipelined);
+
+macro_rules! may_pipeline {
+    ($($name:ident),*) => {$(
+        impl<B> $name<B> {
+            /// Lets the next op of the lane start once this one is posted. Providers keep no order
+            /// between reads, writes and messages in flight, so that op may overtake this one.
+            #[inline]
+            pub fn pipelined(mut self) -> Self {
+                self.pipelined = true;
+                self
+            }
+        }
+    )*};
+}
+
+may_pipeline!(ReadOp, WriteOp);

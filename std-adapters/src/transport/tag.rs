@@ -1,0 +1,92 @@
+//! Tags, and how they share the provider's tag bits with the source rank.
+
+use super::TransportError;
+use crate::Rank;
+
+/// Tells apart the messages between two ranks. A receive matches on source and tag.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Tag {
+    number: u32,
+    /// The library's own messages have a space that users cannot name.
+    internal: bool,
+}
+
+impl Tag {
+    /// The tag with this number, which must be at most `Endpoint::max_tag`.
+    #[inline]
+    pub const fn new(number: u32) -> Self {
+        Self { number, internal: false }
+    }
+
+    pub(crate) const fn internal(number: u32) -> Self {
+        Self { number, internal: true }
+    }
+
+    /// The tag's number.
+    #[inline]
+    pub const fn get(self) -> u32 {
+        self.number
+    }
+}
+
+impl From<u32> for Tag {
+    fn from(number: u32) -> Self {
+        Self::new(number)
+    }
+}
+
+/// From the high bits down: source rank, "internal", tag number.
+///
+/// Matching on the source's address instead would fail for a message that arrives before its sender
+/// has entered the address vector.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct TagLayout {
+    number_bits: u32,
+}
+
+impl TagLayout {
+    const MIN_NUMBER_BITS: u32 = 16;
+
+    /// `None` if so many ranks leave too few bits for the number.
+    pub(super) fn new(tag_bits: u32, ranks: u32) -> Option<Self> {
+        let rank_bits = u32::BITS - ranks.saturating_sub(1).leading_zeros();
+        let number_bits = tag_bits.min(u64::BITS).checked_sub(rank_bits + 1)?.min(u32::BITS);
+        (number_bits >= Self::MIN_NUMBER_BITS).then_some(Self { number_bits })
+    }
+
+    pub(super) fn max(self) -> u32 {
+        u32::MAX >> (u32::BITS - self.number_bits)
+    }
+
+    #[inline]
+    pub(super) fn pack(self, source: Rank, tag: Tag) -> Result<u64, TransportError> {
+        if tag.number > self.max() {
+            return Err(TransportError::TagTooLarge { tag: tag.number, max: self.max() });
+        }
+        let high = u64::from(source.get()) << 1 | u64::from(tag.internal);
+        Ok(high << self.number_bits | u64::from(tag.number))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_take_bits_from_the_number_only_when_they_must() {
+        let max = |bits, ranks| TagLayout::new(bits, ranks).map(TagLayout::max);
+        assert_eq!(max(64, 1), Some(u32::MAX));
+        assert_eq!(max(48, 1 << 15), Some(u32::MAX));
+        assert_eq!(max(48, (1 << 15) + 1), Some(u32::MAX >> 1));
+        assert_eq!(max(32, 1 << 16), None);
+    }
+
+    #[test]
+    fn the_largest_rank_and_tag_fill_the_bits_exactly() {
+        let layout = TagLayout::new(48, 1 << 20).unwrap();
+        let last = Rank::new((1 << 20) - 1);
+        assert_eq!(layout.pack(last, Tag::internal(layout.max())), Ok((1 << 48) - 1));
+        assert_eq!(layout.pack(last, Tag::new(layout.max())), Ok((1 << 48) - 1 - (1 << 27)));
+        assert!(layout.pack(last, Tag::new(layout.max() + 1)).is_err());
+    }
+}
