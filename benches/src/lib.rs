@@ -43,3 +43,46 @@ pub fn main() -> ExitCode {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+    use crate::harness::targets;
+
+    fn run(line: &str) -> io::Result<String> {
+        let options = Options::parse(line.split_whitespace().map(String::from)).unwrap();
+        let mut output = Vec::new();
+        let mut suite = Suite::new(options, &mut output);
+        cases::run_all(&mut suite);
+        suite.finish()?;
+        Ok(String::from_utf8(output).unwrap())
+    }
+
+    #[test]
+    fn every_target_names_a_case() {
+        let cases = run("--list --all").unwrap();
+        for target in targets::all() {
+            assert!(cases.lines().any(|case| case == target.case), "{}", target.case);
+        }
+    }
+
+    /// Not the ping-pong, which needs other programs, nor the C peers without their feature.
+    #[test]
+    fn every_target_in_one_process_gets_a_ratio() {
+        let built = |peer| cfg!(feature = "c-peers") || !["DPDK", "UCX-inlined"].contains(&peer);
+        for target in targets::all().filter(|it| it.peer != "fi_pingpong" && built(it.peer)) {
+            let (case, peer) = (target.case, target.peer);
+            let output = run(&format!("{case} --json --rounds 1 --only pinlane,{peer}")).unwrap();
+            let mut lines = output.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+            let line = lines.find(|line| line["case"] == case && line["impl"] == peer);
+            assert!(line.is_some_and(|line| line["ratio"].is_f64()), "{case}, {peer}: {output}");
+        }
+    }
+
+    #[test]
+    fn a_filter_that_matches_nothing_is_an_error() {
+        assert!(run("poool/").unwrap_err().to_string().contains("no case matches `poool/`"));
+    }
+}

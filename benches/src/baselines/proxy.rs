@@ -85,7 +85,7 @@ pub(crate) struct Ticket<'a> {
 
 impl Proxy {
     /// Starts the thread, which calls `on_start` first.
-    pub(crate) fn start(descriptors: usize, on_start: fn()) -> Self {
+    pub(crate) fn start(descriptors: usize, on_start: impl FnOnce() + Send + 'static) -> Self {
         let descriptor = |_| Descriptor {
             next: Cell::new(None),
             run: Cell::new(|word| word),

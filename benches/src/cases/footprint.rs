@@ -1,13 +1,15 @@
-//! `footprint/`: bytes of bookkeeping for each entry, slot or peer, on top of what it holds.
+//! `footprint/`: bytes of bookkeeping for each entry, slot, op or peer, on top of what it holds.
 
 use std::hint::black_box;
 use std::sync::OnceLock;
 use std::thread;
 
 use dashmap::DashMap;
+use pinlane::progress::{Direction, Engine};
 use pinlane_core::bitmap::Bitmap;
 
 use super::pool;
+use super::progress::Empty;
 use super::table::{Peer, our_table};
 use crate::harness::{OURS, Suite};
 use crate::workloads::entries::{ENTRIES, ENTRY_BYTES};
@@ -25,6 +27,18 @@ pub(super) fn run(suite: &mut Suite<'_>) {
     suite.sizes("footprint/bitmap-slot", || {
         const SLOTS: usize = 1_000_000;
         vec![(OURS, heap_bytes(|| Bitmap::new(SLOTS).expect("a valid size")) / SLOTS as f64)]
+    });
+    suite.sizes("footprint/op", || {
+        const OPS: usize = 10_240;
+        let heap = heap_bytes(|| {
+            let engine = Engine::builder().inline().max_in_flight(OPS).build().expect("an engine");
+            let lane = engine.lane(Direction::Send);
+            let submit = |word| assert!(lane.submit(Empty(word)).is_ok());
+            // Dropping its ticket leaves an op queued.
+            (0..OPS as u64).for_each(submit);
+            engine
+        });
+        vec![(OURS, heap / OPS as f64)]
     });
     suite.sizes("footprint/peer-4096-of-4096", || peers(4096, 4096));
     suite.sizes("footprint/peer-100-of-1000000", || peers(1_000_000, 100));
