@@ -3,6 +3,7 @@
 mod accelerator;
 mod allocators;
 mod conformance;
+mod embedded;
 mod failures;
 mod host;
 mod libfabric;

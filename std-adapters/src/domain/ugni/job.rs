@@ -29,7 +29,7 @@ impl Credentials {
 
 fn first_entry<T>(name: &str, width: &str, narrow: fn(i64) -> Option<T>) -> Result<T, String> {
     let Some(list) = env::var_os(name) else {
-        return Err(format!("{name} is not set, as a Cray job's launcher or `PMI_Init` would"));
+        return Err(format!("{name} is not set (a Cray launcher or `PMI_Init` sets it)"));
     };
     let first = list.to_str().and_then(|list| list.split(':').next()?.trim().parse().ok());
     first
