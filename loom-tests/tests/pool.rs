@@ -22,7 +22,11 @@ struct Ledger {
     teardowns: u32,
 }
 
-struct Cells(Arc<Mutex<Ledger>>);
+/// The cell is written by each grower and at teardown, and any owner may read it in between.
+struct Cells(Arc<Mutex<Ledger>>, Cell<()>);
+
+// SAFETY: loom runs one thread at a time, and fails the model on a race for the cell.
+unsafe impl Sync for Cells {}
 
 impl Source for Cells {
     type Item = Cell<u32>;
@@ -30,6 +34,7 @@ impl Source for Cells {
     type Error = ();
 
     fn chunk(&self, _: usize) -> Result<(), ()> {
+        self.1.set(());
         let mut ledger = self.0.lock().unwrap();
         if ledger.failures_left > 0 {
             ledger.failures_left -= 1;
@@ -57,6 +62,7 @@ impl Source for Cells {
 
 impl Drop for Cells {
     fn drop(&mut self) {
+        self.1.set(());
         self.0.lock().unwrap().teardowns += 1;
     }
 }
@@ -65,7 +71,7 @@ fn pool(step: usize, cap: usize, magazine_size: usize) -> (Pool<Cells>, Arc<Mute
     let ledger = Arc::new(Mutex::new(Ledger::default()));
     let mut config = Config::new(step, Some(cap));
     config.magazine_size = magazine_size;
-    (Pool::new(Cells(ledger.clone()), config).unwrap(), ledger)
+    (Pool::new(Cells(ledger.clone(), Cell::new(())), config).unwrap(), ledger)
 }
 
 /// Uses an entry and gives it up for good.
@@ -152,9 +158,10 @@ fn a_failed_growth_fails_only_its_own_take() {
 fn a_bulk_take_can_follow_a_stale_link_into_a_new_chunk() {
     check_outcomes(3, [0, 1, 2], || {
         let pool = Arc::new(pool(1, 8, 0).0);
-        pool.grow(1).unwrap();
+        pool.grow(2).unwrap();
+        keep(pool.take().unwrap());
         let bulk = spawn(&pool, |pool| pool.try_take_many(2, &mut Vec::new(), keep));
-        // Entry 0 goes back on top of entry 1, whose segment the other thread has never seen.
+        // Entry 1 goes back on top of entry 2, whose segment the other thread has never seen.
         let old = pool.try_take();
         pool.grow(1).unwrap();
         drop(old);
@@ -243,6 +250,19 @@ fn the_last_owner_sees_what_the_others_grew_and_deposited() {
         drop(pool);
         other.join().unwrap();
         assert_eq!(assert_torn_down_once(&ledger, 3, 3), 0);
+    });
+}
+
+#[test]
+fn teardown_comes_after_every_use_by_an_owner() {
+    check(3, || {
+        let (pool, ledger) = pool(1, 1, 0);
+        let clone = pool.clone();
+        let other = thread::spawn(move || clone.source().1.get());
+        pool.source().1.get();
+        drop(pool);
+        other.join().unwrap();
+        assert_eq!(assert_torn_down_once(&ledger, 0, 0), 0);
     });
 }
 

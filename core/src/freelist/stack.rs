@@ -1,6 +1,6 @@
 //! Treiber's stack (1986) over indices, under the freelist, the pool and the pool's depot.
 
-use crate::sync::{AtomicU32, AtomicU64, Backoff, Ordering};
+use crate::sync::{AtomicU32, AtomicU64, Ordering};
 
 /// The widest index. The values above it are marks, and a walk ends at any of them.
 pub(crate) const MAX_INDEX_BITS: u32 = 28;
@@ -124,7 +124,7 @@ impl Stack {
 
     /// One attempt at `push`; `None` is a lost race.
     #[inline]
-    fn try_push<N: Nodes>(&self, first: u32, last: &Link) -> Option<Result<(), Closed>> {
+    pub(crate) fn try_push<N: Nodes>(&self, first: u32, last: &Link) -> Option<Result<(), Closed>> {
         let (head, top) = self.top::<N>();
         if top == N::CLOSED {
             return Some(Err(Closed));
@@ -148,24 +148,37 @@ impl Stack {
         }
     }
 
-    /// One attempt at `pop`; the outer `None` is a lost race.
     #[inline]
-    fn try_pop<N: Nodes>(&self, nodes: &N) -> Option<Option<u32>> {
+    pub(crate) fn pop<N: Nodes>(&self, nodes: &N) -> Option<u32> {
+        // SAFETY: `pop_with` asks only about nodes whose initialisation it has acquired.
+        self.pop_with::<N, _>(move |index| (index, unsafe { nodes.link(index) }))
+    }
+
+    /// Pops with one lookup of the node: `find` gives the result for an index, and that node's link.
+    /// It is asked only about initialised nodes, but another thread may win them.
+    #[inline]
+    pub(crate) fn pop_with<'nodes, N: Nodes, R>(
+        &self,
+        find: impl Fn(u32) -> (R, &'nodes Link) + Copy,
+    ) -> Option<R> {
+        match self.try_pop::<N, R>(find) {
+            Some(result) => result,
+            None => retry(move || self.try_pop::<N, R>(find)),
+        }
+    }
+
+    /// One attempt at `pop_with`; the outer `None` is a lost race.
+    #[inline]
+    fn try_pop<'nodes, N: Nodes, R>(
+        &self,
+        find: impl Fn(u32) -> (R, &'nodes Link),
+    ) -> Option<Option<R>> {
         let (head, top) = self.top::<N>();
         if top >= N::CLOSED {
             return Some(None);
         }
-        // SAFETY: whoever pushed `top` had initialised it, and we acquired that push.
-        let below = unsafe { nodes.link(top) }.peek();
-        self.try_remove::<N>(head, below).then_some(Some(top))
-    }
-
-    #[inline]
-    pub(crate) fn pop<N: Nodes>(&self, nodes: &N) -> Option<u32> {
-        match self.try_pop(nodes) {
-            Some(result) => result,
-            None => retry(move || self.try_pop(nodes)),
-        }
+        let (found, link) = find(top);
+        self.try_remove::<N>(head, link.peek()).then_some(Some(found))
     }
 
     /// Removes as many nodes as `most` says, or all if there are fewer. It asks once an attempt.
@@ -226,14 +239,25 @@ unsafe fn walk<N: Nodes>(nodes: &N, top: u32, most: usize) -> (Run, u32) {
 }
 
 /// Repeats an attempt that has lost once. Each starts from a fresh head, read after the pause.
+///
+/// Even the first pause is long. An attempt drags three cache lines between cores, so with the
+/// shim's short pauses two threads spend most of their time on that, and the stack is hardly faster
+/// than a mutex. `freelist/2-threads` shows both the throughput and the fairness.
 #[cold]
 #[inline(never)]
-fn retry<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
-    let mut backoff = Backoff::new();
+pub(crate) fn retry<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    const FIRST_PAUSE: u32 = 32;
+    const LONGEST_PAUSE: u32 = 128;
+    const ATTEMPTS_PER_PAUSE: u32 = 4;
+
+    // Under loom a pause only multiplies the interleavings.
+    let mut pause = if cfg!(pinlane_loom) { 0 } else { FIRST_PAUSE };
     loop {
-        backoff.spin();
-        if let Some(result) = attempt() {
+        (0..pause).for_each(|_| core::hint::spin_loop());
+        // A lost attempt has fetched the lines, so the next is quick enough to beat a busy thread.
+        if let Some(result) = (0..ATTEMPTS_PER_PAUSE).find_map(|_| attempt()) {
             return result;
         }
+        pause = (2 * pause).min(LONGEST_PAUSE);
     }
 }

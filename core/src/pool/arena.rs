@@ -10,13 +10,23 @@ use crate::sync::{AtomicPtr, CachePadded, Ordering};
 #[derive(Debug)]
 pub(crate) struct OutOfMemory;
 
-/// Room for up to `limit` values. Segment `s` holds 2<sup>s</sup> of them, from index
-/// 2<sup>s</sup> − 1. Which places are initialised is the owner's business, and so is dropping them.
+/// Room for up to `limit` values. Segments hold 2, 2, 4, 8 and so on, so that a power of two fills
+/// them exactly. Which places are initialised is the owner's business, and so is dropping them.
 ///
 /// The pointers are Relaxed: whatever tells a reader an index also publishes its segment.
 pub(crate) struct Arena<T> {
     segments: [AtomicPtr<T>; MAX_INDEX_BITS as usize],
     limit: u32,
+}
+
+#[inline]
+fn segment_of(index: u32) -> usize {
+    (index | 1).ilog2() as usize
+}
+
+#[inline]
+fn first_index_of(segment: usize) -> usize {
+    (1 << segment) & !1
 }
 
 impl<T> Arena<T> {
@@ -26,8 +36,8 @@ impl<T> Arena<T> {
 
     /// Whole cache lines, so that no neighbour on the heap makes them bounce.
     fn layout(&self, segment: usize) -> Option<Layout> {
-        let first = (1 << segment) - 1;
-        let layout = Layout::array::<T>((self.limit as usize - first).min(1 << segment)).ok()?;
+        let end = first_index_of(segment + 1).min(self.limit as usize);
+        let layout = Layout::array::<T>(end - first_index_of(segment)).ok()?;
         Some(layout.align_to(align_of::<CachePadded<u8>>()).ok()?.pad_to_align())
     }
 
@@ -35,7 +45,7 @@ impl<T> Arena<T> {
     pub(crate) fn reserve(&self, len: u32) -> Result<(), OutOfMemory> {
         const { assert!(size_of::<T>() > 0) };
         assert!(len <= self.limit);
-        let needed = (u32::BITS - len.leading_zeros()) as usize;
+        let needed = len.checked_sub(1).map_or(0, |last| segment_of(last) + 1);
         for (segment, base) in self.segments[..needed].iter().enumerate() {
             if base.load(Ordering::Relaxed).is_null() {
                 let layout = self.layout(segment).ok_or(OutOfMemory)?;
@@ -54,13 +64,12 @@ impl<T> Arena<T> {
     /// A `reserve` that covers `index` happens before this call.
     #[inline]
     pub(crate) unsafe fn place(&self, index: u32) -> NonNull<T> {
-        let position = index as usize + 1;
-        let segment = position.ilog2() as usize;
+        let segment = segment_of(index);
         // SAFETY: `reserve` indexed `segments` at least this far.
         let base = unsafe { self.segments.get_unchecked(segment) }.load(Ordering::Relaxed);
         debug_assert!(!base.is_null(), "index {index} was published before its segment");
         // SAFETY: `reserve` allocated the segment, with room for each of its indices below `limit`.
-        unsafe { NonNull::new_unchecked(base).add(position ^ (1 << segment)) }
+        unsafe { NonNull::new_unchecked(base).add(index as usize - first_index_of(segment)) }
     }
 }
 

@@ -108,6 +108,26 @@ impl<S: Source> Cache<S> {
         }
     }
 
+    /// Returns each of `entries`, as [`put`](Self::put) does.
+    #[inline]
+    pub fn put_many(&mut self, entries: impl IntoIterator<Item = Entry<S>>) {
+        // In locals, because the compiler cannot tell that storing a node leaves them alone.
+        let (home, limit, mut len) = (self.pool.shared, self.limit, self.nodes.len());
+        for entry in entries {
+            if entry.home() == home && len < limit {
+                // SAFETY: `Config` keeps `limit` within the array, and `len` nodes are in it.
+                unsafe {
+                    self.nodes.as_mut_ptr().add(len).write(entry.into_node());
+                    len += 1;
+                    self.nodes.set_len(len);
+                }
+            } else {
+                self.spill_and_put(entry);
+                len = self.nodes.len();
+            }
+        }
+    }
+
     /// Gives every parked entry back to the pool with one CAS. Lock-free; does not allocate.
     pub fn flush(&mut self) {
         // SAFETY: the cache is an owner, and it forgets these nodes on the next line.

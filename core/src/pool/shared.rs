@@ -8,7 +8,7 @@ use super::arena::Arena;
 use super::depot::Depot;
 use super::growth::Transits;
 use super::{Config, MAX_MAGAZINE_SIZE, Source};
-use crate::freelist::stack::{Link, MAX_INDEX_BITS, Nodes, Stack};
+use crate::freelist::stack::{Link, MAX_INDEX_BITS, Nodes, Stack, retry};
 use crate::sync::{
     AtomicIsize, AtomicU8, AtomicU32, AtomicUsize, CachePadded, Ordering, UnsafeCell,
 };
@@ -84,8 +84,14 @@ impl<S: Source> Shared<S> {
 
     #[inline]
     pub(super) fn pop_loose(&self) -> Option<NodePtr<S>> {
-        // SAFETY: the pop acquired the node's initialisation.
-        self.loose.pop(&self.nodes).map(|index| unsafe { self.nodes.place(index) })
+        self.loose.pop_with::<Arena<Node<S>>, _>(|index| {
+            // SAFETY: `pop_with` has acquired the node's initialisation. The reference covers the
+            // link alone, not the item that its owner may be writing.
+            unsafe {
+                let node = self.nodes.place(index);
+                (node, &(*node.as_ptr()).link)
+            }
+        })
     }
 
     /// Gives up to `most` loose nodes to `receive`, and says how many.
@@ -131,14 +137,40 @@ impl<S: Source> Shared<S> {
     /// The caller owns the node and gives it up.
     #[inline]
     pub(super) unsafe fn give_back(node: NodePtr<S>) {
+        // SAFETY: the caller gives up the node, and an attempt that fails leaves it ours.
+        unsafe {
+            if Self::try_give_back(node) != Some(true) {
+                Self::give_back_slowly(node);
+            }
+        }
+    }
+
+    /// Says whether the pool was open; `None` is a lost race.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns the node, and gives it up if the answer is `Some(true)`.
+    #[inline]
+    unsafe fn try_give_back(node: NodePtr<S>) -> Option<bool> {
         let node = node.as_ptr();
         // SAFETY: a node that is out keeps its pool alive. The pool may be freed as soon as the
-        // push wins, so we borrow nothing but the two atomics, as `Arc` does with its count.
+        // push wins, so the push borrows nothing but two atomics, as `Arc` does with its count.
         unsafe {
-            let pool = (*node).pool;
-            let loose: &Stack = &(*pool.as_ptr()).loose;
-            if loose.push::<Arena<Node<S>>>((*node).index, &(*node).link).is_err() {
-                Self::settle(pool, -1);
+            let (loose, index): (&Stack, _) = (&(*(*node).pool.as_ptr()).loose, (*node).index);
+            loose.try_push::<Arena<Node<S>>>(index, &(*node).link).map(|open| open.is_ok())
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for `give_back`.
+    #[cold]
+    #[inline(never)]
+    unsafe fn give_back_slowly(node: NodePtr<S>) {
+        // SAFETY: the caller gives up the node. One that was refused still keeps its pool alive.
+        unsafe {
+            if !retry(|| Self::try_give_back(node)) {
+                Self::settle((*node.as_ptr()).pool, -1);
             }
         }
     }

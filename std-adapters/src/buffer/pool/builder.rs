@@ -9,7 +9,7 @@ use pinlane_core::pool::{Config, MAX_ENTRIES};
 
 use super::chunk::{EntryView, Geometry, Supplied};
 use super::error::BuildCause;
-use super::implicit::Way;
+use super::implicit::Switch;
 use super::poison::{self, GRANULE, RED_ZONE};
 use super::source::{ChunkSource, CorePool, FiniHook, InitHook, LeakHook, Supply};
 use super::{LeakReport, Pool, PoolBuildError};
@@ -229,7 +229,7 @@ impl<E: Exposure, S: Send + 'static> PoolBuilder<E, S> {
     fn start(self, plan: Plan, supplied: Option<Supplied>) -> Result<Pool<E, S>, BuildCause> {
         let Self { settings, init, fini, exposure } = self;
         let source = ChunkSource {
-            way: Way::new(settings.implicit_cache),
+            implicit: Switch::new(settings.implicit_cache),
             name: settings.name.clone(),
             geometry: plan.geometry,
             supply: supplied.map_or(Supply::Source(settings.source), Supply::Caller),

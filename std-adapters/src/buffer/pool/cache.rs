@@ -55,7 +55,7 @@ impl<E: Exposure, S: Send + 'static> Cache<E, S> {
     pub fn take(&mut self) -> Result<Entry<E, S>, TakeError> {
         match self.try_take() {
             Some(entry) => Ok(entry),
-            None => Ok(self.grow_and_take()?),
+            None => self.grow_and_take(),
         }
     }
 
@@ -111,7 +111,7 @@ impl<E: Exposure, S: Send + 'static> Cache<E, S> {
     /// Returns each of `entries`, as [`put`](Self::put) does.
     #[inline]
     pub fn put_many(&mut self, entries: impl IntoIterator<Item = Entry<E, S>>) {
-        entries.into_iter().for_each(|entry| self.put(entry));
+        self.core.put_many(entries.into_iter().map(Entry::returned));
     }
 
     /// Gives every parked entry back to the pool. Lock-free; does not allocate.

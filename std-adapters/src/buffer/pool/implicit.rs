@@ -1,38 +1,34 @@
 //! The caches behind plain `take` and `drop`: one for each thread and pool, made on first use.
 //!
-//! `OWNED` keeps a thread's caches. `HOT` is a small table in front of it with no destructor, so
-//! that reaching it costs no check of whether it is alive.
+//! `OWNED` keeps a thread's caches, and `LAST` points at the one that it used last. `LAST` has no
+//! destructor, so reaching it costs no check of whether it is alive. A table indexed by the pool
+//! measured twice as slow: the address of the cache then waits for the entry's loads.
 
 use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 
 use pinlane_core::sync::{AtomicU8, AtomicUsize, Ordering};
 
 use super::source::{ChunkSource, CoreCache, CoreEntry, CorePool};
 
-const WAYS: usize = 16;
-const OFF: u8 = u8::MAX;
-
-/// A pool's row in `HOT`, for as long as it has the option and a handle.
+/// On for as long as a pool has the option and a handle. Its address names the pool.
 ///
-/// All of it is Relaxed: a stale value only sends an entry to a cache that is about to be released.
-pub(super) struct Way {
-    row: AtomicU8,
+/// All of it is Relaxed: a stale value only parks an entry in a cache that is yet to be released.
+pub(super) struct Switch {
+    on: AtomicU8,
     handles: AtomicUsize,
 }
 
-impl Way {
+impl Switch {
     /// For a pool with one handle.
     pub(super) fn new(on: bool) -> Self {
-        static NEXT: AtomicUsize = AtomicUsize::new(0);
-        let row = if on { (NEXT.fetch_add(1, Ordering::Relaxed) % WAYS) as u8 } else { OFF };
-        Self { row: AtomicU8::new(row), handles: AtomicUsize::new(1) }
+        Self { on: AtomicU8::new(on.into()), handles: AtomicUsize::new(1) }
     }
 
     #[inline]
-    pub(super) fn row(&self) -> Option<Row> {
-        let row = usize::from(self.row.load(Ordering::Relaxed));
-        (row < WAYS).then_some(Row(row))
+    pub(super) fn is_on(&self) -> bool {
+        self.on.load(Ordering::Relaxed) != 0
     }
 
     pub(super) fn add_handle(&self) {
@@ -41,31 +37,26 @@ impl Way {
 
     /// After the last handle, entries bypass the caches, and each thread releases its own.
     pub(super) fn drop_handle(&self) {
-        if self.handles.fetch_sub(1, Ordering::Relaxed) == 1
-            && self.row.swap(OFF, Ordering::Relaxed) != OFF
-        {
+        if self.handles.fetch_sub(1, Ordering::Relaxed) == 1 && self.is_on() {
+            self.on.store(0, Ordering::Relaxed);
             release_orphans();
         }
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Row(usize);
-
-/// A cache and its pool's `Way`, whose address names the pool for as long as the cache holds it.
-#[derive(Clone, Copy)]
-struct Hot {
-    pool: *const Way,
-    cache: NonNull<()>,
-}
-
-const COLD: Hot = Hot { pool: ptr::null(), cache: NonNull::dangling() };
-
 thread_local! {
-    static HOT: [Cell<Hot>; WAYS] = const { [const { Cell::new(COLD) }; WAYS] };
+    /// A pool and its cache, which keeps that address from naming any other pool.
+    static LAST: Cell<(*const Switch, NonNull<()>)> = const { Cell::new(NO_CACHE) };
     static OWNED: RefCell<Vec<Owned>> = const { RefCell::new(Vec::new()) };
     /// Whether `OWNED` has been used. Its first use registers a destructor, which may allocate.
     static STARTED: Cell<bool> = const { Cell::new(false) };
+}
+
+const NO_CACHE: (*const Switch, NonNull<()>) = (ptr::null(), NonNull::dangling());
+
+/// Runs `work` on this thread's caches, unless it never had one or is exiting.
+fn with_owned<R>(work: impl FnOnce(&mut Vec<Owned>) -> Option<R>) -> Option<R> {
+    STARTED.get().then(|| OWNED.try_with(|owned| work(&mut owned.borrow_mut())).ok()?)?
 }
 
 trait Flush {
@@ -78,30 +69,34 @@ impl<S: Send + 'static> Flush for CoreCache<S> {
     }
 }
 
-/// A leaked box, since `HOT` points into it too.
+/// A leaked box, since `LAST` points into it too.
 struct Owned {
-    pool: *const Way,
-    row: Row,
+    pool: *const Switch,
     cache: NonNull<dyn Flush>,
 }
 
 impl Owned {
     fn is_orphan(&self) -> bool {
-        // SAFETY: our cache keeps the pool, and so its `Way`, alive.
-        unsafe { &*self.pool }.row().is_none()
-    }
-
-    fn make_hot(&self) {
-        HOT.with(|hot| hot[self.row.0].set(Hot { pool: self.pool, cache: self.cache.cast() }));
+        // SAFETY: our cache keeps the pool, and so its switch, alive.
+        !unsafe { &*self.pool }.is_on()
     }
 }
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        HOT.with(|hot| hot[self.row.0].set(COLD));
+        LAST.set(NO_CACHE);
         // SAFETY: `adopt` leaked this box, and the only other pointer to it has just been cleared.
         drop(unsafe { Box::from_raw(self.cache.as_ptr()) });
     }
+}
+
+#[cold]
+#[inline(never)]
+fn search(pool: *const Switch) -> Option<NonNull<()>> {
+    let cache =
+        with_owned(|owned| Some(owned.iter().find(|each| each.pool == pool)?.cache.cast()))?;
+    LAST.set((pool, cache));
+    Some(cache)
 }
 
 /// This thread's cache for one pool. Users' code can reach or release the cache, so whoever has
@@ -109,53 +104,41 @@ impl Drop for Owned {
 pub(super) struct ThreadCache<S: Send + 'static>(NonNull<CoreCache<S>>);
 
 impl<S: Send + 'static> ThreadCache<S> {
-    /// The cache, if it was the last to be used in its row.
+    /// The cache, if it was the last to be used. The same address is the same pool, and the same `S`.
     #[inline]
-    pub(super) fn hot(source: &ChunkSource<S>, row: Row) -> Option<Self> {
-        let hot = HOT.with(|hot| hot[row.0].get());
-        // The same address is the same pool, and so the same `S`.
-        ptr::eq(hot.pool, &source.way).then(|| Self(hot.cache.cast()))
+    fn last(source: &ChunkSource<S>) -> Option<Self> {
+        let (pool, cache) = LAST.get();
+        ptr::eq(pool, &source.implicit).then(|| Self(cache.cast()))
     }
 
     /// The cache, if there is one.
-    #[cold]
-    #[inline(never)]
-    pub(super) fn existing(source: &ChunkSource<S>) -> Option<Self> {
-        let row = source.way.row()?;
-        if STARTED.get() {
-            let _ = OWNED.try_with(|owned| {
-                let owned = owned.borrow();
-                owned.iter().find(|each| ptr::eq(each.pool, &source.way)).map(Owned::make_hot)
-            });
-        }
-        Self::hot(source, row)
+    #[inline]
+    pub(super) fn find(source: &ChunkSource<S>) -> Option<Self> {
+        Self::last(source).or_else(|| search(&source.implicit).map(|cache| Self(cache.cast())))
     }
 
-    /// The cache, made now if need be, unless the thread is exiting or the option is off.
+    /// The cache, made now if need be, unless the thread is exiting or the switch is off.
     #[cold]
     #[inline(never)]
     pub(super) fn adopt(
         source: &ChunkSource<S>,
         pool: impl FnOnce() -> Option<CorePool<S>>,
     ) -> Option<Self> {
-        let row = source.way.row()?;
-        // A pool's hooks may run in here, and use this pool, so look again afterwards.
-        if let Some(cache) = Self::existing(source).or_else(|| {
-            release_orphans();
-            Self::existing(source)
-        }) {
-            return Some(cache);
+        if !source.implicit.is_on() {
+            return None;
         }
-        STARTED.set(true);
-        let _ = OWNED.try_with(|owned| {
-            let cache: Box<CoreCache<S>> = Box::new(pool()?.cache());
-            let pool = &raw const cache.pool().source().way;
-            let adopted = Owned { pool, row, cache: NonNull::from(Box::leak(cache)) };
-            adopted.make_hot();
-            owned.borrow_mut().push(adopted);
-            Some(())
-        });
-        Self::hot(source, row)
+        if Self::find(source).is_none() {
+            // Hooks may run in here and use this pool, so we look again afterwards.
+            release_orphans();
+        }
+        Self::find(source).or_else(|| {
+            let cache = Box::new(pool()?.cache());
+            let pool = &raw const cache.pool().source().implicit;
+            let mut adopted = Some(Owned { pool, cache: NonNull::from(Box::leak(cache)) });
+            STARTED.set(true);
+            with_owned(|owned| adopted.take().map(|adopted| owned.push(adopted)))?;
+            Self::find(source)
+        })
     }
 
     /// # Safety
@@ -169,21 +152,28 @@ impl<S: Send + 'static> ThreadCache<S> {
 }
 
 /// Returns an entry the way that dropping it should.
-#[inline]
+#[inline(always)]
 pub(super) fn give_back<S: Send + 'static>(entry: CoreEntry<S>) {
+    // Nothing here unwinds, and a landing pad would keep `drop` from being inlined.
+    let entry = ManuallyDrop::new(entry);
     let source = CoreEntry::source(&entry);
-    let Some(row) = source.way.row() else { return drop(entry) };
-    match ThreadCache::hot(source, row) {
+    if !source.implicit.is_on() {
+        return drop(ManuallyDrop::into_inner(entry));
+    }
+    let (cache, entry) = (ThreadCache::last(source), ManuallyDrop::into_inner(entry));
+    match cache {
         // SAFETY: the cache is of the entry's pool, so the return tears nothing down.
         Some(cache) => unsafe { cache.with(|cache| cache.put(entry)) },
-        None => adopt_and_give_back(entry),
+        None => find_and_give_back(entry),
     }
 }
 
 #[cold]
 #[inline(never)]
-fn adopt_and_give_back<S: Send + 'static>(entry: CoreEntry<S>) {
-    if let Some(cache) = ThreadCache::adopt(CoreEntry::source(&entry), || CoreEntry::pool(&entry)) {
+fn find_and_give_back<S: Send + 'static>(entry: CoreEntry<S>) {
+    let source = CoreEntry::source(&entry);
+    let adopt = || ThreadCache::adopt(source, || CoreEntry::pool(&entry));
+    if let Some(cache) = ThreadCache::find(source).or_else(adopt) {
         // SAFETY: the cache is of the entry's pool, so the return tears nothing down.
         unsafe { cache.with(|cache| cache.put(entry)) };
     }
@@ -191,14 +181,11 @@ fn adopt_and_give_back<S: Send + 'static>(entry: CoreEntry<S>) {
 
 /// Drops this thread's caches of pools that have no handle left.
 fn release_orphans() {
-    let take_one = |owned: &RefCell<Vec<Owned>>| {
-        let mut owned = owned.borrow_mut();
+    let take_one = |owned: &mut Vec<Owned>| {
         owned.iter().position(Owned::is_orphan).map(|position| owned.swap_remove(position))
     };
     // Each is dropped outside the borrow, because it may tear its pool down and run hooks.
-    while STARTED.get()
-        && let Ok(Some(orphan)) = OWNED.try_with(take_one)
-    {
+    while let Some(orphan) = with_owned(take_one) {
         drop(orphan);
     }
 }
@@ -210,13 +197,10 @@ fn release_orphans() {
 ///
 /// [implicit caches]: super::PoolBuilder::implicit_cache
 pub fn flush_implicit_caches() {
-    if STARTED.get() {
-        let _ = OWNED.try_with(|owned| {
-            for each in owned.borrow_mut().iter_mut() {
-                // SAFETY: users' code never runs while a `ThreadCache` is in use, so none is.
-                unsafe { each.cache.as_mut() }.flush();
-            }
-        });
-    }
+    with_owned(|owned| {
+        // SAFETY: users' code never runs while a `ThreadCache` is in use, so none is.
+        owned.iter_mut().for_each(|each| unsafe { each.cache.as_mut() }.flush());
+        Some(())
+    });
     release_orphans();
 }

@@ -25,7 +25,7 @@ pub use self::entry::Entry;
 pub use self::error::{PoolBuildError, TakeError};
 use self::implicit::ThreadCache;
 pub use self::implicit::flush_implicit_caches;
-use self::source::{ChunkSource, CorePool};
+use self::source::{ChunkSource, CoreCache, CorePool};
 pub use self::stats::{LeakReport, PoolStats};
 use super::{Exposure, Local};
 
@@ -84,15 +84,15 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
     #[inline]
     pub fn take(&self) -> Result<Entry<E, S>, TakeError> {
         let source = self.core.source();
-        let entry = match source.way.row() {
-            None => self.core.try_take(),
-            Some(row) => ThreadCache::hot(source, row)
-                // SAFETY: a take that does not grow the pool runs no hook.
-                .and_then(|cache| unsafe { cache.with(|cache| cache.try_take()) }),
+        let entry = if source.implicit.is_on() {
+            // SAFETY: a take that does not grow the pool runs no hook.
+            ThreadCache::find(source).and_then(|cache| unsafe { cache.with(CoreCache::try_take) })
+        } else {
+            self.core.try_take()
         };
         match entry {
             Some(entry) => Ok(Entry::taken(entry)),
-            None => Ok(self.take_slowly()?),
+            None => self.take_slowly(),
         }
     }
 
@@ -100,7 +100,7 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
     #[inline(never)]
     fn take_slowly(&self) -> Result<Entry<E, S>, TakeError> {
         // SAFETY: a take that does not grow the pool runs no hook.
-        let take = |cache: ThreadCache<S>| unsafe { cache.with(|cache| cache.try_take()) };
+        let take = |cache: ThreadCache<S>| unsafe { cache.with(CoreCache::try_take) };
         match ThreadCache::adopt(self.core.source(), || Some(self.core.clone())).and_then(take) {
             Some(entry) => Ok(Entry::taken(entry)),
             None => ChunkSource::growing(&self.core, || self.core.take()).map(Entry::taken),
@@ -111,7 +111,7 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
     #[inline]
     fn thread_cache(&self) -> Option<ThreadCache<S>> {
         let source = self.core.source();
-        ThreadCache::hot(source, source.way.row()?).or_else(|| ThreadCache::existing(source))
+        source.implicit.is_on().then(|| ThreadCache::find(source))?
     }
 
     /// Takes an entry if one is free, for callers with deadlines: it never grows the pool, waits or
@@ -122,7 +122,7 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
     pub fn try_take(&self) -> Option<Entry<E, S>> {
         let entry = match self.thread_cache() {
             // SAFETY: a take that does not grow the pool runs no hook.
-            Some(cache) => unsafe { cache.with(|cache| cache.try_take()) },
+            Some(cache) => unsafe { cache.with(CoreCache::try_take) },
             None => self.core.try_take(),
         };
         entry.map(Entry::taken)
@@ -247,14 +247,14 @@ fn check_bulk<S: Send + 'static, T>(
 impl<E: Exposure, S: Send + 'static> Clone for Pool<E, S> {
     fn clone(&self) -> Self {
         let core = self.core.clone();
-        core.source().way.add_handle();
+        core.source().implicit.add_handle();
         Self { core, exposure: PhantomData }
     }
 }
 
 impl<E: Exposure, S: Send + 'static> Drop for Pool<E, S> {
     fn drop(&mut self) {
-        self.core.source().way.drop_handle();
+        self.core.source().implicit.drop_handle();
     }
 }
 

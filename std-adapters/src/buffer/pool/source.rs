@@ -11,7 +11,7 @@ use pinlane_core::sync::{AtomicUsize, Ordering};
 
 use super::chunk::{Chunk, EntryView, Extent, Geometry, Supplied};
 use super::error::HookError;
-use super::implicit::Way;
+use super::implicit::Switch;
 use super::poison::Mark;
 use super::stats::Counters;
 use super::{EntryIndex, LeakReport, TakeError};
@@ -41,7 +41,7 @@ pub(super) enum Supply {
 }
 
 pub(super) struct ChunkSource<S> {
-    pub(super) way: Way,
+    pub(super) implicit: Switch,
     pub(super) name: Arc<str>,
     pub(super) geometry: Geometry,
     pub(super) supply: Supply,
