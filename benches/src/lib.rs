@@ -46,12 +46,17 @@ pub fn main() -> ExitCode {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::{Mutex, OnceLock};
+
     use serde_json::Value;
 
     use super::*;
     use crate::harness::targets;
 
     fn run(line: &str) -> io::Result<String> {
+        // The heap is the whole process's, so a footprint must not see another run's set-up.
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _turn = ONE_AT_A_TIME.lock();
         let options = Options::parse(line.split_whitespace().map(String::from)).unwrap();
         let mut output = Vec::new();
         let mut suite = Suite::new(options, &mut output);
@@ -79,6 +84,15 @@ mod tests {
             let line = lines.find(|line| line["case"] == case && line["impl"] == peer);
             assert!(line.is_some_and(|line| line["ratio"].is_f64()), "{case}, {peer}: {output}");
         }
+    }
+
+    #[test]
+    fn the_footprint_of_a_plain_array_is_its_size() {
+        let output = run("footprint/peer-100-of-1000000 --json").unwrap();
+        let line = output.lines().find(|line| line.contains("OnceLock")).unwrap();
+        let measured = serde_json::from_str::<Value>(line).unwrap()["bytes"].as_f64().unwrap();
+        let expected = (size_of::<OnceLock<[u64; 3]>>() * 1_000_000 / 100) as f64;
+        assert!((measured / expected - 1.0).abs() < 0.05, "{measured} bytes, not {expected}");
     }
 
     #[test]

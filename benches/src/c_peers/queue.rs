@@ -30,9 +30,10 @@ pub(crate) fn queues(case: &mut Case<'_>, shape: Shape) {
     case.enter("moodycamel", |contender| {
         let queue = Arc::new(Queue(moodycamel_create(2 * shape.descriptors())));
         let consumer = Arc::clone(&queue);
-        // SAFETY: the queue is alive, and the token keeps it so.
-        let join =
-            move || Token { raw: unsafe { moodycamel_join(queue.0) }, _queue: queue.clone() };
+        let join = move || {
+            // SAFETY: the queue is alive, and the token keeps it so.
+            Token { raw: unsafe { moodycamel_join(queue.0) }, _queue: Arc::clone(&queue) }
+        };
         messages::start(contender, shape, Box::default, join, move |sink| {
             let mut room = [const { MaybeUninit::<Box<Descriptor>>::uninit() }; 256];
             // SAFETY: only this thread consumes, and `room` is as long as the call is told.

@@ -80,16 +80,3 @@ fn heap_bytes<T: Send>(build: impl FnOnce() -> T + Send) -> f64 {
 fn on_new_thread<T: Send>(run: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| scope.spawn(run).join().expect("set-up does not fail"))
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_heap_is_measured_while_the_value_lives() {
-        // Large enough to stand out from what other tests allocate meanwhile.
-        const BYTES: usize = 1 << 30;
-        let measured = heap_bytes(|| Vec::<u8>::with_capacity(BYTES)) / BYTES as f64;
-        assert!((0.9..1.1).contains(&measured), "{measured}");
-    }
-}
