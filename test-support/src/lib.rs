@@ -2,11 +2,13 @@
 //! test in a process whose loader finds them by their real names.
 
 mod c_library;
+mod counting;
 mod isolate;
 mod libfabric_double;
 mod stand_in;
 
 pub use c_library::CLibrary;
+pub use counting::Counting;
 pub use isolate::{isolated, isolated_rounds, library_path};
 pub use libfabric_double::LibfabricDouble;
 pub use stand_in::StandIn;

@@ -1,39 +1,19 @@
 //! The warm paths leave the heap alone.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use pinlane::buffer::{SharedBuffers, Staging};
 use pinlane::progress::Direction;
-
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: the system allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: our caller upholds the same contract.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: our caller upholds the same contract.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
+use pinlane_test_support::Counting;
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
 fn assert_only_the_first_round_allocates(round: impl Fn()) {
-    let cold = ALLOCATIONS.get();
+    let cold = Counting::on_this_thread();
     round();
-    let warm = ALLOCATIONS.get();
+    let warm = Counting::on_this_thread();
     (0..10_000).for_each(|_| round());
     assert!(warm > cold, "the counter is not counting");
-    assert_eq!(ALLOCATIONS.get(), warm);
+    assert_eq!(Counting::on_this_thread(), warm);
 }
 
 #[test]

@@ -1,0 +1,39 @@
+//! An allocator that counts.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+static EVERYWHERE: AtomicUsize = AtomicUsize::new(0);
+thread_local!(static HERE: Cell<usize> = const { Cell::new(0) });
+
+/// The system allocator, counting. Install it with `#[global_allocator]`.
+#[derive(Debug)]
+pub struct Counting;
+
+impl Counting {
+    /// The allocations of this thread so far.
+    pub fn on_this_thread() -> usize {
+        HERE.get()
+    }
+
+    /// The allocations of the whole process so far, which other tests must not share.
+    pub fn on_every_thread() -> usize {
+        EVERYWHERE.load(Ordering::Relaxed)
+    }
+}
+
+// SAFETY: the system allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        HERE.set(HERE.get() + 1);
+        EVERYWHERE.fetch_add(1, Ordering::Relaxed);
+        // SAFETY: our caller upholds the same contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: our caller upholds the same contract.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
