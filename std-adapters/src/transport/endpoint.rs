@@ -104,6 +104,7 @@ impl Endpoint {
     /// The op is done when the buffer can be reused, which may be before the message arrives, or
     /// only after its receive is posted. The next op of its lane starts once it is posted.
     #[inline]
+    #[must_use = "an op does nothing until it is submitted"]
     pub fn send<B: Buffer>(&self, to: Rank, tag: Tag, buffer: B) -> SendOp<B> {
         self.0.link.send(to, tag, buffer)
     }
@@ -112,6 +113,7 @@ impl Endpoint {
     ///
     /// A message longer than `buffer` is an error. The next op of its lane starts once it is posted.
     #[inline]
+    #[must_use = "an op does nothing until it is submitted"]
     pub fn recv<B: Buffer>(&self, from: Rank, tag: Tag, buffer: B) -> RecvOp<B> {
         self.0.link.recv(from, tag, buffer)
     }
@@ -120,6 +122,7 @@ impl Endpoint {
     ///
     /// The peer's engine must be making progress. The op holds its lane until it is done.
     #[inline]
+    #[must_use = "an op does nothing until it is submitted"]
     pub fn read<B: Buffer>(&self, from: Rank, key: &RemoteKey, buffer: B) -> ReadOp<B> {
         self.0.link.read(from, key, buffer)
     }
@@ -129,6 +132,7 @@ impl Endpoint {
     /// The peer's engine must be making progress. The op holds its lane until it is done, which is
     /// when the bytes are visible at the peer.
     #[inline]
+    #[must_use = "an op does nothing until it is submitted"]
     pub fn write<B: Buffer>(&self, to: Rank, key: &RemoteKey, buffer: B) -> WriteOp<B> {
         self.0.link.write(to, key, buffer)
     }

@@ -11,21 +11,18 @@ use crate::domain::RemoteKey;
 use crate::progress::{Context, Custody, Op, SourceKey, Step};
 
 /// Sends a buffer. Made by [`Endpoint::send`](super::Endpoint::send).
-#[must_use = "an op does nothing until it is submitted"]
 pub struct SendOp<B> {
     transfer: Transfer<B>,
     tag: Tag,
 }
 
 /// Receives into a buffer. Made by [`Endpoint::recv`](super::Endpoint::recv).
-#[must_use = "an op does nothing until it is submitted"]
 pub struct RecvOp<B> {
     transfer: Transfer<B>,
     tag: Tag,
 }
 
 /// Fills a buffer from a peer's memory. Made by [`Endpoint::read`](super::Endpoint::read).
-#[must_use = "an op does nothing until it is submitted"]
 pub struct ReadOp<B> {
     transfer: Transfer<B>,
     key: RemoteKey,
@@ -33,7 +30,6 @@ pub struct ReadOp<B> {
 }
 
 /// Copies a buffer to a peer's memory. Made by [`Endpoint::write`](super::Endpoint::write).
-#[must_use = "an op does nothing until it is submitted"]
 pub struct WriteOp<B> {
     transfer: Transfer<B>,
     key: RemoteKey,
@@ -148,6 +144,7 @@ macro_rules! may_pipeline {
             /// Lets the next op of the lane start once this one is posted. Providers keep no order
             /// between reads, writes and messages in flight, so that op may overtake this one.
             #[inline]
+            #[must_use]
             pub fn pipelined(mut self) -> Self {
                 self.pipelined = true;
                 self

@@ -96,6 +96,10 @@ impl<B: Buffer> Transfer<B> {
                 Ok(Err(TransportError::Truncated { .. })) => {
                     return Err(TransportError::Truncated { capacity: flight.len });
                 }
+                // Only the endpoint's closing cancels a transfer whose op is still being polled.
+                Ok(Err(TransportError::Cancelled)) if driver.is_closed() => {
+                    return Err(TransportError::Closed);
+                }
                 Ok(Err(error)) => return Err(error),
                 Err(slot) => {
                     self.flight = Some(Flight { slot, ..flight });

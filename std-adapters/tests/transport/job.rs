@@ -1,0 +1,181 @@
+//! A job whose ranks are all in the test's process.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use pinlane::Rank;
+use pinlane::buffer::{Buffer, Exposed, Local, Pool, Registered};
+use pinlane::domain::{LibfabricOptions, RemoteKey};
+use pinlane::progress::{Direction, Engine, Failure, Lane, Op, Ticket};
+use pinlane::transport::embedded::{Faults, Network};
+use pinlane::transport::{Endpoint, SendOp, Tag, Transport, TransportError};
+
+/// Only a hang takes this long.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const TAG: Tag = Tag::new(7);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Fabric {
+    Embedded,
+    Provider(&'static str),
+}
+
+/// Makes a test of each function on each transport, or on those named first.
+macro_rules! on_transports {
+    ([$($fabric:ident),*] $tests:tt) => {$(on_transports!(@one $fabric $tests);)*};
+    ({$($test:ident),* $(,)?}) => { on_transports!([embedded, tcp, shm, sockets] {$($test),*}); };
+    (@one $fabric:ident {$($test:ident),* $(,)?}) => {
+        mod $fabric {$(
+            #[test]
+            fn $test() {
+                super::$test($crate::job::$fabric());
+            }
+        )*}
+    };
+}
+
+pub(crate) fn embedded() -> Fabric {
+    Fabric::Embedded
+}
+
+pub(crate) fn tcp() -> Fabric {
+    Fabric::Provider("tcp;ofi_rxm")
+}
+
+pub(crate) fn shm() -> Fabric {
+    Fabric::Provider("shm")
+}
+
+pub(crate) fn sockets() -> Fabric {
+    Fabric::Provider("sockets")
+}
+
+pub(crate) struct Member {
+    pub(crate) endpoint: Endpoint,
+    pub(crate) engine: Engine,
+    pub(crate) sends: Lane,
+    pub(crate) receives: Lane,
+}
+
+pub(crate) fn threaded() -> Engine {
+    Engine::spawn().unwrap()
+}
+
+pub(crate) fn inline() -> Engine {
+    Engine::inline().unwrap()
+}
+
+impl Fabric {
+    pub(crate) fn open<const N: usize>(self) -> [Transport; N] {
+        let network = Network::new();
+        std::array::from_fn(|_| match self {
+            Self::Embedded => network.open().unwrap().into(),
+            Self::Provider(name) => {
+                Transport::libfabric(&LibfabricOptions::new().provider(name)).unwrap()
+            }
+        })
+    }
+
+    /// Ranks with a progress thread each.
+    pub(crate) fn job<const N: usize>(self) -> [Member; N] {
+        join(self.open(), [(); N].map(|()| threaded()))
+    }
+}
+
+pub(crate) fn join<const N: usize>(
+    transports: [Transport; N],
+    engines: [Engine; N],
+) -> [Member; N] {
+    let addresses = transports.each_ref().map(Transport::address);
+    let mut parts = transports.into_iter().zip(engines).zip(0..);
+    std::array::from_fn(|_| {
+        let ((transport, engine), rank) = parts.next().unwrap();
+        let endpoint = Endpoint::with_addresses(&engine, transport, Rank::new(rank), &addresses);
+        let sends = engine.independent_lane(Direction::Send);
+        let receives = engine.independent_lane(Direction::Receive);
+        Member { endpoint: endpoint.unwrap(), engine, sends, receives }
+    })
+}
+
+/// Two embedded ranks, and the handles that break them.
+pub(crate) fn faulty_pair() -> ([Member; 2], [Faults; 2]) {
+    let network = Network::new();
+    let ports = [(); 2].map(|()| network.open().unwrap());
+    let faults = ports.each_ref().map(|port| port.faults());
+    (join(ports.map(Into::into), [threaded(), threaded()]), faults)
+}
+
+impl Member {
+    pub(crate) fn rank(&self) -> Rank {
+        self.endpoint.rank()
+    }
+
+    pub(crate) fn buffer(&self, bytes: impl Into<Vec<u8>>) -> Registered<Local> {
+        Registered::new(bytes.into().into(), &[self.endpoint.domain().clone()]).unwrap()
+    }
+
+    pub(crate) fn expose(&self, bytes: Vec<u8>) -> (Registered<Exposed>, RemoteKey) {
+        let domain = self.endpoint.domain();
+        let memory =
+            Registered::<Exposed>::new(bytes.into(), std::slice::from_ref(domain)).unwrap();
+        let packed = domain.pack_key(&memory.remote_key(&**domain).unwrap());
+        (memory, domain.unpack_key(&packed).unwrap())
+    }
+
+    pub(crate) fn pool_of_one(&self, entry_size: usize) -> Pool {
+        let builder = Pool::builder(entry_size).max_entries(1);
+        builder.domain(self.endpoint.domain().clone()).build().unwrap()
+    }
+
+    pub(crate) fn send(
+        &self,
+        to: &Self,
+        tag: Tag,
+        bytes: impl Into<Vec<u8>>,
+    ) -> Ticket<SendOp<Registered>> {
+        self.sends.submit(self.endpoint.send(to.rank(), tag, self.buffer(bytes))).unwrap()
+    }
+
+    /// Waits for a message of at most `room` bytes.
+    pub(crate) fn receive(&self, from: &Self, tag: Tag, room: usize) -> Vec<u8> {
+        let op = self.endpoint.recv(from.rank(), tag, self.buffer(vec![0xEE; room]));
+        let op = done(self.receives.submit(op).unwrap());
+        op.buffer()[..op.received()].to_vec()
+    }
+
+    /// Runs an op that must fail, without retaining anything.
+    pub(crate) fn refusal(&self, op: impl Op + Debug) -> TransportError {
+        let failure = failed(self.sends.submit(op).unwrap());
+        assert!(failure.op.is_some(), "{failure}");
+        cause(&failure)
+    }
+}
+
+#[track_caller]
+pub(crate) fn done<O>(mut ticket: Ticket<O>) -> O {
+    ticket.wait(PATIENCE).unwrap().unwrap()
+}
+
+#[track_caller]
+pub(crate) fn failed<O: Debug>(mut ticket: Ticket<O>) -> Failure<O> {
+    ticket.wait(PATIENCE).unwrap().unwrap_err()
+}
+
+#[track_caller]
+pub(crate) fn cause<O>(failure: &Failure<O>) -> TransportError {
+    failure.error.downcast_ref::<TransportError>().unwrap_or_else(|| panic!("{failure}")).clone()
+}
+
+/// Bytes that differ from `seed` to `seed`, and repeat at no power of two.
+pub(crate) fn pattern(len: usize, seed: u8) -> Vec<u8> {
+    let period: Vec<u8> = (0..251).map(|byte: u8| byte.wrapping_add(seed)).collect();
+    let mut bytes = period.repeat(len.div_ceil(251));
+    bytes.truncate(len);
+    bytes
+}
+
+pub(crate) fn contents(buffer: &impl Buffer) -> Vec<u8> {
+    let mut bytes = vec![0; buffer.len()];
+    buffer.copy_out(0, &mut bytes).unwrap();
+    bytes
+}

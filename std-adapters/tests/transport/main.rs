@@ -1,0 +1,11 @@
+//! One suite, over the embedded transport and real libfabric providers on loopback.
+
+#[macro_use]
+mod job;
+
+mod connect;
+mod custody;
+mod faults;
+mod messages;
+mod rma;
+mod warm;
