@@ -1,0 +1,127 @@
+use std::sync::mpsc;
+use std::thread;
+
+use pinlane::buffer::{Entry, Pool, TakeError};
+
+use crate::take;
+
+#[test]
+fn a_cache_is_bounded_by_entry_bytes_and_by_the_cap() {
+    let bounds = [
+        (Pool::builder(64), 512),
+        (Pool::builder(64 << 10), 8),
+        (Pool::builder(1 << 20), 2),
+        (Pool::builder(64).max_entries(600), 74),
+        (Pool::builder(64).magazine_size(3), 6),
+        (Pool::builder(64).magazine_size(0), 0),
+    ];
+    for (builder, bound) in bounds {
+        let pool = builder.build().unwrap();
+        let mut cache = pool.cache();
+        let parked = take(&pool, bound + 40).into_iter().map(|entry| {
+            cache.put(entry);
+            cache.parked()
+        });
+        assert_eq!(parked.max(), Some(bound));
+    }
+}
+
+#[test]
+fn a_pool_of_one_is_never_stuck_in_a_cache() {
+    let pool = Pool::builder(64).max_entries(1).build().unwrap();
+    let (mut first, mut second) = (pool.cache(), pool.cache());
+    let entry = first.take().unwrap();
+    first.put(entry);
+    second.take().unwrap();
+}
+
+#[test]
+fn parked_entries_are_out_of_reach_until_a_flush_or_a_drop() {
+    let pool = Pool::builder(64).max_entries(4).magazine_size(2).build().unwrap();
+    let mut cache = pool.cache();
+    cache.put_many(take(&pool, 4));
+    assert!(matches!(pool.take(), Err(TakeError::AtCap { .. })));
+
+    cache.flush();
+    cache.put_many(take(&pool, 4));
+    assert_eq!(pool.stats().available, 0);
+    drop(cache);
+    assert_eq!(pool.stats().available, 4);
+}
+
+#[test]
+fn an_uncached_take_finds_the_magazines_that_caches_spilled() {
+    let pool = Pool::builder(64).max_entries(64).magazine_size(4).build().unwrap();
+    let mut cache = pool.cache();
+    cache.put_many(take(&pool, 64));
+    let found: Vec<_> = std::iter::from_fn(|| pool.try_take()).collect();
+    assert_eq!((found.len(), cache.parked()), (56, 8));
+}
+
+#[test]
+fn an_entry_put_in_the_wrong_cache_goes_home() {
+    let [ours, theirs] = [8, 4096].map(|size| Pool::builder(size).initial(3).build().unwrap());
+    let mut cache = theirs.cache();
+    cache.put(ours.take().unwrap());
+    cache.put_many([ours.take().unwrap(), theirs.take().unwrap(), ours.take().unwrap()]);
+    theirs.put_many(take(&ours, 3));
+    assert_eq!((ours.stats().available, theirs.stats().available, cache.parked()), (3, 2, 1));
+}
+
+#[test]
+fn a_bulk_take_gives_all_or_nothing() {
+    type TakeMany<'a> = &'a mut dyn FnMut(usize, &mut Vec<Entry>) -> Result<(), TakeError>;
+
+    fn check(take_many: TakeMany<'_>) {
+        let mut out = Vec::new();
+        take_many(0, &mut out).unwrap();
+        take_many(700, &mut out).unwrap();
+        for too_many in [301, 1001, usize::MAX] {
+            assert!(matches!(take_many(too_many, &mut out), Err(TakeError::AtCap { .. })));
+            assert_eq!(out.len(), 700);
+        }
+        take_many(300, &mut out).unwrap();
+        out.sort_unstable_by_key(Entry::index);
+        assert!(out.iter().map(|entry| entry.index().get()).eq(0..1000));
+    }
+
+    let builder = || Pool::builder(8).growth_step(90).max_entries(1000);
+    let mut cache = builder().build().unwrap().cache();
+    check(&mut |count, out| cache.take_many(count, out));
+    for implicit in [false, true] {
+        let pool = builder().implicit_cache(implicit).build().unwrap();
+        check(&mut |count, out| pool.take_many(count, out));
+    }
+}
+
+#[test]
+fn entries_cross_threads_with_one_owner_each_and_none_lost() {
+    let pool = Pool::builder(8).growth_step(16).magazine_size(8).state(|_| Ok::<_, String>(false));
+    let pool = pool.build().unwrap();
+    thread::scope(|scope| {
+        for pair in 0..3u64 {
+            let (send, receive) = mpsc::sync_channel(32);
+            let (mut taker, mut returner, pool) = (pool.cache(), pool.cache(), &pool);
+            let stamps = move || (0..10_000).map(move |round: u64| round << 8 | pair);
+            scope.spawn(move || {
+                for stamp in stamps() {
+                    let entry = if stamp % 5 == 0 { pool.take() } else { taker.take() };
+                    let mut entry = entry.unwrap();
+                    assert!(!std::mem::replace(entry.state_mut(), true), "it has two owners");
+                    entry.copy_from_slice(&stamp.to_ne_bytes());
+                    send.send(entry).unwrap();
+                }
+            });
+            scope.spawn(move || {
+                for (mut entry, stamp) in receive.iter().zip(stamps()) {
+                    assert_eq!(*entry, stamp.to_ne_bytes());
+                    *entry.state_mut() = false;
+                    if stamp % 7 == 0 { drop(entry) } else { returner.put(entry) }
+                }
+            });
+        }
+    });
+    let stats = pool.stats();
+    assert_eq!(stats.available, stats.capacity);
+    assert!(stats.capacity < 1000, "entries were not reused: {stats:?}");
+}
