@@ -189,8 +189,8 @@ impl<H: Handle> Queue<H> {
     /// Takes the consumer's role, unless somebody has it. Wait-free; does not allocate.
     pub fn consumer(&self) -> Option<Consumer<'_, H>> {
         // Ordering: Acquire orders this consumer after the last; pairs with `Consumer::drop`.
-        let was_free = self.has_consumer.swap(1, Ordering::Acquire) == 0;
-        was_free.then(|| Consumer { queue: self })
+        let claim = self.has_consumer.compare_exchange(0, 1, Ordering::Acquire, Ordering::Relaxed);
+        claim.ok().map(|_| Consumer { queue: self })
     }
 }
 

@@ -99,8 +99,8 @@ impl<T> Node<T> {
     pub fn claim(&self) -> Option<Claimed<'_, T>> {
         // Ordering: Acquire receives the last owner's writes; pairs with the Release store in
         // `Claimed::drop`.
-        let was_free = self.claimed.swap(1, Ordering::Acquire) == 0;
-        was_free.then(|| Claimed { node: self })
+        let claim = self.claimed.compare_exchange(0, 1, Ordering::Acquire, Ordering::Relaxed);
+        claim.ok().map(|_| Claimed { node: self })
     }
 
     /// The value.
@@ -187,7 +187,7 @@ impl<T> DerefMut for Claimed<'_, T> {
 impl<T> Drop for Claimed<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        // Ordering: Release passes our writes to the next owner; pairs with the swap in `claim`.
+        // Ordering: Release passes our writes to the next owner; pairs with the CAS in `claim`.
         self.node.claimed.store(0, Ordering::Release);
     }
 }

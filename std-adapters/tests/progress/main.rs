@@ -1,0 +1,13 @@
+//! The progress engine, with ops and sources of the tests' own.
+
+mod batches;
+mod completion;
+mod diagnosis;
+mod failure;
+mod idling;
+mod ordering;
+mod races;
+mod sources;
+mod stopping;
+mod support;
+mod warm;
