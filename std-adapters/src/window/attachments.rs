@@ -1,0 +1,132 @@
+//! The regions that this rank has attached to a dynamic window, and the list that peers read.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::atlas::Atlas;
+use super::plan::LIST_OFFSET;
+use super::record::{ListedRegion, RegionList};
+use super::shared::{Exposure, Shared, local_offset};
+use super::{Refused, WindowError};
+use crate::buffer::Region;
+use crate::domain::Access;
+use crate::memory::Memory;
+
+/// Memory on its way out of a dynamic window. See [`Window::detach`](super::Window::detach).
+///
+/// If this is dropped, the memory is freed once it is safe to.
+#[derive(Debug)]
+pub struct Detached(Arc<Mutex<Option<Memory>>>);
+
+impl Detached {
+    /// The memory, once a [`fence`](super::Window::fence) or [`close`](super::Window::close) that
+    /// began after the detach has succeeded. Until then, it gives itself back.
+    pub fn into_memory(self) -> Result<Memory, Self> {
+        let memory = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        memory.ok_or(self)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Attachments {
+    generation: u64,
+    attached: BTreeMap<u64, Exposure>,
+    /// Unlisted but still registered, oldest first: a put that began earlier may yet land in them.
+    retired: Vec<(Region, Detached)>,
+}
+
+impl Attachments {
+    pub(super) fn attach(
+        &mut self,
+        shared: &Shared,
+        address: u64,
+        memory: Memory,
+    ) -> Result<(), Refused<Option<Memory>>> {
+        if let Err(reason) = self.check_room(&shared.atlas, address, memory.len() as u64) {
+            return Err(Refused { reason, value: Some(memory) });
+        }
+        self.attached.insert(address, Exposure::new(memory, &shared.domains, Access::all())?);
+        self.publish(shared);
+        Ok(())
+    }
+
+    fn check_room(&self, atlas: &Atlas, address: u64, len: u64) -> Result<(), WindowError> {
+        let max = atlas.plan.max_regions;
+        if self.attached.len() + self.retired.len() >= max as usize {
+            return Err(WindowError::TooManyRegions { max });
+        }
+        // An empty region still needs its address to itself, to be detached by.
+        let end = address.checked_add(len.max(1)).ok_or_else(|| {
+            WindowError::invalid(format_args!("{len} bytes at address {address:#x} wrap around"))
+        })?;
+        match self.attached.range(..end).next_back() {
+            Some((&attached, other)) if attached + (other.region.len() as u64).max(1) > address => {
+                Err(WindowError::Overlap { address, len, attached })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn detach(
+        &mut self,
+        shared: &Shared,
+        address: u64,
+    ) -> Result<Detached, WindowError> {
+        let Exposure { region, .. } = self.attached.remove(&address).ok_or_else(|| {
+            WindowError::invalid(format_args!("no region is attached at address {address:#x}"))
+        })?;
+        let handle = Arc::default();
+        self.retired.push((region, Detached(Arc::clone(&handle))));
+        self.publish(shared);
+        Ok(Detached(handle))
+    }
+
+    /// The region that holds `len` bytes at `address`, and how far into it they start.
+    pub(super) fn find(&self, address: u64, len: u64) -> Option<(&Memory, usize)> {
+        let (start, Exposure { region, .. }) = self.attached.range(..=address).next_back()?;
+        let offset = address - start;
+        (offset.checked_add(len)? <= region.len() as u64)
+            .then(|| (region.memory(), local_offset(offset)))
+    }
+
+    pub(super) fn retired(&self) -> usize {
+        self.retired.len()
+    }
+
+    /// Deregisters the `count` oldest retired regions, which no peer can be using any more.
+    pub(super) fn release(&mut self, count: usize) -> Result<(), WindowError> {
+        let mut outcome = Ok(());
+        for (region, Detached(handle)) in self.retired.drain(..count) {
+            match region.into_memory() {
+                Ok(memory) => *handle.lock().unwrap_or_else(PoisonError::into_inner) = Some(memory),
+                Err(error) => outcome = outcome.and(Err(error.into())),
+            }
+        }
+        outcome
+    }
+
+    /// Deregisters everything, which no peer can be using any more.
+    pub(super) fn release_all(mut self) -> Result<(), WindowError> {
+        let attached = std::mem::take(&mut self.attached).into_values();
+        self.retired.extend(attached.map(|each| (each.region, Detached(Arc::default()))));
+        self.release(self.retired.len())
+    }
+
+    /// Writes the next edition of the list, and then its stamp.
+    fn publish(&mut self, shared: &Shared) {
+        const FITS: &str = "a slot has room for `max_regions`, and the segment for every slot";
+        let Atlas { plan, me, node, .. } = &shared.atlas;
+        self.generation += 1;
+        let listed = |(&address, Exposure { region, keys }): (&u64, &Exposure)| ListedRegion {
+            address,
+            len: region.len() as u64,
+            keys: keys.clone(),
+        };
+        let regions = self.attached.iter().map(listed).filter(|region| region.len > 0).collect();
+        let list = RegionList { generation: self.generation, regions };
+        let (owner, segment) = (plan.owner(*me), shared.segment.memory());
+        let slot = plan.slot_offset(node.own_local_rank());
+        segment.copy_in(local_offset(slot + LIST_OFFSET), &list.encode(owner)).expect(FITS);
+        segment.copy_in(local_offset(slot), &list.stamp().encode(owner)).expect(FITS);
+    }
+}

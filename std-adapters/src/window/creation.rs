@@ -1,0 +1,313 @@
+//! Creating a window, in two rounds.
+//!
+//! 1. The ranks agree on a [`Plan`], up and down the tree.
+//! 2. Each leader makes its node's segment. Each rank writes its state there and sends its line of
+//!    the directory to the leader that holds it. Then the holders' keys go up and down the tree,
+//!    so nobody can read a record before all have been written.
+//!
+//! A rank that fails still sends every message that is expected of it, with the failure in it.
+
+use std::sync::Arc;
+
+use super::atlas::{Atlas, EndpointIndex};
+use super::frame::require;
+use super::message::{Body, Grant, Holders, Proposal, Request, Setback};
+use super::messenger::{Clock, Messenger};
+use super::node::Node;
+use super::peers::Peers;
+use super::plan::{Flavour, Plan};
+use super::publication::{self, Part};
+use super::record::Entry;
+use super::scratch::Scratch;
+use super::shared::{Exposure, Shared, local_offset};
+use super::{Destination, RecordError, Refused, Shape, Window, WindowBuilder, WindowError};
+use crate::Rank;
+use crate::buffer::Region;
+use crate::domain::{Access, Domain};
+use crate::memory::{Memory, MemoryError};
+use crate::progress::{Activity, Sleep, Source, Wakeups};
+use crate::transport::Endpoint;
+
+// When each step of the second round gives up, in percent of the timeout. The tree starts at 75.
+const REQUESTS_BY: u32 = 55;
+const GRANTS_BY: u32 = 62;
+const ENTRIES_BY: u32 = 70;
+
+pub(super) enum Content {
+    Created(Memory),
+    Allocated(usize),
+    Dynamic,
+}
+
+struct Creation {
+    options: WindowBuilder,
+    domains: Vec<Arc<dyn Domain>>,
+    messenger: Messenger,
+    scratch: Scratch,
+}
+
+pub(super) fn create(
+    options: WindowBuilder,
+    content: Content,
+) -> Result<Window, Refused<Option<Memory>>> {
+    let (flavour, size, mut memory) = match content {
+        Content::Created(memory) => (Flavour::Created, memory.len(), Some(memory)),
+        Content::Allocated(size) => (Flavour::Allocated, size, None),
+        Content::Dynamic => (Flavour::Dynamic, 0, None),
+    };
+    let shape = Shape { size: size as u64, displacement_unit: options.displacement_unit };
+    let domains: Vec<_> = options.endpoints.iter().map(|each| Arc::clone(each.domain())).collect();
+    let messenger = Messenger::new(&options.endpoints);
+    let creation = match Scratch::new(&domains, Holders::MAX_LEN) {
+        Ok(scratch) => Creation { options, domains, messenger, scratch },
+        Err(reason) => return Err(Refused { reason, value: memory }),
+    };
+
+    let mut own = None;
+    let node = creation.options.check(flavour == Flavour::Dynamic).and_then(|node| {
+        let expose = |memory| Exposure::new(memory, &creation.domains, Access::all());
+        own = memory.take().map(expose).transpose().map_err(|refused| {
+            memory = refused.value;
+            refused.reason
+        })?;
+        Ok(node)
+    });
+    match creation.agree(flavour, shape, node) {
+        Ok((plan, node)) => creation.build(plan, node, shape, own),
+        Err(reason) => Err(Refused { reason, value: memory.or_else(|| take_back(own)) }),
+    }
+}
+
+fn take_back(own: Option<Exposure>) -> Option<Memory> {
+    own?.region.into_memory().ok()
+}
+
+impl Creation {
+    fn me(&self) -> Rank {
+        self.options.endpoints[0].rank()
+    }
+
+    fn agree(
+        &self,
+        flavour: Flavour,
+        shape: Shape,
+        node: Result<Node, WindowError>,
+    ) -> Result<(Plan, Node), WindowError> {
+        let options = &self.options;
+        let ours = node.as_ref().map_err(Clone::clone).map(|node| Proposal {
+            balance: node.balance(),
+            plan: Plan {
+                window: crate::wire::unique_id(),
+                ranks: options.endpoints[0].ranks(),
+                flavour,
+                endpoints: options.endpoints.len(),
+                max_regions: if flavour == Flavour::Dynamic { options.max_regions } else { 0 },
+                shape: Some(shape),
+                holders: node.is_led_by_us().then_some(self.me()).into_iter().collect(),
+            },
+        });
+        let clock = Clock::start(options.timeout);
+        let Proposal { plan, balance } = self.messenger.all_reduce(&self.scratch, ours, clock)?;
+        if balance != 0 || plan.holders.is_empty() {
+            return Err(WindowError::invalid(
+                "the ranks disagree about which of them share a node",
+            ));
+        }
+        Ok((plan, node?))
+    }
+
+    fn build(
+        self,
+        plan: Plan,
+        node: Node,
+        shape: Shape,
+        own: Option<Exposure>,
+    ) -> Result<Window, Refused<Option<Memory>>> {
+        let clock = Clock::start(self.options.timeout);
+        let request = Request(if plan.flavour == Flavour::Allocated { shape.size } else { 0 });
+        let joined = match node.is_led_by_us() {
+            true => self.lead(&plan, &node, request, clock),
+            false => self.follow(&plan, &node, request, clock),
+        };
+        let joined_ref = joined.as_ref().map_err(Clone::clone);
+        let entry = joined_ref.clone().and_then(|(segment, grant)| {
+            let own_keys = own.as_ref().map_or(&[][..], |own| &own.keys);
+            let part = Part { shape, offset: grant.offset, own_keys };
+            let (state, entry) = publication::records(&plan, &node, &grant.keys, &part)?;
+            let slot = plan.slot_offset(node.own_local_rank());
+            segment.memory().copy_in(local_offset(slot), &state)?;
+            Ok(entry)
+        });
+        let segment = joined_ref.clone().ok().map(|(segment, _)| segment.memory());
+        let holders = self
+            .fill_directory(&plan, &node, segment, entry, clock)
+            .and_then(|()| publication::holding(&plan, &node, &joined_ref?.1.keys));
+        let longest = plan.list_len(plan.max_regions) as usize;
+        let tables =
+            Peers::new(&plan).and_then(|peers| Ok((peers, Scratch::new(&self.domains, longest)?)));
+        let ours = holders.and_then(|holders| {
+            tables.as_ref().map_err(Clone::clone)?;
+            Ok(holders)
+        });
+
+        let me = self.me();
+        let atlas = self.messenger.all_reduce(&self.scratch, ours, clock).and_then(|holders| {
+            let endpoints = self.options.endpoints.clone();
+            let choose = move |rank| {
+                let found = endpoints.iter().position(|endpoint| endpoint.reaches(rank));
+                found.map(|index| EndpointIndex(index as u8))
+            };
+            Atlas::new(plan, me, node, &holders, Box::new(choose))
+                .map_err(|error| Setback { error, unanimous: false })
+        });
+        let Self { options: WindowBuilder { endpoints, timeout, .. }, domains, messenger, .. } =
+            self;
+        match (atlas, joined, tables) {
+            (Ok(atlas), Ok((segment, grant)), Ok((peers, scratch))) => {
+                let shared = Shared {
+                    atlas,
+                    peers,
+                    counters: Default::default(),
+                    scratch,
+                    segment,
+                    own: own.map(|own| own.region),
+                    attachments: Default::default(),
+                    domains,
+                    endpoints,
+                };
+                Window::start(shared, messenger, shape, grant.offset, timeout)
+                    .map_err(|reason| Refused { reason, value: None })
+            }
+            (Err(Setback { error, unanimous: false }), joined, _) => {
+                let regions = joined.map(|(segment, _)| segment).into_iter();
+                let regions = regions.chain(own.map(|own| own.region)).collect();
+                let engine = endpoints[0].engine().clone();
+                // An engine that refuses has stopped, and closed its endpoints.
+                let _ = engine.attach(Keeper { _regions: regions, _endpoints: endpoints });
+                Err(Refused { reason: error, value: None })
+            }
+            (Err(Setback { error, .. }), ..) | (_, Err(error), _) | (.., Err(error)) => {
+                Err(Refused { reason: error, value: take_back(own) })
+            }
+        }
+    }
+
+    /// Makes and registers the node's segment, and gives each rank its place in it.
+    fn lead(
+        &self,
+        plan: &Plan,
+        node: &Node,
+        ours: Request,
+        clock: Clock,
+    ) -> Result<(Region, Grant), WindowError> {
+        let followers = &node.members()[1..];
+        let ask =
+            |&rank| Ok(self.messenger.receive(&self.scratch, rank, clock.until(REQUESTS_BY))??);
+        let requests: Result<Vec<Request>, WindowError> =
+            [Ok(ours)].into_iter().chain(followers.iter().map(ask)).collect();
+        let made = requests.and_then(|requests| {
+            let (offsets, len) = publication::lay_out(plan, node, &requests)?;
+            let memory = Memory::shared(len)?;
+            let name = memory.shared_name().ok_or(MemoryError::Unsuitable("it has no name"))?;
+            // Only data is ever written from afar.
+            let access = match plan.flavour {
+                Flavour::Allocated => Access::all(),
+                Flavour::Created | Flavour::Dynamic => Access::LOCAL | Access::REMOTE_READ,
+            };
+            Ok((Exposure::new(memory, &self.domains, access)?, name, offsets))
+        });
+        let grant = |local_rank: usize| match &made {
+            Ok((exposure, name, offsets)) => Ok(Grant {
+                segment: *name,
+                offset: offsets[local_rank],
+                keys: exposure.keys.clone(),
+            }),
+            Err(error) => Err(Setback::from(error.clone())),
+        };
+        let tell = |(index, &rank)| {
+            self.messenger.send(&self.scratch, rank, &grant(index + 1), clock.until(GRANTS_BY))
+        };
+        let sendings: Vec<_> = followers.iter().enumerate().map(tell).collect();
+        let grant = grant(0)?;
+        sendings.into_iter().try_for_each(|sending| sending.wait())?;
+        Ok((made?.0.region, grant))
+    }
+
+    /// Asks the leader for a place in the node's segment, and maps it.
+    fn follow(
+        &self,
+        plan: &Plan,
+        node: &Node,
+        request: Request,
+        clock: Clock,
+    ) -> Result<(Region, Grant), WindowError> {
+        let Self { messenger, scratch, .. } = self;
+        let leader = node.leader();
+        messenger.send(scratch, leader, &Ok(request), clock.until(GRANTS_BY)).wait()?;
+        let grant: Grant = messenger.receive(scratch, leader, clock.until(GRANTS_BY))??;
+        let memory = Memory::open_shared(grant.segment)?;
+        let fits = grant.keys.len() == plan.endpoints
+            && grant.offset >= plan.data_offset(node)
+            && grant.offset.checked_add(request.0).is_some_and(|end| end <= memory.len() as u64);
+        require(fits, "it grants a place that does not fit the segment")
+            .map_err(|cause| WindowError::Corrupt(Destination::direct(leader), cause))?;
+        Ok((Exposure::new(memory, &[], Access::all())?.region, grant))
+    }
+
+    /// Sends our entry to its holder, and writes those that we hold into `segment`.
+    fn fill_directory(
+        &self,
+        plan: &Plan,
+        node: &Node,
+        segment: Option<&Memory>,
+        ours: Result<Entry, WindowError>,
+        clock: Clock,
+    ) -> Result<(), WindowError> {
+        let Self { messenger, scratch, .. } = self;
+        let (me, ours) = (self.me(), ours.map_err(Setback::from));
+        let holder = plan.holders[plan.entry_of(me).0];
+        let sending =
+            (holder != me).then(|| messenger.send(scratch, holder, &ours, clock.until(ENTRIES_BY)));
+        let mut outcome = ours.clone().map(drop).map_err(WindowError::from);
+        for rank in plan.held_by(me).map(Rank::new) {
+            let entry = match rank == me {
+                true => Ok(ours.clone()),
+                false => messenger.receive::<Entry>(scratch, rank, clock.until(ENTRIES_BY)),
+            };
+            // A report of failure is no reason to leave the other messages lying; silence is.
+            let entry = match entry {
+                Ok(entry) => entry,
+                Err(error) => return outcome.and(Err(error)),
+            };
+            outcome = outcome.and_then(|()| {
+                let entry = entry?;
+                if entry.keys.len() != plan.endpoints {
+                    return Err(WindowError::Corrupt(
+                        Destination::direct(rank),
+                        RecordError::WrongLength,
+                    ));
+                }
+                let offset = local_offset(plan.table_len(node) + plan.entry_of(rank).1);
+                let bytes = entry.encode(plan.owner(rank));
+                Ok(segment.map_or(Ok(()), |segment| segment.copy_in(offset, &bytes))?)
+            });
+        }
+        outcome.and(sending.map_or(Ok(()), |sending| sending.wait()))
+    }
+}
+
+/// Holds the memory of a window that failed here but may exist elsewhere, until the engine stops.
+struct Keeper {
+    _regions: Vec<Region>,
+    _endpoints: Vec<Endpoint>,
+}
+
+impl Source for Keeper {
+    fn poll(&mut self, _: &mut Wakeups<'_>) -> Activity {
+        Activity::Idle
+    }
+
+    fn prepare_sleep(&mut self) -> Sleep<'_> {
+        Sleep::Indefinitely
+    }
+}

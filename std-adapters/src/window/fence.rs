@@ -1,0 +1,101 @@
+//! The collectives of a window that exists: fence and close.
+
+use std::sync::{Arc, PoisonError};
+
+use super::flush::RetireOp;
+use super::ledger::Scope;
+use super::message::{Barrier, Close, Fence};
+use super::messenger::{Clock, ENGINE_GRACE, Messenger};
+use super::shared::Shared;
+use super::{FlushOp, Window, WindowError};
+use crate::buffer::Region;
+use crate::memory::Memory;
+use crate::progress::{Op, Outcome};
+
+impl Window {
+    /// Waits until every op that any rank submitted before its own fence has ended, so that all
+    /// their puts are visible. Then it releases what this rank had [detached](Self::detach).
+    ///
+    /// Collective and blocking; allocates. Ranks with nothing to flush take part too.
+    ///
+    /// # Errors
+    ///
+    /// If an op of this rank failed, the fence completes and then reports that, as a flush would.
+    /// If the fence itself fails, later collectives are refused, but puts and gets still work.
+    pub fn fence(&self) -> Result<(), WindowError> {
+        let mut messenger = self.messenger.lock().unwrap_or_else(PoisonError::into_inner);
+        let retired = self.shared.attachments().retired();
+        let mut op_failure = None;
+        let mut round = |messenger: &Messenger, detached: bool| {
+            let drained = self.drain(self.flush_for_good()).map(|failure| {
+                op_failure = op_failure.take().or(failure);
+                Barrier(detached)
+            });
+            messenger.all_reduce::<Fence>(&self.shared.scratch, drained, Clock::start(self.timeout))
+        };
+        // Another thread may start an op after its rank has drained but before a slower rank has
+        // detached. An op that starts after the first round sees every detach, so a second round
+        // drains all that can still reach a detached region.
+        let in_step = usable(&messenger)?;
+        let rounds = round(in_step, retired > 0)
+            .and_then(|Barrier(any)| if any { round(in_step, false).map(drop) } else { Ok(()) });
+        if let Err(setback) = rounds {
+            *messenger = Err(setback.error.clone());
+            return Err(setback.error);
+        }
+        let released = self.shared.attachments().release(retired);
+        op_failure.map_or(released, Err)
+    }
+
+    /// Waits for every rank's ops to end, then deregisters and releases the window's memory. It
+    /// gives back what the window was [created](super::WindowBuilder::create) over, if anything.
+    ///
+    /// Collective and blocking; allocates. It does not report ops that failed: flush to learn that.
+    ///
+    /// # Errors
+    ///
+    /// If a rank does not take part in time, it may still be using our memory, so that stays until
+    /// the engine stops, as it does for a window that is dropped.
+    pub fn close(self) -> Result<Option<Memory>, WindowError> {
+        {
+            let messenger = self.messenger.lock().unwrap_or_else(PoisonError::into_inner);
+            let messenger = usable(&messenger)?;
+            let drained = self.drain(self.flush_for_good().closing()).map(|_| Barrier(false));
+            messenger.all_reduce::<Close>(
+                &self.shared.scratch,
+                drained,
+                Clock::start(self.timeout),
+            )?;
+        }
+        self.run(RetireOp(self.ledger))?.map_err(|failure| WindowError::Engine(failure.error))?;
+
+        let shared = Arc::into_inner(self.shared).expect("the ledger had the only other handle");
+        let Shared { attachments, own, segment, .. } = shared;
+        let attachments = attachments.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let attachments = attachments.release_all();
+        let (own, segment) = (own.map(Region::into_memory).transpose(), segment.into_memory());
+        attachments?;
+        segment?;
+        Ok(own?)
+    }
+
+    fn flush_for_good(&self) -> FlushOp {
+        FlushOp::new(self.ledger, Scope { target: None, until_released: true }, self.timeout)
+    }
+
+    /// Waits until no op of ours can touch a peer any more, and returns how one of them failed.
+    fn drain(&self, flush: FlushOp) -> Result<Option<WindowError>, WindowError> {
+        let Err(failure) = self.run(flush)? else { return Ok(None) };
+        let cause = failure.error.downcast_ref::<WindowError>().cloned();
+        let cause = cause.unwrap_or(WindowError::Engine(failure.error));
+        if failure.op.is_some_and(|flush| flush.settled) { Ok(Some(cause)) } else { Err(cause) }
+    }
+
+    fn run<O: Op>(&self, op: O) -> Result<Outcome<O>, WindowError> {
+        Ok(self.submit(op)?.wait(self.timeout.saturating_add(ENGINE_GRACE))?)
+    }
+}
+
+fn usable(messenger: &Result<Messenger, WindowError>) -> Result<&Messenger, WindowError> {
+    messenger.as_ref().map_err(|error| WindowError::Broken(Box::new(error.clone())))
+}

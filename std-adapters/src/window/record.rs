@@ -1,0 +1,181 @@
+//! The records in a node's segment, which other ranks read by RMA.
+
+use super::frame::{Decoder, Encoder, Kind, OVERHEAD, Owner, require};
+use super::{RecordError, Shape};
+use crate::Rank;
+use crate::domain::RemoteKey;
+
+/// Where a rank's state is: one line of the directory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Entry {
+    /// The leader of the rank's node.
+    pub(super) leader: Rank,
+    /// The rank's number within its node, and so of its slot in the node's state table.
+    pub(super) local_rank: u32,
+    /// The leader's keys for that table, one for each endpoint.
+    pub(super) keys: Vec<RemoteKey>,
+}
+
+impl Entry {
+    const KIND: Kind = *b"PLWD";
+
+    pub(super) const fn len(endpoints: usize) -> usize {
+        OVERHEAD + 8 + endpoints * RemoteKey::PACKED_LEN
+    }
+
+    pub(super) fn encode(&self, owner: Owner) -> Vec<u8> {
+        let frame = Encoder::new(Self::KIND, owner);
+        frame.u32(self.leader.get()).u32(self.local_rank).keys(&self.keys).finish()
+    }
+
+    pub(super) fn decode(
+        bytes: &[u8],
+        owner: Owner,
+        endpoints: usize,
+    ) -> Result<Self, RecordError> {
+        Decoder::read(bytes, Self::KIND, owner, |from| {
+            let (leader, local_rank) = (from.rank()?, from.u32()?);
+            // A node's ranks are numbered in order, from its leader.
+            let fits = owner
+                .rank
+                .get()
+                .checked_sub(leader.get())
+                .is_some_and(|above| local_rank <= above && (local_rank == 0) == (above == 0));
+            require(fits, "its leader and local rank do not fit its rank")?;
+            Ok(Self { leader, local_rank, keys: from.keys(endpoints)? })
+        })
+    }
+}
+
+/// A rank's part of a window that is not dynamic.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct State {
+    pub(super) shape: Shape,
+    /// In an allocated window, where the data starts in the node's segment. Otherwise 0.
+    pub(super) offset: u64,
+    /// Keys for exactly the data: the leader's in an allocated window, otherwise the rank's own.
+    pub(super) keys: Vec<RemoteKey>,
+}
+
+impl State {
+    const KIND: Kind = *b"PLWS";
+
+    pub(super) const fn len(endpoints: usize) -> usize {
+        OVERHEAD + 20 + endpoints * RemoteKey::PACKED_LEN
+    }
+
+    pub(super) fn encode(&self, owner: Owner) -> Vec<u8> {
+        let frame = self.shape.encode(Encoder::new(Self::KIND, owner));
+        frame.u64(self.offset).keys(&self.keys).finish()
+    }
+
+    pub(super) fn decode(
+        bytes: &[u8],
+        owner: Owner,
+        endpoints: usize,
+    ) -> Result<Self, RecordError> {
+        Decoder::read(bytes, Self::KIND, owner, |from| {
+            let shape = Shape::decode(from)?;
+            Ok(Self { shape, offset: from.u64()?, keys: covering(from, endpoints, shape.size)? })
+        })
+    }
+}
+
+/// Says which edition of a rank's region list is current. It is written after the list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Stamp {
+    pub(super) generation: u64,
+    pub(super) count: u32,
+}
+
+impl Stamp {
+    const KIND: Kind = *b"PLWG";
+    pub(super) const LEN: usize = OVERHEAD + 12;
+
+    pub(super) fn encode(self, owner: Owner) -> Vec<u8> {
+        Encoder::new(Self::KIND, owner).u64(self.generation).u32(self.count).finish()
+    }
+
+    /// Allocates nothing, because every access to a dynamic window comes here.
+    pub(super) fn decode(bytes: &[u8], owner: Owner, max: u32) -> Result<Self, RecordError> {
+        Decoder::read(bytes, Self::KIND, owner, |from| {
+            let stamp = Self { generation: from.u64()?, count: from.u32()? };
+            require(stamp.count <= max, "it counts more regions than the window allows")?;
+            Ok(stamp)
+        })
+    }
+}
+
+/// The regions that a rank has attached to a dynamic window.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct RegionList {
+    pub(super) generation: u64,
+    /// In order of address. None is empty, and none overlaps another.
+    pub(super) regions: Vec<ListedRegion>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct ListedRegion {
+    pub(super) address: u64,
+    pub(super) len: u64,
+    /// The rank's own keys for exactly this region.
+    pub(super) keys: Vec<RemoteKey>,
+}
+
+impl RegionList {
+    const KIND: Kind = *b"PLWR";
+
+    pub(super) const fn len(endpoints: usize, count: u32) -> usize {
+        OVERHEAD + 12 + count as usize * (16 + endpoints * RemoteKey::PACKED_LEN)
+    }
+
+    pub(super) fn stamp(&self) -> Stamp {
+        Stamp { generation: self.generation, count: self.regions.len() as u32 }
+    }
+
+    pub(super) fn encode(&self, owner: Owner) -> Vec<u8> {
+        let frame = Encoder::new(Self::KIND, owner).u64(self.generation).u32(self.stamp().count);
+        let add = |frame: Encoder, region: &ListedRegion| {
+            frame.u64(region.address).u64(region.len).keys(&region.keys)
+        };
+        self.regions.iter().fold(frame, add).finish()
+    }
+
+    pub(super) fn decode(
+        bytes: &[u8],
+        owner: Owner,
+        endpoints: usize,
+    ) -> Result<Self, RecordError> {
+        Decoder::read(bytes, Self::KIND, owner, |from| {
+            let generation = from.u64()?;
+            let mut free_from = 0;
+            let regions = from.list(|from| {
+                let (address, len) = (from.u64()?, from.u64()?);
+                require(address >= free_from, "its regions overlap or are out of order")?;
+                let end = address.checked_add(len).filter(|_| len > 0);
+                free_from = end.ok_or(RecordError::Field("a region is empty or wraps around"))?;
+                Ok(ListedRegion { address, len, keys: covering(from, endpoints, len)? })
+            })?;
+            Ok(Self { generation, regions })
+        })
+    }
+
+    /// The one region that holds all `len` bytes at `address`, and how far into it they start.
+    pub(super) fn find(&self, address: u64, len: u64) -> Option<(&ListedRegion, u64)> {
+        let after = self.regions.partition_point(|region| region.address <= address);
+        let region = &self.regions[after.checked_sub(1)?];
+        let offset = address - region.address;
+        (offset.checked_add(len)? <= region.len).then_some((region, offset))
+    }
+}
+
+/// Reads keys that must each cover exactly `len` bytes.
+fn covering(
+    from: &mut Decoder<'_>,
+    endpoints: usize,
+    len: u64,
+) -> Result<Vec<RemoteKey>, RecordError> {
+    let keys = from.keys(endpoints)?;
+    require(keys.iter().all(|key| key.len() == len), "a key and its range differ in length")?;
+    Ok(keys)
+}

@@ -1,0 +1,4 @@
+//! One-sided windows, through the public API.
+
+mod access;
+mod support;
