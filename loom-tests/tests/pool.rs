@@ -163,7 +163,8 @@ fn a_bulk_take_can_follow_a_stale_link_into_a_new_chunk() {
         let bulk = spawn(&pool, |pool| pool.try_take_many(2, &mut Vec::new(), keep));
         // Entry 1 goes back on top of entry 2, whose segment the other thread has never seen.
         let old = pool.try_take();
-        pool.grow(1).unwrap();
+        // On a third thread, or the fence of the growth would cover the link as well.
+        spawn(&pool, |pool| pool.grow(1).unwrap()).join().unwrap();
         drop(old);
         let taken = bulk.join().unwrap();
         assert_eq!(taken + pool.available(), 2);
@@ -235,6 +236,19 @@ fn whoever_is_last_tears_down_a_pool_dropped_with_entries_out() {
         drop(pool);
         returners.into_iter().for_each(|returner| returner.join().unwrap());
         assert_torn_down_once(&ledger, 2, 2)
+    });
+}
+
+#[test]
+fn the_closer_takes_over_an_entry_returned_just_before() {
+    check_outcomes(3, [0, 1], || {
+        let (pool, ledger) = pool(2, 2, 0);
+        let entry = pool.take().unwrap();
+        let closer = thread::spawn(move || drop(pool));
+        use_once(&entry);
+        drop(entry);
+        closer.join().unwrap();
+        assert_torn_down_once(&ledger, 2, 1)
     });
 }
 
