@@ -37,7 +37,7 @@ fn spurious_cas_failures_lose_no_node() {
 /// A victim reads A and its link B. Meanwhile A and B are taken, and A comes back on top after
 /// `removals` in all. Says whether B, which has an owner, can then be popped.
 fn aba_gives_a_second_owner(list: Freelist<usize, 3>, removals: usize) -> bool {
-    let pop = || list.pop().map(|slot| forget(slot));
+    let pop = || list.pop().map(forget);
     let steal = || {
         let (a, b) = (list.pop().unwrap(), list.pop().unwrap());
         forget(b);

@@ -21,31 +21,35 @@ pub(super) enum Mark {
 #[inline(always)]
 pub(super) fn mark(_: Mark, _start: *mut u8, _len: usize) {}
 
+// Weak references, which are null unless the sanitizer is linked in, so that one build works with
+// and without it. Stable Rust has no other way to say that, and `dlsym` cannot see the symbols.
+#[cfg(feature = "poison")]
+std::arch::global_asm!(
+    ".weak __asan_poison_memory_region, __asan_unpoison_memory_region, pinlane_asan_calls",
+    ".pushsection .data.rel.ro.pinlane_asan_calls, \"aw\"",
+    ".balign 8",
+    "pinlane_asan_calls:",
+    ".dc.a __asan_poison_memory_region, __asan_unpoison_memory_region",
+    ".popsection",
+);
+
 /// Marks host memory that the caller owns.
 #[cfg(feature = "poison")]
 pub(super) fn mark(mark: Mark, start: *mut u8, len: usize) {
-    use std::ffi::CStr;
-    use std::sync::LazyLock;
+    type Call = Option<unsafe extern "C" fn(*mut u8, usize)>;
 
-    use libloading::os::unix::Library;
+    unsafe extern "C" {
+        safe static pinlane_asan_calls: [Call; 2];
+    }
 
-    type Call = unsafe extern "C" fn(*mut u8, usize);
-
-    // Found at run time, so that one build links with and without the sanitizer.
-    static CALLS: LazyLock<Option<[Call; 2]>> = LazyLock::new(|| {
-        let program = Library::this();
-        // SAFETY: `asan_interface.h` declares both with this signature, and the sanitizer's
-        // runtime is never unloaded.
-        let find = |name: &CStr| Some(*unsafe { program.get(name.to_bytes_with_nul()) }.ok()?);
-        Some([find(c"__asan_poison_memory_region")?, find(c"__asan_unpoison_memory_region")?])
-    });
-
-    if let Some([forbid, allow]) = *CALLS {
-        let call = match mark {
-            Mark::Forbidden => forbid,
-            Mark::Allowed => allow,
-        };
-        // SAFETY: it writes only the sanitizer's own shadow of the range.
+    let [forbid, allow] = pinlane_asan_calls;
+    let call = match mark {
+        Mark::Forbidden => forbid,
+        Mark::Allowed => allow,
+    };
+    if let Some(call) = call {
+        // SAFETY: `asan_interface.h` declares both with this signature, and they write only the
+        // sanitizer's own shadow of the range.
         unsafe { call(start, len) };
     }
 }
