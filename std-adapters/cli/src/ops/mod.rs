@@ -5,6 +5,7 @@ mod collective;
 mod pingpong;
 mod relay;
 mod ring;
+mod rma;
 mod series;
 #[cfg(test)]
 mod tests;
@@ -60,7 +61,8 @@ pub(crate) fn run(session: &Session<'_>) -> Result<Measurement> {
         Op::Reduce => measure(session, Collective::reduce(session)?),
         Op::Alltoall => measure(session, alltoall::Alltoall::new(session)?),
         Op::Pingpong => measure(session, pingpong::Pingpong::new(session)?),
-        Op::Rma | Op::RmaDynamic => anyhow::bail!("this build has no windows"),
+        Op::Rma => measure(session, rma::Rma::allocated(session)?),
+        Op::RmaDynamic => measure(session, rma::Rma::dynamic(session)?),
     }
 }
 
@@ -70,7 +72,7 @@ pub(crate) fn memory_per_rank(settings: &Settings) -> u128 {
         Op::Allreduce | Op::TreeAllreduce | Op::Broadcast | Op::Reduce => 1,
         Op::Pingpong => 2,
         Op::Alltoall => 2 * u128::from(settings.ranks),
-        Op::Rma | Op::RmaDynamic => 7,
+        Op::Rma | Op::RmaDynamic => rma::COPIES,
     };
     let in_flight = settings.bytes.min(PIECE) * 8 * DEPTH;
     copies * settings.bytes as u128 + in_flight as u128

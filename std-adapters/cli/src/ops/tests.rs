@@ -1,5 +1,6 @@
 //! Whole jobs over an embedded transport that misbehaves, which no flag of the binary can ask for.
 
+use std::thread;
 use std::time::Duration;
 
 use pinlane::transport::embedded::{Faults, Network, Port};
@@ -35,6 +36,24 @@ fn one_flipped_bit_fails_every_op_that_sends_messages() {
         let message = failure(&settings(op, 1), |faults| faults.corrupt_transfers(1));
         assert!(message.contains("verification failed: element"), "{op:?}: {message}");
     }
+}
+
+#[test]
+fn flipped_bits_fail_one_sided_transfers() {
+    // Damage that comes too soon hits the window's own records, which is an error of another kind.
+    let is_caught_after = |delay| {
+        let message = failure(&settings(Op::Rma, u64::MAX), |faults| {
+            thread::spawn(move || {
+                thread::sleep(delay);
+                faults.corrupt_transfers(u32::MAX);
+                thread::sleep(Duration::from_secs(30));
+                faults.fail_fatally();
+            });
+        });
+        assert!(!message.contains("injected failure"), "the damage went unnoticed");
+        message.contains("verification failed: element")
+    };
+    assert!((0..8).map(|attempt| Duration::from_millis(100 << attempt)).any(is_caught_after));
 }
 
 #[test]
