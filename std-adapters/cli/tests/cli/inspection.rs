@@ -1,0 +1,75 @@
+//! `pinlane info` and `pinlane check`.
+
+use serde_json::Value;
+
+use crate::support::{BINARY, Ended, Job, pinlane, program, run, run_without_libfabric};
+
+const OPTIONAL: [&str; 4] = ["libfabric", "ugni", "cuda", "hip"];
+
+fn run_with_no_library(args: &str) -> Ended {
+    let mut command = pinlane(args);
+    for name in OPTIONAL {
+        command.env(format!("PINLANE_{}", name.to_uppercase()), format!("/nonexistent/{name}"));
+    }
+    Job::start(command.env("PMI_GNI_PTAG", "1").env("PMI_GNI_COOKIE", "2")).wait()
+}
+
+fn back_end<'a>(info: &'a Value, name: &str) -> &'a Value {
+    info["back_ends"].as_array().unwrap().iter().find(|entry| entry["name"] == name).unwrap()
+}
+
+#[test]
+fn info_lists_libfabric_with_its_providers() {
+    let info = run("info --json").json();
+    assert_eq!(back_end(&info, "libfabric")["usable"], true);
+    for provider in ["tcp;ofi_rxm", "shm", "sockets"] {
+        assert!(info["providers"].as_array().unwrap().contains(&provider.into()), "{info}");
+    }
+}
+
+#[test]
+fn info_says_why_a_back_end_is_not_usable() {
+    let info = run_with_no_library("info --json").json();
+    assert_eq!(back_end(&info, "embedded")["usable"], true);
+    assert_eq!(back_end(&info, "host")["usable"], true);
+    let ended = run_with_no_library("info");
+    for name in OPTIONAL {
+        assert_eq!(back_end(&info, name)["usable"], false);
+        let line = ended.text().lines().find(|line| line.trim().starts_with(name)).unwrap();
+        assert!(line.contains("not usable") && line.contains("/nonexistent/"), "{line}");
+    }
+}
+
+#[test]
+fn info_shows_the_locked_memory_limit_and_huge_pages() {
+    let script = "ulimit -l 48 && exec \"$0\" info";
+    let ended = Job::start(program("sh").args(["-c", script, BINARY])).wait();
+    assert!(ended.text().contains("locked-memory limit  48 KiB"), "{ended:#?}");
+    assert!(ended.text().contains("huge pages"), "{ended:#?}");
+}
+
+#[test]
+fn check_grows_a_pool_of_host_memory() {
+    let ended = run_without_libfabric("check --domain host");
+    assert!(ended.text().contains("grew to 3 chunks"), "{ended:#?}");
+}
+
+#[test]
+fn check_round_trips_keys_on_each_software_provider() {
+    for provider in ["tcp;ofi_rxm", "shm", "sockets"] {
+        let report = run(&format!("check --domain libfabric --provider {provider} --json")).json();
+        let steps = report["steps"].as_array().unwrap();
+        let names: Vec<&Value> = steps.iter().map(|step| &step["step"]).collect();
+        assert_eq!(names, ["open", "pool", "keys", "teardown"]);
+        assert!(steps[0]["result"].as_str().unwrap().contains(provider), "{report}");
+        assert_eq!(steps[2]["result"], "12 packed and unpacked");
+    }
+}
+
+#[test]
+fn check_says_what_is_missing() {
+    for name in OPTIONAL {
+        let ended = run_with_no_library(&format!("check --domain {name} --json"));
+        ended.assert_failure(&format!("/nonexistent/{name}"));
+    }
+}

@@ -1,0 +1,11 @@
+//! The binary, run as users run it. Traffic stays on loopback, or in namespaces that a test makes.
+
+mod checksums;
+mod endings;
+mod inspection;
+mod namespaces;
+mod ops;
+mod output;
+mod refusals;
+mod rendezvous;
+mod support;
