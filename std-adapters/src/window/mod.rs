@@ -23,6 +23,9 @@ mod error;
 mod fence;
 mod flush;
 mod frame;
+#[cfg(feature = "__fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod handle;
 mod inquiry;
 mod ledger;

@@ -115,24 +115,33 @@ impl Ugni {
         len: u64,
         access: Access,
     ) -> Result<RemoteKey, KeyError> {
-        match bytemuck::try_pod_read_unaligned::<[u64; 3]>(bytes) {
-            Ok([UCX_MAGIC, handle @ ..]) => self.key(handle, base, len, access),
-            Ok(_) => Err(KeyError::NotAKey),
-            Err(_) => {
-                Err(KeyError::WrongLength { expected: Self::UCX_KEY_LEN, found: bytes.len() })
-            }
-        }
+        key(&self.info, ucx_handle(bytes)?, base, len, access)
     }
 
-    fn key(
-        &self,
-        handle: MemoryHandle,
-        base: u64,
-        len: u64,
-        access: Access,
-    ) -> Result<RemoteKey, KeyError> {
-        RemoteKey::new(&self.info, handle.map(u64::to_le_bytes).as_flattened(), base, len, access)
+    /// As [`unpack_ucx_key`](Self::unpack_ucx_key), for a fuzzer that has no NIC.
+    #[cfg(feature = "__fuzzing")]
+    #[doc(hidden)]
+    pub fn unpack_ucx_key_as(issuer: &DomainInfo, bytes: &[u8]) -> Result<RemoteKey, KeyError> {
+        key(issuer, ucx_handle(bytes)?, 0, 0, Access::REMOTE)
     }
+}
+
+fn ucx_handle(bytes: &[u8]) -> Result<MemoryHandle, KeyError> {
+    match bytemuck::try_pod_read_unaligned::<[u64; 3]>(bytes) {
+        Ok([UCX_MAGIC, handle @ ..]) => Ok(handle),
+        Ok(_) => Err(KeyError::NotAKey),
+        Err(_) => Err(KeyError::WrongLength { expected: Ugni::UCX_KEY_LEN, found: bytes.len() }),
+    }
+}
+
+fn key(
+    issuer: &DomainInfo,
+    handle: MemoryHandle,
+    base: u64,
+    len: u64,
+    access: Access,
+) -> Result<RemoteKey, KeyError> {
+    RemoteKey::new(issuer, handle.map(u64::to_le_bytes).as_flattened(), base, len, access)
 }
 
 // SAFETY: uGNI leaves the contents alone, and lets go of memory once it is deregistered. A peer
@@ -148,7 +157,7 @@ unsafe impl Domain for Ugni {
         // SAFETY: our caller keeps the span allocated until `deregister` succeeds.
         unsafe { self.nic.register(span, is_writable, &mut handle)? };
         let key = access.intersects(Access::REMOTE).then(|| {
-            self.key(*handle, span.as_ptr().addr() as u64, span.len() as u64, access)
+            key(&self.info, *handle, span.as_ptr().addr() as u64, span.len() as u64, access)
                 .expect("the token fits, and allocated memory does not wrap around")
         });
         let handle = Box::into_raw(handle).cast();
