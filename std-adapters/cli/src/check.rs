@@ -13,6 +13,7 @@ use crate::exit::{Exit, ensure_usage};
 use crate::fabric::Fabric;
 use crate::output;
 use crate::size::Bytes;
+use crate::tracing_errors;
 
 // Small enough for the lowest locked-memory limit in common use, 64 KiB.
 const ENTRY_BYTES: usize = 4096;
@@ -40,7 +41,7 @@ pub(crate) fn run(args: &CheckArgs) -> Result<Exit> {
         ensure_usage!(args.domain == DomainName::Libfabric, "{flag} needs --domain libfabric");
     }
     let mut steps = Steps::default();
-    match args.domain {
+    tracing_errors::as_failures(|| match args.domain {
         DomainName::Host => steps.domain(Host::locked()),
         DomainName::Libfabric => {
             steps.domain(Libfabric::open(&Fabric::new(&args.fabric).options())?)
@@ -48,7 +49,7 @@ pub(crate) fn run(args: &CheckArgs) -> Result<Exit> {
         DomainName::Ugni => steps.domain(Ugni::open()?),
         DomainName::Cuda => steps.accelerator(Accelerator::open(Vendor::Cuda, 0)?),
         DomainName::Hip => steps.accelerator(Accelerator::open(Vendor::Hip, 0)?),
-    }?;
+    })?;
 
     let passed = Passed { domain: word(args.domain), passed: true, steps: steps.0 };
     if args.json {

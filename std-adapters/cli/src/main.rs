@@ -23,6 +23,7 @@ mod run;
 mod settings;
 mod signals;
 mod size;
+mod tracing_errors;
 
 use std::process::ExitCode;
 

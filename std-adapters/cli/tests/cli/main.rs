@@ -1,6 +1,7 @@
 //! The binary, run as users run it. Traffic stays on loopback, or in namespaces that a test makes.
 
 mod checksums;
+mod domains;
 mod endings;
 mod inspection;
 mod namespaces;
