@@ -90,9 +90,6 @@ calls! {
     fn fi_cancel(ep: *mut fid_ep, context: *mut c_void) -> isize =
         ep.ops => cancel(ep.cast(), context);
     "fi_cm"
-    fn fi_setname(ep: *mut fid_ep, name: *mut c_void, len: usize) -> c_int =
-        ep.cm => setname(ep.cast(), name, len);
-    "fi_cm"
     fn fi_getname(ep: *mut fid_ep, name: *mut c_void, len: *mut usize) -> c_int =
         ep.cm => getname(ep.cast(), name, len);
 
@@ -110,6 +107,11 @@ calls! {
         ep: *mut fid_ep, buf: *mut c_void, len: usize, desc: *mut c_void, peer: fi_addr_t,
         tag: u64, ignore: u64, context: *mut c_void
     ) -> isize = ep.tagged => recv(ep, buf, len, desc, peer, tag, ignore, context);
+    "fi_tagged"
+    fn fi_trecvv(
+        ep: *mut fid_ep, iov: *const iovec, desc: *mut *mut c_void, count: usize, peer: fi_addr_t,
+        tag: u64, ignore: u64, context: *mut c_void
+    ) -> isize = ep.tagged => recvv(ep, iov, desc, count, peer, tag, ignore, context);
 
     "fi_rma"
     fn fi_read(

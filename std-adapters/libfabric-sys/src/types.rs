@@ -109,6 +109,7 @@ structures! {
         comp_order: u64,
         total_buffered_recv: usize,
         size: usize,
+        iov_limit: usize,
     }
     Prefix fi_ep_attr {
         r#type: c_int,
@@ -280,7 +281,7 @@ structures! {
     }
     Prefix fi_ops_cm {
         size: usize,
-        setname: Option<unsafe extern "C" fn(*mut fid, *mut c_void, usize) -> c_int>,
+        setname: Unused,
         getname: Option<unsafe extern "C" fn(*mut fid, *mut c_void, *mut usize) -> c_int>,
     }
     Prefix fi_ops_tagged {
@@ -290,7 +291,11 @@ structures! {
                 *mut fid_ep, *mut c_void, usize, *mut c_void, fi_addr_t, u64, u64, *mut c_void,
             ) -> isize,
         >,
-        recvv: Unused,
+        recvv: Option<
+            unsafe extern "C" fn(
+                *mut fid_ep, *const iovec, *mut *mut c_void, usize, fi_addr_t, u64, u64, *mut c_void,
+            ) -> isize,
+        >,
         recvmsg: Unused,
         send: Option<
             unsafe extern "C" fn(

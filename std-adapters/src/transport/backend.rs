@@ -1,6 +1,6 @@
 //! What a transport must do. Ranks, tags, bounds, rights and buffer custody are checked above it.
 
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::ffi::c_void;
 use std::fmt;
 use std::os::fd::BorrowedFd;
@@ -65,6 +65,8 @@ pub(super) struct ProviderContext {
     /// Room for `struct fi_context2`.
     pub(super) scratch: UnsafeCell<[*mut c_void; 8]>,
     pub(super) slot: u32,
+    /// For the backend to note the longest length that the completion may report.
+    pub(super) capacity: Cell<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -126,6 +128,11 @@ pub(super) enum Rest<'a> {
 /// `poll` reports each pending context exactly once and no other, and from then on, or once `close`
 /// has succeeded, the device touches neither the context nor the bytes.
 pub(super) unsafe trait Backend: Send + 'static {
+    /// Whether this peer must be entered before the first `poll`, rather than on first use.
+    fn is_wanted_early(&self, _address: &[u8]) -> bool {
+        false
+    }
+
     /// Enters a peer in the address vector. Called once per peer, on first use, with bytes that
     /// came from that peer.
     fn add_peer(&mut self, address: &[u8]) -> Result<PeerAddress, TransportError>;

@@ -73,8 +73,17 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    pub(super) fn new(backend: Box<dyn Backend>, roster: Arc<Roster>, handles: Weak<()>) -> Self {
-        let peers = vec![None; roster.contacts.len()].into();
+    pub(super) fn new(
+        mut backend: Box<dyn Backend>,
+        roster: Arc<Roster>,
+        handles: Weak<()>,
+    ) -> Self {
+        // An error here comes again on first use, where there is an op to fail.
+        let enter_early = |contact: &Option<Contact>| {
+            let address = &contact.as_ref()?.address;
+            backend.is_wanted_early(address).then(|| backend.add_peer(address).ok())?
+        };
+        let peers = roster.contacts.iter().map(enter_early).collect();
         Self { backend: Some(backend), slots: Slots::new(), roster, peers, handles, fatal: None }
     }
 

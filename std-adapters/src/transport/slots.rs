@@ -1,6 +1,6 @@
 //! The provider contexts of an endpoint's transfers, and what became of each transfer.
 
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::ptr::{self, NonNull};
 
 use super::TransportError;
@@ -44,7 +44,11 @@ impl Slots {
     #[cold]
     fn grow(&mut self) {
         let numbers = self.states.len() as u32..(self.states.len() + CHUNK) as u32;
-        let blank = |slot| ProviderContext { scratch: UnsafeCell::new([ptr::null_mut(); 8]), slot };
+        let blank = |slot| ProviderContext {
+            scratch: UnsafeCell::new([ptr::null_mut(); 8]),
+            slot,
+            capacity: Cell::new(0),
+        };
         self.chunks.push(Box::leak(numbers.clone().map(blank).collect()).into());
         self.states.resize_with(self.states.len() + CHUNK, || State::Free);
         self.free.reserve(self.states.len());

@@ -72,7 +72,9 @@ fn a_rank_can_send_to_itself(fabric: Fabric) {
 
 fn truncation_is_an_error_and_the_next_message_arrives(fabric: Fabric) {
     let [a, b] = fabric.job();
-    for (len, capacity) in [(9, 8), (1, 0), (10_000, 100), (300_000, 200_000)] {
+    for (len, capacity) in
+        [(9, 8), (1, 0), (1000, 999), (10_000, 100), (50_000, 0), (300_000, 200_000)]
+    {
         let room = b.buffer(vec![0xEE; capacity + 8]).slice(..capacity).unwrap();
         let receive = b.receives.submit(b.endpoint.recv(a.rank(), TAG, room)).unwrap();
         let _either_way = a.send(&b, TAG, pattern(len, 4));

@@ -26,10 +26,11 @@ pub(super) fn failed_call(domain: &str, call: &'static str, code: c_int) -> Doma
 
 fn cure(call: &str, code: c_int) -> Option<String> {
     let registering = call.starts_with("fi_mr_");
+    let makes_queues = matches!(call, "fi_cq_open" | "fi_endpoint" | "fi_enable");
     let cure = match code {
         sys::FI_EPERM | sys::FI_EAGAIN if registering => return lock_limit_cure(),
         // Hardware queues are locked memory too.
-        sys::FI_ENOMEM => return lock_limit_cure(),
+        sys::FI_ENOMEM if registering || makes_queues => return lock_limit_cure(),
         sys::FI_EFAULT if registering => {
             "the device cannot reach that memory; for GPU memory, check that the peer-memory \
              driver is loaded"

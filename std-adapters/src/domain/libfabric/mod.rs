@@ -111,7 +111,7 @@ impl Libfabric {
         let endpoint = endpoint.map(|objects| Arc::clone(&objects.ep));
         let registrar = Registrar::new(Arc::clone(&fabric.domain), endpoint, rules)?;
         let mut domain = Self::new(registrar, entry.info().caps & sys::FI_HMEM != 0);
-        if entry.uses_sockets() || entry.is_shm() {
+        if entry.is_software() {
             domain.info.registration_cost = Some(SOFTWARE_COST);
         }
         Ok(Arc::new(domain))

@@ -178,8 +178,13 @@ impl<'a> Entry<'a> {
         self.provider() == "shm"
     }
 
+    /// Whether the processor, and no device, moves the bytes.
+    pub(crate) fn is_software(self) -> bool {
+        self.is_shm() || self.uses_sockets()
+    }
+
     /// Whether the provider works through the kernel's IP sockets.
-    pub(super) fn uses_sockets(self) -> bool {
+    fn uses_sockets(self) -> bool {
         matches!(self.provider().split(';').next(), Some("tcp" | "net" | "udp" | "sockets"))
     }
 }

@@ -213,11 +213,11 @@ impl Registrar {
 
     fn enable(&self, mr: *mut sys::fid_mr) -> Result<(), DomainError> {
         if let Some(endpoint) = &self.endpoint {
+            let caller = self.caller();
             // SAFETY: the region is open and new, and the endpoint is enabled.
-            self.caller()
-                .call("fi_mr_bind", || unsafe { sys::fi_mr_bind(mr, endpoint.fid(), 0) })?;
+            caller.call("fi_mr_bind", || unsafe { sys::fi_mr_bind(mr, endpoint.fid(), 0) })?;
             // SAFETY: the region is open and bound.
-            self.caller().call("fi_mr_enable", || unsafe { sys::fi_mr_enable(mr) })?;
+            caller.call("fi_mr_enable", || unsafe { sys::fi_mr_enable(mr) })?;
         }
         Ok(())
     }

@@ -3,13 +3,14 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use pinlane_libfabric_sys as sys;
 
 use super::address::Form;
-use super::neighbours::Neighbours;
+use super::neighbours::{Neighbours, is_of_this_process};
+use super::spill::Spill;
 use crate::domain::libfabric::{Caller, EndpointObjects, Entry, provider_key};
 use crate::memory::MemoryKind;
 use crate::transport::TransportError;
@@ -23,7 +24,12 @@ const BATCH: usize = 32;
 /// The longest message to inject. Past a page, the copy costs more than the completion it saves.
 const MAX_INJECT: usize = 4096;
 
+/// No job has enough ranks to make this tag.
+const UNUSED_TAG: u64 = u64::MAX;
+
 const AGAIN: isize = -(sys::FI_EAGAIN as isize);
+const NO_MEMORY: isize = -(sys::FI_ENOMEM as isize);
+const INTERRUPTED: isize = -(sys::FI_EINTR as isize);
 const ERROR_AVAILABLE: isize = -(sys::FI_EAVAIL as isize);
 
 // Both context modes find their scratch at the start of the context.
@@ -39,12 +45,18 @@ struct Open {
     objects: EndpointObjects,
     /// Sends of host memory that are shorter than this are injected.
     inject_below: usize,
+    /// For providers that cannot truncate, and need no descriptor for it.
+    spill: Option<Spill>,
     address_form: Form,
 }
 
 impl LibfabricBackend {
     pub(super) fn new(objects: EndpointObjects, entry: Entry<'_>, address: &[u8]) -> Self {
+        let spills = entry.is_software()
+            && entry.rx_attr().iov_limit >= 2
+            && entry.domain_attr().mr_mode & sys::FI_MR_LOCAL == 0;
         Self(Some(Open {
+            spill: spills.then(Spill::get).flatten(),
             neighbours: entry.is_shm().then(|| Neighbours::join(address, &objects.ep)),
             objects,
             inject_below: match entry.tx_attr().inject_size {
@@ -68,6 +80,10 @@ impl LibfabricBackend {
 // passes on just those. `close` succeeds with transfers pending only if the endpoint really closed,
 // and closing is known to stop them.
 unsafe impl Backend for LibfabricBackend {
+    fn is_wanted_early(&self, address: &[u8]) -> bool {
+        self.0.as_ref().is_some_and(Open::is_shm) && is_of_this_process(address)
+    }
+
     fn add_peer(&mut self, address: &[u8]) -> Result<PeerAddress, TransportError> {
         let open = self.open()?;
         let refused = || {
@@ -86,6 +102,9 @@ unsafe impl Backend for LibfabricBackend {
         if inserted != 1 || peer == sys::FI_ADDR_NOTAVAIL {
             return Err(open.caller().error("fi_av_insert", sys::FI_EADDRNOTAVAIL).into());
         }
+        if self.is_wanted_early(address) {
+            open.greet(peer);
+        }
         Ok(PeerAddress(peer))
     }
 
@@ -96,6 +115,8 @@ unsafe impl Backend for LibfabricBackend {
         match code {
             0 => Ok(posted),
             AGAIN => Ok(Posted::Again),
+            // This is how the shm of 1.x says that its receive queue is full.
+            NO_MEMORY if open.is_shm() && call == "fi_trecv" => Ok(Posted::Again),
             _ => Err(open.transfer_error(call, -code as c_int)),
         }
     }
@@ -110,17 +131,24 @@ unsafe impl Backend for LibfabricBackend {
         };
         let Ok(count) = usize::try_from(count) else {
             return match count {
-                AGAIN => Ok(false),
+                AGAIN | INTERRUPTED => Ok(false),
                 ERROR_AVAILABLE => open.report_failure(report),
-                _ if count == -(sys::FI_EINTR as isize) => Ok(false),
                 _ => Err(open.caller().error("fi_cq_read", count as c_int).into()),
             };
         };
         for entry in &entries[..count] {
             // SAFETY: the provider filled in the first `count`.
             let entry = unsafe { entry.assume_init_ref() };
-            if let Some(context) = NonNull::new(entry.op_context.cast()) {
-                report(Completion { context, result: Ok(entry.len) });
+            if let Some(context) = NonNull::new(entry.op_context.cast::<ProviderContext>()) {
+                // SAFETY: `post` was given this context, which is still pending.
+                let capacity = unsafe { context.as_ref() }.capacity.get();
+                let result = if entry.len <= capacity {
+                    Ok(entry.len)
+                } else {
+                    open.spill.into_iter().for_each(Spill::empty);
+                    Err(TransportError::Truncated { capacity })
+                };
+                report(Completion { context, result });
             }
         }
         Ok(count > 0)
@@ -172,6 +200,21 @@ impl Open {
         self.objects.ep.caller()
     }
 
+    fn is_shm(&self) -> bool {
+        self.neighbours.is_some()
+    }
+
+    /// Starts shm's handshake with a neighbour, before this endpoint can have seen the neighbour's.
+    ///
+    /// Within one process, the shm of 2.6 learns where a peer's queues are only from that peer's
+    /// handshake, and faults on a long message from one that merely answered ours.
+    fn greet(&self, peer: sys::fi_addr_t) {
+        let _turn = self.caller().turn();
+        // The first post only sends the handshake, and answers `FI_EAGAIN`.
+        // SAFETY: the endpoint is enabled, the peer is in its address vector, and there are no bytes.
+        unsafe { sys::fi_tinject(self.objects.ep.as_ptr(), ptr::dangling(), 0, peer, UNUSED_TAG) };
+    }
+
     /// Gives the call's name, its code, and what success means.
     ///
     /// # Safety
@@ -182,15 +225,20 @@ impl Open {
         let ep = self.objects.ep.as_ptr();
         let (bytes, len) = (request.local.as_ptr().cast::<c_void>(), request.local.len());
         let (mut descriptor, context) = (request.descriptor, request.context.as_ptr().cast());
+        let local = sys::iovec { iov_base: bytes, iov_len: len };
+        let on_host = request.local.kind() == MemoryKind::Host;
+        // Only a receive's completion has a length that means anything.
+        let is_receive = matches!(request.action, Action::Receive { .. });
+        // SAFETY: the context is live, and the provider does not have it yet.
+        unsafe { request.context.as_ref() }.capacity.set(if is_receive { len } else { usize::MAX });
+
         let _turn = self.caller().turn();
         // SAFETY: the endpoint is enabled and the peer is in its address vector. The caller keeps
         // the bytes registered under this descriptor, and the context in place, until completion.
-        // The provider copies `message` and what it points to before returning.
+        // The provider copies the lists of ranges and descriptors before it returns.
         let (call, code) = unsafe {
             match request.action {
-                Action::Send { to, tag }
-                    if len < self.inject_below && request.local.kind() == MemoryKind::Host =>
-                {
+                Action::Send { to, tag } if len < self.inject_below && on_host => {
                     let code = sys::fi_tinject(ep, bytes, len, to.0, tag);
                     return ("fi_tinject", code, Posted::Complete);
                 }
@@ -199,14 +247,28 @@ impl Open {
                 }
                 Action::Receive { tag } => {
                     let any = sys::FI_ADDR_UNSPEC;
-                    ("fi_trecv", sys::fi_trecv(ep, bytes, len, descriptor, any, tag, 0, context))
+                    let code = if let Some(spill) = self.spill.filter(|_| on_host) {
+                        let (ranges, mut none) = ([local, spill.range()], [ptr::null_mut(); 2]);
+                        sys::fi_trecvv(
+                            ep,
+                            ranges.as_ptr(),
+                            none.as_mut_ptr(),
+                            2,
+                            any,
+                            tag,
+                            0,
+                            context,
+                        )
+                    } else {
+                        sys::fi_trecv(ep, bytes, len, descriptor, any, tag, 0, context)
+                    };
+                    ("fi_trecv", code)
                 }
                 Action::Read { from, remote } => {
                     let (at, key) = (remote.base(), provider_key(remote));
                     ("fi_read", sys::fi_read(ep, bytes, len, descriptor, from.0, at, key, context))
                 }
                 Action::Write { to, remote } => {
-                    let local = sys::iovec { iov_base: bytes, iov_len: len };
                     let target =
                         sys::fi_rma_iov { addr: remote.base(), len, key: provider_key(remote) };
                     let message = sys::fi_msg_rma {
@@ -245,6 +307,9 @@ impl Open {
         tracing::debug!(call, code, provider_code = entry.prov_errno, "a transfer failed");
         if code == sys::FI_EOVERRUN {
             return Err(self.caller().error("fi_cq_read", code).into());
+        }
+        if code == sys::FI_ETRUNC {
+            self.spill.into_iter().for_each(Spill::empty);
         }
         let error = self.transfer_error(call, code);
         // An inject reports with no context, or with the endpoint's, which we left null.

@@ -3,6 +3,7 @@
 mod address;
 mod backend;
 mod neighbours;
+mod spill;
 
 use self::backend::LibfabricBackend;
 use super::backend::{Limits, Transport};

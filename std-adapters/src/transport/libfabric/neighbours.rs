@@ -68,7 +68,7 @@ impl Drop for Neighbours {
     }
 }
 
-fn is_of_this_process(address: &[u8]) -> bool {
+pub(super) fn is_of_this_process(address: &[u8]) -> bool {
     let text = CStr::from_bytes_until_nul(address).ok().and_then(|text| text.to_str().ok());
     text.and_then(|text| text.rsplit('/').next())
         .is_some_and(|name| is_shm_name_of(process::id(), name))
