@@ -2,6 +2,10 @@
 //! that only hardware uses. The shared domain and transport suites cover the rest.
 
 mod borrowing;
+mod failures;
+mod job;
 mod opening;
+mod providers;
 mod registration;
 mod support;
+mod transfers;
