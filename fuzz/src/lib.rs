@@ -2,6 +2,7 @@
 
 pub mod bitmap;
 pub mod decoders;
+pub mod lanes;
 pub mod pool;
 pub mod staging;
 pub mod table;
