@@ -33,7 +33,11 @@ fn spurious_cas_failures_lose_no_value() {
 fn a_paused_thread_stops_no_pop_push_or_removal() {
     pausing_at_every_step(
         stocked,
-        |(bins, _)| drop(bins.pop(0).unwrap()),
+        |(bins, _)| {
+            drop(bins.pop(0).unwrap());
+            let item = bins.steal(0, 1).unwrap();
+            item.set_weight(item.weight() + 1);
+        },
         |(bins, stock)| {
             let (first, second) = (bins.pop(0).unwrap(), bins.steal(0, 1).unwrap());
             let mut stock = stock.lock().unwrap();

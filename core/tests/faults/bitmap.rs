@@ -2,11 +2,12 @@ use std::iter;
 
 use pinlane_core::bitmap::{Bitmap, Heap, Id, IdPool};
 
-use crate::inject::{failing_every_third_cas, pausing_at_every_step};
+use crate::inject::{failing_every_third_cas, pausing_at_every_step, without_retries};
 
 fn cycle(map: &Bitmap<Heap>, len: usize) {
     drop(map.take_run(len).unwrap());
     map.free(map.take_run(len).unwrap().into_index(), len).unwrap();
+    map.free(map.take_index(len).unwrap(), len).unwrap();
 }
 
 #[test]
@@ -60,6 +61,8 @@ fn a_paused_thread_never_makes_the_id_pool_look_exhausted() {
     let cycle = |ids: &IdPool<Heap>| {
         drop(ids.take().expect("an id is free"));
         ids.free(ids.take_id().expect("an id is free")).unwrap();
+        ids.free(ids.take().expect("an id is free").into_id()).unwrap();
+        assert!(ids.available() >= 1);
     };
     pausing_at_every_step(
         || {
@@ -72,4 +75,15 @@ fn a_paused_thread_never_makes_the_id_pool_look_exhausted() {
         |ids| (0..3).for_each(|_| cycle(ids)),
         |ids| assert_eq!(iter::from_fn(|| ids.take_id()).count(), 2),
     );
+}
+
+#[test]
+fn wait_free_operations_never_retry() {
+    let (map, ids) = (Bitmap::new(256).unwrap(), IdPool::new(67).unwrap());
+    let handles = ([1, 4, 128].map(|len| map.take_run(len).unwrap()), ids.take().unwrap());
+    without_retries(|| {
+        drop(handles);
+        assert_eq!(ids.available(), 67);
+    });
+    assert!(map.take_run(256).is_ok());
 }

@@ -3,7 +3,7 @@ use std::mem::forget;
 use pinlane_core::freelist::{Freelist, Node, Slot};
 use pinlane_core::sync::faults::Step;
 
-use crate::inject::{failing_every_third_cas, pausing, pausing_at_every_step};
+use crate::inject::{failing_every_third_cas, pausing, pausing_at_every_step, without_retries};
 
 fn list<const N: usize>() -> Freelist<usize, N> {
     Freelist::new(std::array::from_fn(Node::new))
@@ -74,6 +74,19 @@ fn a_thread_stopped_anywhere_stops_no_other() {
     let work = |list: &Freelist<usize, 8>| {
         drop((list.pop(), list.pop_chain(3)));
         drop(list.pop_all());
+        let mut chain = list.chain();
+        list.pop_chain(2).for_each(|slot| chain.push(slot).unwrap());
+        assert!(list.available() <= 8);
     };
     pausing_at_every_step(list, work, work, |list| assert_all_free(&list));
+}
+
+#[test]
+fn wait_free_operations_never_retry() {
+    let list = list::<4>();
+    let (mut taken, mut gathered) = (list.pop_chain(3), list.chain());
+    without_retries(|| {
+        taken.by_ref().for_each(|slot| gathered.push(slot).unwrap());
+        assert_eq!((gathered.len(), list.available()), (3, 1));
+    });
 }

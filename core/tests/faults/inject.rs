@@ -1,11 +1,14 @@
 //! The shim has one hook for the whole process. This gives each thread a plan of its own.
 
 use std::cell::RefCell;
-use std::panic::resume_unwind;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::mpsc;
 use std::thread;
 
 use pinlane_core::sync::faults::{self, Step, Verdict};
+
+/// Far more steps than any test takes while a thread is stopped.
+const STEP_LIMIT: usize = 100_000;
 
 type Plan = Box<dyn FnMut(Step) -> Verdict>;
 
@@ -20,8 +23,28 @@ pub(crate) fn with_plan<R>(
         PLAN.with_borrow_mut(|plan| plan.as_mut().map_or(Verdict::Proceed, |plan| plan(step)))
     });
     PLAN.set(Some(Box::new(plan)));
-    let result = work();
+    let result = catch_unwind(AssertUnwindSafe(work));
     PLAN.set(None);
+    result.unwrap_or_else(|panic| resume_unwind(panic))
+}
+
+/// Runs `work`, and fails if it makes `STEP_LIMIT` atomic steps: it is then waiting for somebody.
+fn without_waiting(work: impl FnOnce()) {
+    let mut steps = 0;
+    let plan = move |_| {
+        steps += 1;
+        // Only once, since destructors take steps too.
+        assert!(steps != STEP_LIMIT, "this thread is waiting for the one that is stopped");
+        Verdict::Proceed
+    };
+    with_plan(plan, work);
+}
+
+/// Runs `work`, and fails if it has a weak CAS, which only a retry loop would have.
+pub(crate) fn without_retries<R>(work: impl FnOnce() -> R) -> R {
+    let (report, steps) = mpsc::channel();
+    let result = with_plan(move |step| report.send(step).map(|()| Verdict::Proceed).unwrap(), work);
+    assert!(steps.iter().all(|step| step != Step::WeakCas), "a wait-free operation can retry");
     result
 }
 
@@ -79,7 +102,7 @@ pub(crate) fn pausing_at_every_step<T: Sync>(
     for step in 0.. {
         let (state, mut steps) = (set_up(), 0..);
         let here = move |_| steps.next() == Some(step);
-        let ((), paused) = pausing(here, || victim(&state), || others(&state));
+        let ((), paused) = pausing(here, || victim(&state), || without_waiting(|| others(&state)));
         if paused.is_none() {
             return assert!(step > 0, "the victim took no atomic step");
         }

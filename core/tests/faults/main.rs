@@ -9,3 +9,7 @@ mod inject;
 #[path = "../support/numbers.rs"]
 mod numbers;
 mod pool;
+mod queue;
+mod table;
+mod teeth;
+mod ticket;

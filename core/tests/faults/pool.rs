@@ -2,7 +2,7 @@ use std::sync::Mutex;
 
 use pinlane_core::pool::{Entry, Pool};
 
-use crate::inject::{failing_every_third_cas, pausing_at_every_step};
+use crate::inject::{failing_every_third_cas, pausing_at_every_step, with_plan, without_retries};
 use crate::numbers::{Numbers, assert_all_free, pool};
 
 /// Refills, spills, unpacks and flushes, with every call that never grows the pool.
@@ -17,6 +17,21 @@ fn exercise(pool: &Pool<Numbers>) {
     if let Some(entry) = held.pop() {
         drop(Entry::pool(&entry).unwrap().reclaim(Entry::detach(entry)).unwrap());
     }
+    held.extend(held.first().and_then(Entry::pool).and_then(|pool| pool.try_take()));
+    if let Some(entry) = held.pop() {
+        held.push(look_and_lend(&pool.clone(), entry));
+    }
+    cache.put_many(held);
+    cache.flush();
+}
+
+/// Makes every wait-free call.
+fn look_and_lend(pool: &Pool<Numbers>, entry: Entry<Numbers>) -> Entry<Numbers> {
+    assert!(pool.owns(&entry) && pool.item_ptr(Entry::index(&entry)).is_some());
+    assert!(pool.available() <= pool.capacity());
+    let entry = pool.reclaim(Entry::detach(entry)).unwrap();
+    // SAFETY: each pointer is made here, and is given back once, on this thread.
+    unsafe { Entry::from_raw(Entry::into_raw(pool.reclaim_lent(Entry::lend(entry)).unwrap())) }
 }
 
 fn stocked(entries: usize, cap: usize) -> Pool<Numbers> {
@@ -75,4 +90,24 @@ fn a_close_and_a_return_never_wait_for_each_other() {
             |(live, _)| assert_eq!(live.items(), 0),
         );
     }
+}
+
+#[test]
+fn a_stopped_taker_stops_no_other_while_entries_are_free() {
+    let take = |pool: &Pool<Numbers>| drop((pool.take().unwrap(), pool.cache().take().unwrap()));
+    pausing_at_every_step(|| stocked(12, 12), take, take, |pool| assert_all_free(&pool, 12));
+}
+
+#[test]
+fn wait_free_operations_never_retry_and_a_warm_cache_uses_no_atomic() {
+    let pool = stocked(12, 12);
+    let mut cache = pool.cache();
+    let entry = cache.take().unwrap();
+    let entry = without_retries(|| look_and_lend(&pool, entry));
+    let no_step = |_| panic!("a warm cache took an atomic step");
+    let again = with_plan(no_step, || {
+        cache.put(entry);
+        cache.take()
+    });
+    assert!(again.is_ok());
 }
