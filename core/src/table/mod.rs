@@ -1,9 +1,9 @@
 //! A sparse table whose entries are built once: what a rank knows about the peers it talks to.
 //!
 //! ```text
-//! rank / 64 --> [ null | leaf | null | null | leaf | ... ]    one pointer for 64 ranks
-//!                         |
-//! rank % 64 ------------> [ slot | slot | ... ]               made on first contact
+//! rank / 64 --> [ blank | leaf | blank | blank | leaf | ... ]    one pointer for 64 ranks
+//!                          |
+//! rank % 64 -------------> [ slot | slot | ... ]                 made on first contact
 //!
 //!                  lookup                publish
 //! a slot:  empty ----------> claimed --------------> ready
@@ -19,7 +19,6 @@ mod slot;
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
-use core::marker::PhantomData;
 use core::{fmt, ptr};
 
 use self::slot::{Slot, State};
@@ -60,10 +59,12 @@ const LEAF_LEN: usize = if cfg!(pinlane_loom) { 2 } else { 64 };
 /// share(pinlane_core::table::Table::<std::sync::MutexGuard<'static, u8>>::new(1));
 /// ```
 pub struct Table<T> {
-    /// Each is null, or the first slot of an `Arc<[Slot<T>]>` of which the table owns one count.
+    /// Each is the [`origin`] of `blank`, or of a leaf of which the table owns one count.
     leaves: Box<[AtomicPtr<Slot<T>>]>,
+    /// Stands in for every leaf that has not been made, so that a hit needs no test for null.
+    /// Its slots stay empty.
+    blank: Arc<Leaf<T>>,
     ranks: u32,
-    owns: PhantomData<Arc<[Slot<T>]>>,
 }
 
 /// What [`Table::lookup`] found.
@@ -99,7 +100,7 @@ pub enum TableError {
 }
 
 impl<T> Table<T> {
-    /// An empty table for the ranks below `ranks`. Allocates one bit for each.
+    /// An empty table for the ranks below `ranks`. Allocates a bit for each, and 64 slots.
     ///
     /// # Errors
     /// [`TableError::OutOfMemory`].
@@ -107,8 +108,9 @@ impl<T> Table<T> {
         let count = (ranks as usize).div_ceil(LEAF_LEN);
         let mut leaves = Vec::new();
         leaves.try_reserve_exact(count).map_err(|_| TableError::OutOfMemory { ranks })?;
-        leaves.resize_with(count, || AtomicPtr::new(ptr::null_mut()));
-        Ok(Self { leaves: leaves.into_boxed_slice(), ranks, owns: PhantomData })
+        let blank = Leaf::new();
+        leaves.extend((0..count).map(|number| AtomicPtr::new(origin(Arc::as_ptr(&blank), number))));
+        Ok(Self { leaves: leaves.into_boxed_slice(), blank, ranks })
     }
 
     /// The number of ranks, built or not.
@@ -122,9 +124,15 @@ impl<T> Table<T> {
     #[inline]
     pub fn get(&self, rank: Rank) -> Option<&T> {
         // The last leaf may have slots past `ranks`, but `lookup` never lets them be claimed.
-        let leaf = self.leaf(rank.index() / LEAF_LEN)?;
-        // SAFETY: a leaf has `LEAF_LEN` slots, and the table's count keeps it while we borrow it.
-        unsafe { &*leaf.add(rank.index() % LEAF_LEN) }.get()
+        let slot = self.origin(rank.index() / LEAF_LEN)?.wrapping_add(rank.index());
+        // SAFETY: adding the rank to its leaf's origin gives a slot of that leaf, or of `blank`.
+        // The table's count keeps either while we borrow the table.
+        let slot = unsafe {
+            // After wrapping arithmetic the compiler would test the result for null.
+            core::hint::assert_unchecked(!slot.is_null());
+            &*slot
+        };
+        slot.get()
     }
 
     /// The value for `rank`, or the right to build it, or word that somebody else is building it.
@@ -154,10 +162,15 @@ impl<T> Table<T> {
     }
 
     #[inline]
-    fn leaf(&self, number: usize) -> Option<*const Slot<T>> {
+    fn origin(&self, number: usize) -> Option<*mut Slot<T>> {
         // Ordering: Acquire makes the leaf's empty slots visible; pairs with the Release in `grow`.
-        let leaf = self.leaves.get(number)?.load(Ordering::Acquire);
-        (!leaf.is_null()).then_some(leaf.cast_const())
+        Some(self.leaves.get(number)?.load(Ordering::Acquire))
+    }
+
+    /// Leaf `number`, if it has been made.
+    fn leaf(&self, number: usize) -> Option<*const Leaf<T>> {
+        let leaf = leaf_from(self.origin(number)?, number);
+        (!ptr::eq(leaf, Arc::as_ptr(&self.blank))).then_some(leaf)
     }
 
     #[cold]
@@ -166,9 +179,9 @@ impl<T> Table<T> {
             return Err(TableError::OutOfRange { rank, ranks: self.ranks });
         }
         let number = rank.index() / LEAF_LEN;
-        let leaf = whole(self.leaf(number).unwrap_or_else(|| self.grow(number)));
+        let leaf = self.leaf(number).unwrap_or_else(|| self.grow(number));
         // SAFETY: the leaf is installed, so the table's count keeps it while we borrow the table.
-        let slot = unsafe { &(*leaf)[rank.index() % LEAF_LEN] };
+        let slot = unsafe { &*leaf }.slot(rank);
         Ok(match slot.claim() {
             State::Ready(value) => Lookup::Ready(value),
             State::Pending => Lookup::Pending,
@@ -185,41 +198,63 @@ impl<T> Table<T> {
     }
 
     /// Installs leaf `number`, or returns the one that another thread installed first.
-    fn grow(&self, number: usize) -> *const Slot<T> {
-        let ours: Arc<[Slot<T>]> = (0..LEAF_LEN).map(|_| Slot::new()).collect();
-        let ours = Arc::into_raw(ours).cast::<Slot<T>>();
-        // Ordering: Release publishes our empty slots to the Acquire in `leaf`, and to the loser's
-        // Acquire here, which goes on to use them.
+    fn grow(&self, number: usize) -> *const Leaf<T> {
+        let ours = Arc::into_raw(Leaf::new());
+        // Ordering: Release publishes our empty slots to the Acquire in `origin`, and to the
+        // loser's Acquire here, which goes on to use them.
         match self.leaves[number].compare_exchange(
-            ptr::null_mut(),
-            ours.cast_mut(),
+            origin(Arc::as_ptr(&self.blank), number),
+            origin(ours, number),
             Ordering::Release,
             Ordering::Acquire,
         ) {
             Ok(_) => ours,
             Err(theirs) => {
                 // SAFETY: the pointer came from `Arc::into_raw` above, and nobody else has seen it.
-                drop(unsafe { Arc::from_raw(whole(ours)) });
-                theirs
+                drop(unsafe { Arc::from_raw(ours) });
+                leaf_from(theirs, number)
             }
         }
     }
 }
 
-/// The leaf that starts at `first`.
-fn whole<T>(first: *const Slot<T>) -> *const [Slot<T>] {
-    ptr::slice_from_raw_parts(first, LEAF_LEN)
+/// Aligned so that no slot of a power-of-two size straddles two cache lines.
+#[repr(C, align(64))]
+struct Leaf<T>([Slot<T>; LEAF_LEN]);
+
+impl<T> Leaf<T> {
+    /// Built in place, because 64 large values might not fit on the stack.
+    fn new() -> Arc<Self> {
+        let leaf = Arc::into_raw(Arc::<Self>::new_uninit()).cast_mut();
+        // SAFETY: nobody else has the new allocation, and a leaf is just its slots, all of which
+        // are written before it is taken for initialised.
+        unsafe {
+            (0..LEAF_LEN).for_each(|index| leaf.cast::<Slot<T>>().add(index).write(Slot::new()));
+            Arc::from_raw(leaf).assume_init()
+        }
+    }
+
+    fn slot(&self, rank: Rank) -> &Slot<T> {
+        &self.0[rank.index() % LEAF_LEN]
+    }
+}
+
+/// Where rank 0's slot would be if all slots were one array, of which `leaf` was part `number`.
+/// Storing this saves a hit from reducing the rank to an index within its leaf.
+fn origin<T>(leaf: *const Leaf<T>, number: usize) -> *mut Slot<T> {
+    leaf.cast::<Slot<T>>().wrapping_sub(number * LEAF_LEN).cast_mut()
+}
+
+/// The inverse of [`origin`].
+fn leaf_from<T>(origin: *mut Slot<T>, number: usize) -> *const Leaf<T> {
+    origin.wrapping_add(number * LEAF_LEN).cast()
 }
 
 impl<T> Drop for Table<T> {
     fn drop(&mut self) {
-        for leaf in &self.leaves {
-            // Ordering: `&mut self` already orders us after every `grow`.
-            let leaf = leaf.load(Ordering::Relaxed);
-            if !leaf.is_null() {
-                // SAFETY: this is the count that `grow` gave the table. Claims have their own.
-                drop(unsafe { Arc::from_raw(whole(leaf)) });
-            }
+        for leaf in (0..self.leaves.len()).filter_map(|number| self.leaf(number)) {
+            // SAFETY: this is the count that `grow` gave the table. Claims have their own.
+            drop(unsafe { Arc::from_raw(leaf) });
         }
     }
 }
@@ -238,7 +273,7 @@ impl<T: fmt::Debug> fmt::Debug for Table<T> {
 #[must_use = "dropping a claim gives it up"]
 pub struct Claim<T> {
     /// `None` once the value is published.
-    leaf: Option<Arc<[Slot<T>]>>,
+    leaf: Option<Arc<Leaf<T>>>,
     rank: Rank,
 }
 
@@ -252,7 +287,7 @@ impl<T> Claim<T> {
     pub fn publish(mut self, value: T) {
         if let Some(leaf) = self.leaf.take() {
             // SAFETY: `Table::claim` made us because it won this slot, and we end the claim once.
-            unsafe { leaf[self.rank.index() % LEAF_LEN].publish(value) };
+            unsafe { leaf.slot(self.rank).publish(value) };
         }
     }
 }
@@ -261,7 +296,7 @@ impl<T> Drop for Claim<T> {
     fn drop(&mut self) {
         if let Some(leaf) = self.leaf.take() {
             // SAFETY: `Table::claim` made us because it won this slot, and `publish` has not run.
-            unsafe { leaf[self.rank.index() % LEAF_LEN].abandon() };
+            unsafe { leaf.slot(self.rank).abandon() };
         }
     }
 }
