@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use super::atlas::Atlas;
 use super::plan::LIST_OFFSET;
 use super::record::{ListedRegion, RegionList};
-use super::shared::{Exposure, Shared, local_offset};
-use super::{Refused, WindowError};
+use super::shared::{KeyedRegion, Shared, local_offset};
+use super::{ExposeError, WindowError};
 use crate::buffer::Region;
 use crate::domain::Access;
 use crate::memory::Memory;
@@ -30,7 +30,7 @@ impl Detached {
 #[derive(Default)]
 pub(super) struct Attachments {
     generation: u64,
-    attached: BTreeMap<u64, Exposure>,
+    attached: BTreeMap<u64, KeyedRegion>,
     /// Unlisted but still registered, oldest first: a put that began earlier may yet land in them.
     retired: Vec<(Region, Detached)>,
 }
@@ -41,11 +41,11 @@ impl Attachments {
         shared: &Shared,
         address: u64,
         memory: Memory,
-    ) -> Result<(), Refused<Option<Memory>>> {
+    ) -> Result<(), ExposeError> {
         if let Err(reason) = self.check_room(&shared.atlas, address, memory.len() as u64) {
-            return Err(Refused { reason, value: Some(memory) });
+            return Err(ExposeError::new(reason, Some(memory)));
         }
-        self.attached.insert(address, Exposure::new(memory, &shared.domains, Access::all())?);
+        self.attached.insert(address, KeyedRegion::new(memory, &shared.domains, Access::all())?);
         self.publish(shared);
         Ok(())
     }
@@ -72,7 +72,7 @@ impl Attachments {
         shared: &Shared,
         address: u64,
     ) -> Result<Detached, WindowError> {
-        let Exposure { region, .. } = self.attached.remove(&address).ok_or_else(|| {
+        let KeyedRegion { region, .. } = self.attached.remove(&address).ok_or_else(|| {
             WindowError::invalid(format_args!("no region is attached at address {address:#x}"))
         })?;
         let handle = Arc::default();
@@ -83,7 +83,7 @@ impl Attachments {
 
     /// The region that holds `len` bytes at `address`, and how far into it they start.
     pub(super) fn find(&self, address: u64, len: u64) -> Option<(&Memory, usize)> {
-        let (start, Exposure { region, .. }) = self.attached.range(..=address).next_back()?;
+        let (start, KeyedRegion { region, .. }) = self.attached.range(..=address).next_back()?;
         let offset = address - start;
         (offset.checked_add(len)? <= region.len() as u64)
             .then(|| (region.memory(), local_offset(offset)))
@@ -117,10 +117,8 @@ impl Attachments {
         const FITS: &str = "a slot has room for `max_regions`, and the segment for every slot";
         let Atlas { plan, me, node, .. } = &shared.atlas;
         self.generation += 1;
-        let listed = |(&address, Exposure { region, keys }): (&u64, &Exposure)| ListedRegion {
-            address,
-            len: region.len() as u64,
-            keys: keys.clone(),
+        let listed = |(&address, KeyedRegion { region, keys }): (&u64, &KeyedRegion)| {
+            ListedRegion { address, len: region.len() as u64, keys: keys.clone() }
         };
         let regions = self.attached.iter().map(listed).filter(|region| region.len > 0).collect();
         let list = RegionList { generation: self.generation, regions };

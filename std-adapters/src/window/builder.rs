@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::creation::{self, Content};
 use super::node::{MAX_NODE_RANKS, Node};
 use super::plan::{MAX_ENDPOINTS, MAX_REGIONS};
-use super::{Refused, Window, WindowError};
+use super::{ExposeError, Window, WindowError};
 use crate::Rank;
 use crate::memory::Memory;
 use crate::transport::Endpoint;
@@ -94,10 +94,8 @@ impl WindowBuilder {
     }
 
     /// Makes a window over `memory`, of any kind that the endpoints' domains can register.
-    /// [`Window::close`] gives it back.
-    ///
-    /// So does a refusal, unless peers may have begun to use it or it could not be deregistered.
-    pub fn create(self, memory: Memory) -> Result<Window, Refused<Option<Memory>>> {
+    /// [`Window::close`] gives it back, and so does an error.
+    pub fn create(self, memory: Memory) -> Result<Window, ExposeError> {
         creation::create(self, Content::Created(memory))
     }
 

@@ -9,7 +9,7 @@
 
 use std::sync::Arc;
 
-use super::atlas::{Atlas, EndpointIndex};
+use super::atlas::{Atlas, Chooser, EndpointIndex};
 use super::frame::require;
 use super::message::{Body, Grant, Holders, Proposal, Request, Setback};
 use super::messenger::{Clock, Messenger};
@@ -19,13 +19,13 @@ use super::plan::{Flavour, Plan};
 use super::publication::{self, Part};
 use super::record::Entry;
 use super::scratch::Scratch;
-use super::shared::{Exposure, Shared, local_offset};
-use super::{Destination, RecordError, Refused, Shape, Window, WindowBuilder, WindowError};
+use super::shared::{KeyedRegion, Shared, local_offset};
+use super::{Destination, ExposeError, RecordError, Shape, Window, WindowBuilder, WindowError};
 use crate::Rank;
 use crate::buffer::Region;
-use crate::domain::{Access, Domain};
+use crate::domain::{Access, Domain, RemoteKey};
 use crate::memory::{Memory, MemoryError};
-use crate::progress::{Activity, Sleep, Source, Wakeups};
+use crate::progress::{Activity, Handle, Sleep, Source, SourceKey, Wakeups};
 use crate::transport::Endpoint;
 
 // When each step of the second round gives up, in percent of the timeout. The tree starts at 75.
@@ -46,10 +46,7 @@ struct Creation {
     scratch: Scratch,
 }
 
-pub(super) fn create(
-    options: WindowBuilder,
-    content: Content,
-) -> Result<Window, Refused<Option<Memory>>> {
+pub(super) fn create(options: WindowBuilder, content: Content) -> Result<Window, ExposeError> {
     let (flavour, size, mut memory) = match content {
         Content::Created(memory) => (Flavour::Created, memory.len(), Some(memory)),
         Content::Allocated(size) => (Flavour::Allocated, size, None),
@@ -60,26 +57,39 @@ pub(super) fn create(
     let messenger = Messenger::new(&options.endpoints);
     let creation = match Scratch::new(&domains, Holders::MAX_LEN) {
         Ok(scratch) => Creation { options, domains, messenger, scratch },
-        Err(reason) => return Err(Refused { reason, value: memory }),
+        Err(reason) => return Err(ExposeError::new(reason, memory)),
     };
 
     let mut own = None;
     let node = creation.options.check(flavour == Flavour::Dynamic).and_then(|node| {
-        let expose = |memory| Exposure::new(memory, &creation.domains, Access::all());
+        let expose = |memory| KeyedRegion::new(memory, &creation.domains, Access::all());
         own = memory.take().map(expose).transpose().map_err(|refused| {
-            memory = refused.value;
+            memory = refused.memory.map(|memory| *memory);
             refused.reason
         })?;
         Ok(node)
     });
     match creation.agree(flavour, shape, node) {
         Ok((plan, node)) => creation.build(plan, node, shape, own),
-        Err(reason) => Err(Refused { reason, value: memory.or_else(|| take_back(own)) }),
+        Err(reason) => Err(ExposeError::new(reason, memory.or_else(|| take_back(own)))),
     }
 }
 
-fn take_back(own: Option<Exposure>) -> Option<Memory> {
+fn take_back(own: Option<KeyedRegion>) -> Option<Memory> {
     own?.region.into_memory().ok()
+}
+
+fn borrow<T>(result: &Result<T, WindowError>) -> Result<&T, WindowError> {
+    result.as_ref().map_err(Clone::clone)
+}
+
+/// Gives the engine a source that holds memory which peers may be using.
+pub(super) fn entrust<S: Source>(engine: &Handle, source: S) -> Result<SourceKey<S>, WindowError> {
+    engine.attach(source).map_err(|refused| {
+        // The engine is stopping, but may not have closed its endpoints yet.
+        std::mem::forget(refused.value);
+        refused.reason.into()
+    })
 }
 
 impl Creation {
@@ -94,7 +104,7 @@ impl Creation {
         node: Result<Node, WindowError>,
     ) -> Result<(Plan, Node), WindowError> {
         let options = &self.options;
-        let ours = node.as_ref().map_err(Clone::clone).map(|node| Proposal {
+        let ours = borrow(&node).map(|node| Proposal {
             balance: node.balance(),
             plan: Plan {
                 window: crate::wire::unique_id(),
@@ -121,45 +131,26 @@ impl Creation {
         plan: Plan,
         node: Node,
         shape: Shape,
-        own: Option<Exposure>,
-    ) -> Result<Window, Refused<Option<Memory>>> {
+        own: Option<KeyedRegion>,
+    ) -> Result<Window, ExposeError> {
         let clock = Clock::start(self.options.timeout);
         let request = Request(if plan.flavour == Flavour::Allocated { shape.size } else { 0 });
         let joined = match node.is_led_by_us() {
             true => self.lead(&plan, &node, request, clock),
             false => self.follow(&plan, &node, request, clock),
         };
-        let joined_ref = joined.as_ref().map_err(Clone::clone);
-        let entry = joined_ref.clone().and_then(|(segment, grant)| {
-            let own_keys = own.as_ref().map_or(&[][..], |own| &own.keys);
-            let part = Part { shape, offset: grant.offset, own_keys };
-            let (state, entry) = publication::records(&plan, &node, &grant.keys, &part)?;
-            let slot = plan.slot_offset(node.own_local_rank());
-            segment.memory().copy_in(local_offset(slot), &state)?;
-            Ok(entry)
-        });
-        let segment = joined_ref.clone().ok().map(|(segment, _)| segment.memory());
-        let holders = self
-            .fill_directory(&plan, &node, segment, entry, clock)
-            .and_then(|()| publication::holding(&plan, &node, &joined_ref?.1.keys));
+        let own_keys = own.as_ref().map_or(&[][..], |own| &own.keys);
+        let holding = self.publish(&plan, &node, borrow(&joined), shape, own_keys, clock);
+        // Whatever can fail does so before the last round, so that all ranks fail together.
         let longest = plan.list_len(plan.max_regions) as usize;
         let tables =
             Peers::new(&plan).and_then(|peers| Ok((peers, Scratch::new(&self.domains, longest)?)));
-        let ours = holders.and_then(|holders| {
-            tables.as_ref().map_err(Clone::clone)?;
-            Ok(holders)
-        });
-
-        let me = self.me();
+        let ours = holding.and_then(|holding| borrow(&tables).and(Ok(holding)));
         let atlas = self.messenger.all_reduce(&self.scratch, ours, clock).and_then(|holders| {
-            let endpoints = self.options.endpoints.clone();
-            let choose = move |rank| {
-                let found = endpoints.iter().position(|endpoint| endpoint.reaches(rank));
-                found.map(|index| EndpointIndex(index as u8))
-            };
-            Atlas::new(plan, me, node, &holders, Box::new(choose))
+            Atlas::new(plan, self.me(), node, &holders, self.chooser())
                 .map_err(|error| Setback { error, unanimous: false })
         });
+
         let Self { options: WindowBuilder { endpoints, timeout, .. }, domains, messenger, .. } =
             self;
         match (atlas, joined, tables) {
@@ -176,20 +167,50 @@ impl Creation {
                     endpoints,
                 };
                 Window::start(shared, messenger, shape, grant.offset, timeout)
-                    .map_err(|reason| Refused { reason, value: None })
+                    .map_err(|reason| ExposeError::new(reason, None))
             }
             (Err(Setback { error, unanimous: false }), joined, _) => {
                 let regions = joined.map(|(segment, _)| segment).into_iter();
                 let regions = regions.chain(own.map(|own| own.region)).collect();
                 let engine = endpoints[0].engine().clone();
-                // An engine that refuses has stopped, and closed its endpoints.
-                let _ = engine.attach(Keeper { _regions: regions, _endpoints: endpoints });
-                Err(Refused { reason: error, value: None })
+                // `error` says more than a refusal would.
+                let _ = entrust(&engine, Keeper { _regions: regions, _endpoints: endpoints });
+                Err(ExposeError::new(error, None))
             }
             (Err(Setback { error, .. }), ..) | (_, Err(error), _) | (.., Err(error)) => {
-                Err(Refused { reason: error, value: take_back(own) })
+                Err(ExposeError::new(error, take_back(own)))
             }
         }
+    }
+
+    fn chooser(&self) -> Chooser {
+        let endpoints = self.options.endpoints.clone();
+        Box::new(move |rank| {
+            let found = endpoints.iter().position(|endpoint| endpoint.reaches(rank));
+            found.map(|index| EndpointIndex(index as u8))
+        })
+    }
+
+    /// Writes our slot and our part of the directory, and returns our keys for that part.
+    fn publish(
+        &self,
+        plan: &Plan,
+        node: &Node,
+        joined: Result<&(Region, Grant), WindowError>,
+        shape: Shape,
+        own_keys: &[RemoteKey],
+        clock: Clock,
+    ) -> Result<Holders, WindowError> {
+        let entry = joined.clone().and_then(|(segment, grant)| {
+            let part = Part { shape, offset: grant.offset, own_keys };
+            let (state, entry) = publication::records(plan, node, &grant.keys, &part)?;
+            let slot = plan.slot_offset(node.own_local_rank());
+            segment.memory().copy_in(local_offset(slot), &state)?;
+            Ok(entry)
+        });
+        let segment = joined.as_ref().ok().map(|(segment, _)| segment.memory());
+        self.fill_directory(plan, node, segment, entry, clock)?;
+        publication::holding(plan, node, &joined?.1.keys)
     }
 
     /// Makes and registers the node's segment, and gives each rank its place in it.
@@ -214,13 +235,13 @@ impl Creation {
                 Flavour::Allocated => Access::all(),
                 Flavour::Created | Flavour::Dynamic => Access::LOCAL | Access::REMOTE_READ,
             };
-            Ok((Exposure::new(memory, &self.domains, access)?, name, offsets))
+            Ok((KeyedRegion::new(memory, &self.domains, access)?, name, offsets))
         });
         let grant = |local_rank: usize| match &made {
-            Ok((exposure, name, offsets)) => Ok(Grant {
+            Ok((segment, name, offsets)) => Ok(Grant {
                 segment: *name,
                 offset: offsets[local_rank],
-                keys: exposure.keys.clone(),
+                keys: segment.keys.clone(),
             }),
             Err(error) => Err(Setback::from(error.clone())),
         };
@@ -251,7 +272,7 @@ impl Creation {
             && grant.offset.checked_add(request.0).is_some_and(|end| end <= memory.len() as u64);
         require(fits, "it grants a place that does not fit the segment")
             .map_err(|cause| WindowError::Corrupt(Destination::direct(leader), cause))?;
-        Ok((Exposure::new(memory, &[], Access::all())?.region, grant))
+        Ok((KeyedRegion::new(memory, &[], Access::all())?.region, grant))
     }
 
     /// Sends our entry to its holder, and writes those that we hold into `segment`.

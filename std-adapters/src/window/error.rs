@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::Rank;
 use crate::domain::{DomainError, KeyError};
-use crate::memory::MemoryError;
+use crate::memory::{Memory, MemoryError};
 use crate::progress::{OpError, Refusal, WaitError};
 use crate::transport::TransportError;
 
@@ -198,7 +198,33 @@ pub enum RecordError {
     Key(#[from] KeyError),
 }
 
-/// A call that was refused, with what was moved into it.
+/// Why the caller's memory did not become part of a window. It carries the memory back.
+#[derive(Debug, thiserror::Error)]
+#[error("{reason}")]
+pub struct ExposeError {
+    /// Why.
+    pub reason: WindowError,
+    pub(super) memory: Option<Box<Memory>>,
+}
+
+impl ExposeError {
+    pub(super) fn new(reason: WindowError, memory: Option<Memory>) -> Self {
+        Self { reason, memory: memory.map(Box::new) }
+    }
+
+    /// Gives back the memory, unless peers may have begun to use it or it could not be deregistered.
+    pub fn into_memory(self) -> Option<Memory> {
+        self.memory.map(|memory| *memory)
+    }
+}
+
+impl From<ExposeError> for WindowError {
+    fn from(error: ExposeError) -> Self {
+        error.reason
+    }
+}
+
+/// A put or get that was refused, with its buffer.
 #[derive(thiserror::Error)]
 #[error("{reason}")]
 #[non_exhaustive]

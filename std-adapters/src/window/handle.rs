@@ -7,12 +7,15 @@ use std::time::Duration;
 
 use super::approach::Approach;
 use super::attachments::Detached;
+use super::creation::entrust;
 use super::ledger::{Ledger, Scope};
 use super::messenger::Messenger;
 use super::plan::Flavour;
 use super::rma::Verb;
 use super::shared::{Shared, local_offset};
-use super::{ContactOp, FlushOp, Refused, RmaOp, Shape, WindowBuilder, WindowError, WindowStats};
+use super::{
+    ContactOp, ExposeError, FlushOp, Refused, RmaOp, Shape, WindowBuilder, WindowError, WindowStats,
+};
 use crate::Rank;
 use crate::buffer::Buffer;
 use crate::memory::Memory;
@@ -95,7 +98,7 @@ impl Window {
     ) -> Result<Self, WindowError> {
         let shared = Arc::new(shared);
         let engine = shared.endpoints[0].engine();
-        let ledger = engine.attach(Ledger::new(Arc::clone(&shared))).map_err(|each| each.reason)?;
+        let ledger = entrust(engine, Ledger::new(Arc::clone(&shared)))?;
         let lane = engine.independent_lane(Direction::Send);
         Ok(Self {
             shared,
@@ -304,14 +307,10 @@ impl Window {
     ///
     /// Addresses are the caller's to choose: numbers that the ranks have agreed on, or the memory's
     /// real address. One access cannot span two regions. Not collective; blocking; allocates.
-    ///
-    /// # Errors
-    ///
-    /// A refusal gives the memory back, unless a domain then failed to deregister it.
-    pub fn attach(&self, address: u64, memory: Memory) -> Result<(), Refused<Option<Memory>>> {
+    pub fn attach(&self, address: u64, memory: Memory) -> Result<(), ExposeError> {
         match self.check_dynamic() {
             Ok(()) => self.shared.attachments().attach(&self.shared, address, memory),
-            Err(reason) => Err(Refused { reason, value: Some(memory) }),
+            Err(reason) => Err(ExposeError::new(reason, Some(memory))),
         }
     }
 

@@ -91,6 +91,7 @@ pub(super) fn decode<B: Body>(
         }
         let (unanimous, rank) = (flag(from)?, from.rank()?);
         let report = from.list(|from| from.array().map(u8::from_le_bytes))?;
+        require(report.len() <= MAX_REPORT_LEN, "its report of a failure is too long")?;
         let message = String::from_utf8(report)
             .map_err(|_| RecordError::Field("its report of a failure is not text"))?;
         Ok(Err(Setback { error: WindowError::Reported { rank, message }, unanimous }))

@@ -7,13 +7,13 @@ use super::message::{self, Body, Reduce, Setback};
 use super::scratch::{Note, Scratch};
 use super::{Destination, WindowError};
 use crate::Rank;
-use crate::progress::{Direction, Op, Options, Ticket};
+use crate::progress::{Direction, Op, Options, Ticket, WaitError};
 use crate::transport::{Endpoint, SendOp, Tag};
 
 /// Every endpoint has at least this many internal tags.
 const TAGS: u32 = 1 << 16;
 const TAGS_PER_WINDOW: u32 = 4;
-/// How long after an op's deadline we stop waiting for an engine that has not resolved it.
+/// How long a busy engine is given to act on an op whose time is up.
 pub(super) const ENGINE_GRACE: Duration = Duration::from_secs(1);
 
 /// The time that one round of messages has.
@@ -65,15 +65,20 @@ impl<O: Op> Pending<O> {
     ) -> Result<Self, WindowError> {
         // A lane each, so that a message for a dead rank holds up no other.
         let lane = endpoint.engine().lane(direction);
-        let options = Options::new().timeout(timeout).wait_for_room(timeout);
+        // A send outlasts our wait, because a report of failure is sent when time is nearly up.
+        let extra = if direction == Direction::Send { ENGINE_GRACE } else { Duration::ZERO };
+        let options = Options::new().timeout(timeout.saturating_add(extra)).wait_for_room(timeout);
         let ticket = lane.submit_with(op, options).map_err(|refused| refused.reason)?;
         Ok(Self { ticket, peer, timeout })
     }
 
     fn wait(mut self) -> Result<O, WindowError> {
-        let outcome = self.ticket.wait(self.timeout.saturating_add(ENGINE_GRACE))?;
         let peer = Destination::direct(self.peer);
-        outcome.map_err(|failure| WindowError::on_the_way_to(peer, failure.error))
+        match self.ticket.wait(self.timeout) {
+            Ok(outcome) => outcome.map_err(|failed| WindowError::on_the_way_to(peer, failed.error)),
+            Err(WaitError::TimedOut) => Err(WindowError::TimedOut(peer)),
+            Err(error) => Err(error.into()),
+        }
     }
 }
 

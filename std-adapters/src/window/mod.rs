@@ -23,7 +23,7 @@ mod error;
 mod fence;
 mod flush;
 mod frame;
-#[cfg(feature = "__fuzzing")]
+#[cfg(feature = "unstable-fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
 mod handle;
@@ -41,10 +41,12 @@ mod rma;
 mod scratch;
 mod shape;
 mod shared;
+#[cfg(test)]
+mod simulation;
 
 pub use attachments::Detached;
 pub use builder::WindowBuilder;
-pub use error::{Destination, RecordError, Refused, WindowError};
+pub use error::{Destination, ExposeError, RecordError, Refused, WindowError};
 pub use flush::FlushOp;
 pub use handle::Window;
 pub use rma::{ContactOp, RmaOp};

@@ -179,3 +179,68 @@ fn covering(
     require(keys.iter().all(|key| key.len() == len), "a key and its range differ in length")?;
     Ok(keys)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::domain::{Access, DomainInfo, KeyFamily};
+
+    const OWNER: Owner = Owner { window: 0x0807_0605_0403_0201, rank: Rank::new(9) };
+
+    type Accepts = fn(&[u8]) -> bool;
+
+    /// Each kind of record: as encoded, as the manual spells its fields, and its decoder.
+    fn samples() -> [(Vec<u8>, Kind, Vec<u8>, Accepts); 4] {
+        let mut nic = DomainInfo::new("nic");
+        nic.key_family = Some(KeyFamily::new(*b"test"));
+        let key = RemoteKey::new(&nic, &[1], 0, 0x100, Access::REMOTE).unwrap();
+        let (keys, with_key) = (vec![key], |fields: &[u8]| [fields, &key.pack()].concat());
+        let entry = Entry { leader: Rank::new(4), local_rank: 2, keys: keys.clone() };
+        let shape = Shape { size: 0x100, displacement_unit: 8 };
+        let state = State { shape, offset: 0x40, keys: keys.clone() };
+        let regions = vec![ListedRegion { address: 0x30, len: 0x100, keys }];
+        let list = RegionList { generation: 5, regions };
+        let stamp = b"\x05\0\0\0\0\0\0\0\x01\0\0\0";
+        [
+            (entry.encode(OWNER), *b"PLWD", with_key(b"\x04\0\0\0\x02\0\0\0"), |bytes| {
+                Entry::decode(bytes, OWNER, 1).is_ok()
+            }),
+            (
+                state.encode(OWNER),
+                *b"PLWS",
+                with_key(b"\0\x01\0\0\0\0\0\0\x08\0\0\0\x40\0\0\0\0\0\0\0"),
+                |bytes| State::decode(bytes, OWNER, 1).is_ok(),
+            ),
+            (list.stamp().encode(OWNER), *b"PLWG", stamp.into(), |bytes| {
+                Stamp::decode(bytes, OWNER, 1).is_ok()
+            }),
+            (
+                list.encode(OWNER),
+                *b"PLWR",
+                [&stamp[..], &with_key(b"\x30\0\0\0\0\0\0\0\0\x01\0\0\0\0\0\0")].concat(),
+                |bytes| RegionList::decode(bytes, OWNER, 1).is_ok(),
+            ),
+        ]
+    }
+
+    #[test]
+    fn version_1_is_laid_out_as_the_manual_says() {
+        for (encoded, kind, fields, accepts) in samples() {
+            let header = b"\x01\0\0\0\x01\x02\x03\x04\x05\x06\x07\x08\x09\0\0\0";
+            let mut expected = [&kind[..], header, &fields].concat();
+            expected.extend(crc32fast::hash(&expected).to_le_bytes());
+            assert!(encoded == expected && accepts(&expected), "{}", kind.escape_ascii());
+        }
+    }
+
+    #[test]
+    fn every_flipped_bit_and_every_truncation_is_refused() {
+        for (encoded, _, _, accepts) in samples() {
+            for bit in 0..8 * encoded.len() {
+                let mut damaged = encoded.clone();
+                damaged[bit / 8] ^= 1 << (bit % 8);
+                assert!(!accepts(&damaged) && !accepts(&encoded[..bit / 8]));
+            }
+        }
+    }
+}

@@ -4,11 +4,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use pinlane_core::sync::{AtomicUsize, Ordering};
 
-use super::WindowError;
 use super::atlas::{Atlas, Place};
 use super::attachments::Attachments;
 use super::peers::Peers;
 use super::scratch::Scratch;
+use super::{ExposeError, WindowError};
 use crate::buffer::{Exposed, Refusal, Region};
 use crate::domain::{Access, Domain, RemoteKey};
 use crate::memory::{Memory, MemoryError};
@@ -87,32 +87,32 @@ pub(super) fn local_offset(offset: u64) -> usize {
 }
 
 /// A region that peers may reach, and its key for each of the window's endpoints.
-pub(super) struct Exposure {
+pub(super) struct KeyedRegion {
     pub(super) region: Region,
     pub(super) keys: Vec<RemoteKey>,
 }
 
-impl Exposure {
+impl KeyedRegion {
     /// Registers `memory` with every domain. A refusal carries it back, unless a domain then failed
     /// to deregister it.
     pub(super) fn new(
         memory: Memory,
         domains: &[Arc<dyn Domain>],
         access: Access,
-    ) -> Result<Self, super::Refused<Option<Memory>>> {
+    ) -> Result<Self, ExposeError> {
         let region = Region::with_access::<Exposed>(memory, domains, access).map_err(|error| {
             let reason = match &error.cause {
                 Refusal::Memory(cause) => MemoryError::clone(cause).into(),
                 Refusal::Domain(cause) => WindowError::Domain(cause.clone()),
             };
-            super::Refused { reason, value: error.into_memory() }
+            ExposeError::new(reason, error.into_memory())
         })?;
         let key = |domain: &Arc<dyn Domain>| region.remote_key(&**domain, 0..region.len());
         match domains.iter().map(key).collect() {
             Ok(keys) => Ok(Self { region, keys }),
             Err(error) => {
                 let reason = WindowError::invalid(format_args!("cannot expose memory: {error}"));
-                Err(super::Refused { reason, value: region.into_memory().ok() })
+                Err(ExposeError::new(reason, region.into_memory().ok()))
             }
         }
     }

@@ -203,7 +203,7 @@ fn a_flush_waits_only_for_earlier_ops_on_its_target() {
     assert!(!stuck.is_resolved() && !behind.iter().any(|flush| flush.is_resolved()));
 
     job[1].faults().resume();
-    behind.into_iter().for_each(|flush| drop(finish(flush).unwrap()));
+    assert!(behind.into_iter().all(|flush| finish(flush).is_ok()));
     assert_eq!(own(&windows[1], 0, 4), b"late");
     close(&job, windows);
 }

@@ -1,4 +1,11 @@
 //! One-sided windows, through the public API.
 
 mod access;
+mod collectives;
+mod dynamic;
+mod endpoints;
+mod failures;
+mod first_contact;
+mod segments;
 mod support;
+mod warm;

@@ -1,6 +1,7 @@
 //! Jobs whose ranks are threads, on the embedded transport or on libfabric over loopback.
 
 use std::fmt::Debug;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -9,7 +10,7 @@ use pinlane::Rank;
 use pinlane::buffer::Registered;
 use pinlane::domain::LibfabricOptions;
 use pinlane::memory::Memory;
-use pinlane::progress::{Engine, Ticket};
+use pinlane::progress::{Activity, Engine, Op, Source, Ticket, Wakeups};
 use pinlane::transport::embedded::{Faults, Network};
 use pinlane::transport::{Endpoint, Transport};
 use pinlane::window::{Window, WindowBuilder, WindowError};
@@ -63,10 +64,20 @@ impl Member {
 
     /// Ends the rank as if its process had died.
     pub(crate) fn die(&self) {
-        match &self.faults {
-            Some(faults) => faults.kill(),
-            None => self.engine.abort(),
+        /// The engine drops it after it has closed its endpoints.
+        struct Witness(#[expect(dead_code)] Arc<()>);
+        impl Source for Witness {
+            fn poll(&mut self, _: &mut Wakeups<'_>) -> Activity {
+                Activity::Idle
+            }
         }
+        if let Some(faults) = &self.faults {
+            return faults.kill();
+        }
+        let alive = Arc::new(());
+        self.engine.attach(Witness(Arc::clone(&alive))).unwrap();
+        self.engine.abort();
+        eventually(|| Arc::strong_count(&alive) == 1);
     }
 
     pub(crate) fn builder(&self) -> WindowBuilder {
@@ -188,7 +199,7 @@ pub(crate) fn own(window: &Window, offset: u64, len: usize) -> Vec<u8> {
 }
 
 /// The op, or the window's account of why it failed.
-pub(crate) fn finish<O: pinlane::progress::Op>(mut ticket: Ticket<O>) -> Result<O, WindowError> {
+pub(crate) fn finish<O: Op>(mut ticket: Ticket<O>) -> Result<O, WindowError> {
     ticket.wait(PATIENCE).expect("every op resolves").map_err(|failure| {
         let cause = failure.error.downcast_ref::<WindowError>().cloned();
         cause.unwrap_or(WindowError::Engine(failure.error))

@@ -119,7 +119,7 @@ impl Ugni {
     }
 
     /// As [`unpack_ucx_key`](Self::unpack_ucx_key), for a fuzzer that has no NIC.
-    #[cfg(feature = "__fuzzing")]
+    #[cfg(feature = "unstable-fuzzing")]
     #[doc(hidden)]
     pub fn unpack_ucx_key_as(issuer: &DomainInfo, bytes: &[u8]) -> Result<RemoteKey, KeyError> {
         key(issuer, ucx_handle(bytes)?, 0, 0, Access::REMOTE)
