@@ -54,6 +54,8 @@ impl Exercise for Pingpong {
             Self::Ping { peer, messages } => {
                 let (ping, pong) = messages.take().context(IN_FLIGHT)?;
                 let sending = session.send(*peer, 0, ping)?;
+                // The receive can be prepared while the ping travels.
+                session.post();
                 let receiving = session.receive(*peer, 0, pong)?;
                 *messages = Some((session.sent(sending)?, session.received(receiving)?));
             }

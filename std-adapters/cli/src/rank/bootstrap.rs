@@ -7,31 +7,38 @@ use pinlane::progress::Handle;
 
 use crate::control::Mailbox;
 
-/// How long an inline engine is left unpolled while nothing is happening.
-const INLINE_NAP: Duration = Duration::from_millis(1);
+/// An inline engine with nothing to do is polled at intervals that double between these.
+const SHORTEST_NAP: Duration = Duration::from_micros(100);
+const LONGEST_NAP: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy)]
 pub(super) struct Bootstrap<'a> {
     mailbox: &'a Mailbox,
-    engine: &'a Handle,
+    engine: Option<&'a Handle>,
 }
 
 impl<'a> Bootstrap<'a> {
-    pub(super) fn new(mailbox: &'a Mailbox, engine: &'a Handle) -> Self {
-        Self { mailbox, engine }
+    pub(super) fn new(mailbox: &'a Mailbox) -> Self {
+        Self { mailbox, engine: None }
     }
 
-    /// Every rank's `part`, in rank order. It drives an inline engine meanwhile, because a rank
-    /// that has not arrived may be unable to until this one has made progress.
+    /// Polls `engine` while waiting, if it is inline: a rank that has not arrived may be unable to
+    /// until this one has made progress.
+    pub(super) fn driving(self, engine: &'a Handle) -> Self {
+        Self { engine: Some(engine), ..self }
+    }
+
+    /// Every rank's `part`, in rank order.
     pub(super) fn all_gather(self, part: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.mailbox.offer(part);
+        let mut nap = Duration::ZERO;
         loop {
-            let patience = match self.engine.is_inline() {
-                true if self.engine.poll() => Duration::ZERO,
-                true => INLINE_NAP,
-                false => Duration::from_secs(1),
+            nap = match self.engine.filter(|engine| engine.is_inline()) {
+                Some(engine) if engine.poll() => Duration::ZERO,
+                Some(_) => (nap * 2).clamp(SHORTEST_NAP, LONGEST_NAP),
+                None => Duration::MAX,
             };
-            if let Some(parts) = self.mailbox.answer(patience)? {
+            if let Some(parts) = self.mailbox.answer(nap)? {
                 return Ok(parts);
             }
         }

@@ -1,25 +1,26 @@
 //! The life of one rank, on a thread of its own: connect, run the op, tear down.
 
 mod bootstrap;
+mod placement;
 mod session;
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
-use std::{fs, thread};
+use std::thread;
 
 use anyhow::{Context, Result, anyhow};
 use pinlane::Rank;
 use pinlane::domain::Libfabric;
-use pinlane::progress::Engine;
 use pinlane::transport::{Endpoint, Transport, embedded};
 
 use self::bootstrap::Bootstrap;
+use self::placement::Placement;
 pub(crate) use self::session::{Pending, Receiving, Sending, Session};
 use crate::capacity::{self, Host};
 use crate::control::{Mailbox, Measurement};
 use crate::fabric::Fabric;
 use crate::ops;
-use crate::settings::{Progress, Settings};
+use crate::settings::Settings;
 
 /// How a rank reaches the others.
 pub(crate) enum Link {
@@ -48,17 +49,18 @@ pub(crate) fn start(
     thread.map(drop).with_context(|| format!("cannot start a thread for rank {rank}"))
 }
 
-fn run(rank: Rank, settings: &Settings, link: Link, mailbox: &Mailbox) -> Result<Measurement> {
-    let engine = match settings.progress {
-        Progress::Thread => Engine::spawn(),
-        Progress::Inline => Engine::inline(),
-    }?;
-    let bootstrap = Bootstrap::new(mailbox, &engine);
+fn run(rank: Rank, settings: &Settings, mut link: Link, mailbox: &Mailbox) -> Result<Measurement> {
+    let placement = settle(&mut link, settings, Bootstrap::new(mailbox))?;
+    let engine = placement.engine(settings)?;
     let (transport, fabric) = match link {
         Link::Embedded(port) => (port.into(), None),
-        Link::Libfabric(fabric) => open(fabric, settings)?,
-        Link::Rendezvous(fabric) => open(survey(bootstrap, settings, fabric)?, settings)?,
+        Link::Libfabric(fabric) | Link::Rendezvous(fabric) => {
+            let options =
+                fabric.options().wait_descriptor(placement.wants_wait_descriptor(settings));
+            (Transport::libfabric(&options)?, Some(fabric))
+        }
     };
+    let bootstrap = Bootstrap::new(mailbox).driving(&engine);
     let all_gather = |address: &[u8]| bootstrap.all_gather(address);
     let endpoint = Endpoint::connect(&engine, transport, rank, settings.ranks, all_gather)?;
     let provider = fabric.as_ref().map(|_| endpoint.name().to_owned());
@@ -73,26 +75,15 @@ fn run(rank: Rank, settings: &Settings, link: Link, mailbox: &Mailbox) -> Result
     Ok(Measurement { provider, network, ..measurement })
 }
 
-fn open(fabric: Fabric, settings: &Settings) -> Result<(Transport, Option<Fabric>)> {
-    // A descriptor to sleep on costs system calls, and only a progress thread sleeps.
-    let options = fabric.options().wait_descriptor(settings.progress == Progress::Thread);
-    Ok((Transport::libfabric(&options)?, Some(fabric)))
-}
-
-/// Finds out where the other ranks are, to see whether the job fits and which network it needs.
-fn survey(bootstrap: Bootstrap<'_>, settings: &Settings, mut fabric: Fabric) -> Result<Fabric> {
-    // Unlike the host name, this is the same in all the containers that share the memory.
-    let machine = fs::read("/proc/sys/kernel/random/boot_id").context("cannot read /proc")?;
-    let namespace = fs::read_link("/proc/self/ns/net").unwrap_or_default();
-    let here = [&machine, namespace.as_os_str().as_encoded_bytes()].concat();
-    let places = bootstrap.all_gather(&here)?;
-
-    let local_ranks = places.iter().filter(|place| place.starts_with(&machine)).count();
-    capacity::check(settings, local_ranks.try_into()?, Host::Process)?;
-    if places.iter().any(|place| *place != here) {
+/// Where another launcher has placed the ranks, checks that they fit and picks their network.
+fn settle(link: &mut Link, settings: &Settings, bootstrap: Bootstrap<'_>) -> Result<Placement> {
+    let Link::Rendezvous(fabric) = link else { return Ok(Placement::together(settings.ranks)) };
+    let placement = Placement::survey(bootstrap)?;
+    capacity::check(settings, placement.local_ranks, Host::Process)?;
+    if placement.spans_hosts {
         fabric.leave_loopback()?;
     }
-    Ok(fabric)
+    Ok(placement)
 }
 
 /// Removes the files that the shm provider made for a process, and leaves if it is killed.

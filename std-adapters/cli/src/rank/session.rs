@@ -103,6 +103,12 @@ impl<'a> Session<'a> {
         self.receive_tagged(from, step_tag(step), buffer)
     }
 
+    /// Posts what has been submitted now, if this thread is the one that would post it later.
+    #[inline]
+    pub(crate) fn post(&self) {
+        self.engine.poll();
+    }
+
     /// Waits for a send, and gives its buffer back.
     #[inline]
     pub(crate) fn sent<B: Buffer>(&self, sending: Sending<B>) -> Result<B> {
@@ -157,7 +163,7 @@ impl<'a> Session<'a> {
     pub(crate) fn finish_connecting(&self) -> Result<()> {
         // The barrier has peers of its own to meet.
         self.barrier()?;
-        Bootstrap::new(self.mailbox, self.engine).barrier()?;
+        Bootstrap::new(self.mailbox).driving(self.engine).barrier()?;
         super::remove_files_of(process::id());
         self.barrier()
     }

@@ -129,8 +129,7 @@ fn killing_every_process_of_a_running_job_leaves_no_file() {
     wait_for("the files to go", || {
         ranks.iter().all(|rank| rank.shm_files().is_empty()).then_some(())
     });
-    job.signal_all(Signal::SIGKILL);
-    job.wait();
+    job.kill();
     wait_for("the ranks to end", || ranks.iter().all(|rank| rank.is_gone()).then_some(()));
     assert_nothing_left(&ranks);
 }

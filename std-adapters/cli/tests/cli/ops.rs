@@ -123,5 +123,5 @@ fn a_node_may_hold_the_whole_job() {
 
 #[test]
 fn the_most_ranks_that_one_machine_may_start_verify() {
-    verify("allreduce", 256, 8, &format!("{EMBEDDED} --progress inline"));
+    verify("broadcast", 256, 8, &format!("{EMBEDDED} --progress inline"));
 }

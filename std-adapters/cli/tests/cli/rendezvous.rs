@@ -105,7 +105,7 @@ fn the_files_of_a_killed_job_do_not_confuse_the_next_whoever_starts_first() {
     let killed = start_all(earlier.path(), 3, ENDLESS);
     killed[1].process().wait_until_busy();
     killed.iter().for_each(|job| job.process().signal(Signal::SIGSTOP));
-    drop(killed);
+    killed.into_iter().for_each(Job::kill);
     assert!(files(earlier.path()) >= 3);
 
     for first in [0, 2] {
@@ -153,7 +153,7 @@ fn a_killed_rank_is_named_by_every_survivor() {
         let directory = TempDir::new().unwrap();
         let mut jobs = start_all(directory.path(), 3, &format!("{ENDLESS} --timeout 4"));
         jobs[victim].process().wait_until_busy();
-        drop(jobs.remove(victim));
+        jobs.remove(victim).kill();
         for survivor in wait_all(jobs) {
             survivor.assert_failure(&format!("pinlane: rank {victim} stopped responding"));
         }

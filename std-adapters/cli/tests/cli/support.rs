@@ -18,6 +18,8 @@ pub(crate) const ENDLESS: &str = "--size 64k --iters 1000000000";
 
 /// Only a hang should reach this, however loaded the machine.
 const DEADLINE: Duration = Duration::from_secs(120);
+const GRACE: Duration = Duration::from_secs(3);
+const GLANCE: Duration = Duration::from_millis(5);
 
 /// The binary with these space-separated arguments.
 pub(crate) fn pinlane(args: &str) -> Command {
@@ -51,11 +53,11 @@ pub(crate) fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T 
             return found;
         }
         assert!(start.elapsed() < DEADLINE, "gave up waiting for {what}");
-        thread::sleep(Duration::from_millis(5));
+        thread::sleep(GLANCE);
     }
 }
 
-/// A running command, in a process group of its own that is killed if the test fails.
+/// A running command, in a process group of its own that is ended if the test fails.
 pub(crate) struct Job {
     child: Child,
     command: String,
@@ -95,6 +97,11 @@ impl Job {
         wait_for("the ranks to start", || (0..count).map(find).collect())
     }
 
+    pub(crate) fn kill(self) {
+        self.signal_all(Signal::SIGKILL);
+        self.wait();
+    }
+
     pub(crate) fn wait(mut self) -> Ended {
         let status = wait_for(&self.command, || self.child.try_wait().unwrap());
         let [stdout, stderr] = [&mut self.stdout, &mut self.stderr].map(|file| {
@@ -108,10 +115,15 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        // Until the child is reaped, its id cannot be anyone else's.
-        if let Ok(None) = self.child.try_wait() {
-            self.signal_all(Signal::SIGKILL);
-            self.child.wait().unwrap();
+        // The gentler signals let it clean up. Until the child is reaped, its id is nobody else's.
+        for signal in [Signal::SIGTERM, Signal::SIGCONT, Signal::SIGKILL] {
+            let start = Instant::now();
+            if let Ok(None) = self.child.try_wait() {
+                self.signal_all(signal);
+            }
+            while start.elapsed() < GRACE && matches!(self.child.try_wait(), Ok(None)) {
+                thread::sleep(GLANCE);
+            }
         }
     }
 }
