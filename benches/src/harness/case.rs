@@ -60,7 +60,9 @@ impl<'a> Case<'a> {
             contender.sample()?;
         }
         let mut before = probe.map(Probe::mode);
-        for round in 0..rounds * PATIENCE {
+        // Programs that time themselves take a second a sample, which is too long to be patient.
+        let slow = self.contenders.iter().any(|contender| contender.external.is_some());
+        for round in 0..if slow { rounds } else { rounds * PATIENCE } {
             // Each round starts one further on, so that nobody always runs first.
             for index in (round..round + count).map(|turn| turn % count) {
                 let sample = self.contenders[index].sample()?;

@@ -10,6 +10,8 @@ use super::{OURS, targets};
 
 /// The rarer mode is shown too, if every contender has this many samples of it.
 const FEWEST_SAMPLES: usize = 5;
+/// A spread beyond this usually means that something else was using the CPUs.
+const NOISY_SPREAD: f64 = 0.5;
 
 pub(super) struct Report<'a> {
     output: &'a mut dyn Write,
@@ -56,6 +58,9 @@ impl<'a> Report<'a> {
 
     pub(super) fn timings(&mut self, case: &str, rows: &[Row]) -> io::Result<()> {
         let modes = modes_to_show(rows);
+        if rows.iter().any(|row| row.summary(modes[0]).spread > NOISY_SPREAD) {
+            eprintln!("warning: {case} varied by over half between samples; is the machine busy?");
+        }
         if self.json {
             return rows.iter().try_for_each(|row| self.json_line(case, row, rows, &modes));
         }

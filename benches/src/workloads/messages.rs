@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::vec::Drain;
 
-use crossbeam_utils::Backoff;
+use crossbeam_utils::{Backoff, CachePadded};
 
 use super::trays::{TRAY, Trays, tray};
 use crate::harness::{Contender, Worker};
@@ -50,8 +50,8 @@ pub(crate) trait Producer<M> {
 
 /// Where the consumer leaves what it has read.
 pub(crate) struct Sink<M> {
-    /// A tray for each producer.
-    held: Box<[Vec<M>]>,
+    /// A tray for each producer, clear of whatever else the heap puts beside them.
+    held: Box<[CachePadded<Vec<M>>]>,
     sum: u64,
     shared: Arc<Shared<M>>,
 }
@@ -109,7 +109,7 @@ pub(crate) fn start<M: Send + 'static, P: Producer<M>>(
     });
     contender.thread(move |worker| {
         let mut sink =
-            Sink { held: (0..shape.producers).map(|_| tray()).collect(), sum: 0, shared };
+            Sink { held: (0..shape.producers).map(|_| tray().into()).collect(), sum: 0, shared };
         worker.serve(|| {
             let before = sink.sum;
             receive(&mut sink);
