@@ -2,7 +2,7 @@
 //!
 //! | Build | The types are |
 //! |---|---|
-//! | ordinary | `core`'s, and portable-atomic's `AtomicU64` where the target has none |
+//! | ordinary | `core`'s, with a stand-in for `AtomicU64` where the target has none |
 //! | `--cfg pinlane_loom` | loom's, so that models check the shipped code |
 //! | `--cfg pinlane_faults` | `core`'s, behind a hook that can pause a thread or fail a weak CAS |
 //!
@@ -25,6 +25,9 @@ mod backoff;
 mod cell;
 #[cfg(pinlane_faults)]
 pub mod faults;
+#[cfg(any(test, all(not(target_has_atomic = "64"), feature = "critical-section")))]
+#[cfg_attr(test, allow(unreachable_pub))]
+mod guarded;
 
 pub use core::sync::atomic::Ordering;
 
@@ -38,11 +41,16 @@ pub use core::sync::atomic::AtomicU64;
 pub use core::sync::atomic::{AtomicIsize, AtomicPtr, AtomicU8, AtomicU32, AtomicUsize, fence};
 #[cfg(pinlane_faults)]
 pub use faults::{AtomicIsize, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence};
+#[cfg(all(not(target_has_atomic = "64"), feature = "critical-section"))]
+pub use guarded::AtomicU64;
 #[cfg(pinlane_loom)]
 pub use loom::sync::atomic::{
     AtomicIsize, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
 };
-#[cfg(not(target_has_atomic = "64"))]
+#[cfg(all(
+    not(any(target_has_atomic = "64", feature = "critical-section")),
+    feature = "unsafe-assume-single-core"
+))]
 pub use portable_atomic::AtomicU64;
 
 // portable-atomic's default is a global lock, on which an interrupt handler can deadlock.
