@@ -2,13 +2,14 @@
 //!
 //! A submitter keeps a fixed number in flight: it waits for the oldest before each new one.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::hint::black_box;
 use std::thread;
 use std::time::Duration;
 
 use crossbeam_channel::bounded;
-use pinlane::progress::{Context, Direction, Engine, Op, Step, Ticket};
+use pinlane::progress::{Context, Direction, Engine, Op, Outcome, Step, Ticket, WaitError};
 
 use crate::baselines::Proxy;
 use crate::harness::{Case, Contender, OURS, Suite, Worker, cpus};
@@ -73,7 +74,12 @@ impl Op for Empty {
 
 #[inline]
 fn collect(mut ticket: Ticket<Empty>) -> u64 {
-    match ticket.wait(DEADLINE) {
+    word_of(ticket.wait(DEADLINE))
+}
+
+#[inline]
+fn word_of(waited: Result<Outcome<Empty>, WaitError>) -> u64 {
+    match waited {
         Ok(Ok(op)) => op.0,
         _ => panic!("an empty op failed or timed out"),
     }
@@ -88,11 +94,14 @@ fn ours(case: &mut Case<'_>, shape: Shape) {
         contender.threads(shape.submitters, move |worker| {
             let lanes: Vec<_> = (0..shape.lanes).map(|_| engine.lane(Direction::Send)).collect();
             let mut lanes = lanes.iter().cycle();
+            let submitter = RefCell::new(engine.submitter());
             let submit = |word| {
-                let submitted = lanes.next().expect("a lane").submit(Empty(word));
+                let lane = lanes.next().expect("a lane");
+                let submitted = submitter.borrow_mut().submit(lane, Empty(word));
                 submitted.unwrap_or_else(|refused| panic!("{}", refused.reason))
             };
-            keep_in_flight(worker, shape.in_flight, submit, collect);
+            let wait = |mut ticket| word_of(submitter.borrow_mut().wait(&mut ticket, DEADLINE));
+            keep_in_flight(worker, shape.in_flight, submit, wait);
         });
     });
 }

@@ -50,7 +50,7 @@ fn ours(contender: &mut Contender, shape: Shape) {
         descriptor,
         move || queue,
         move |sink| {
-            consumer.drain().for_each(|descriptor| sink.accept(*descriptor.get_mut(), descriptor));
+            consumer.gather().for_each(|descriptor| sink.accept(*descriptor.get_mut(), descriptor));
         },
     );
 }

@@ -301,6 +301,7 @@ impl Lanes {
 
     /// Shields the ops appended to `lane` from now on from failures of those appended before.
     pub fn reset(&mut self, lane: LaneId) {
+        // A lane that has never been used has nothing to shield against.
         if let Some(state) = self.lanes.get_mut(lane.0 as usize) {
             state.epoch += 1;
             state.last_group_number = None;

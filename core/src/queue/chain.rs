@@ -6,6 +6,7 @@ use core::marker::PhantomData;
 use core::mem;
 use core::ptr::{self, NonNull};
 
+use super::prefetch::prefetch;
 use super::{Handle, Link};
 
 /// Nodes staged privately, to be pushed in one step. Dropping it drops them.
@@ -23,7 +24,7 @@ use super::{Handle, Link};
 /// assert!(consumer.drain().map(|node| *node.get_mut()).eq([1, 2, 3]));
 /// ```
 pub struct Chain<H: Handle> {
-    /// Each node links to the one before it, as in the queue. The oldest's link is unspecified.
+    /// Each node links to the one after it. The newest's link is unspecified.
     ends: Option<Ends>,
     handles: PhantomData<H>,
 }
@@ -65,8 +66,8 @@ impl<H: Handle> Chain<H> {
     pub fn append(&mut self, later: Self) {
         let Some(mut ends) = later.into_ends() else { return };
         if let Some(earlier) = self.ends {
-            // SAFETY: `later` owned this node, and now we do.
-            unsafe { Link::set_next(ends.oldest, earlier.newest.as_ptr()) };
+            // SAFETY: the chain owns this node.
+            unsafe { Link::set_next(earlier.newest, ends.oldest.as_ptr()) };
             ends.oldest = earlier.oldest;
         }
         self.ends = Some(ends);
@@ -80,7 +81,7 @@ impl<H: Handle> Chain<H> {
     }
 
     /// # Safety
-    /// The caller owns the `H`s from `ends.newest` to `ends.oldest`, and gives them up.
+    /// The caller owns the `H`s between `ends`, and gives them up.
     #[inline]
     pub(super) unsafe fn from_ends(ends: Ends) -> Self {
         Self { ends: Some(ends), handles: PhantomData }
@@ -114,13 +115,16 @@ impl<H: Handle> IntoIterator for Chain<H> {
     type IntoIter = Drain<H>;
 
     fn into_iter(self) -> Drain<H> {
-        let newest = self.into_ends().map_or(ptr::null_mut(), |ends| {
-            // SAFETY: the chain owned this node, and now we do.
-            unsafe { Link::set_next(ends.oldest, ptr::null_mut()) };
-            ends.newest.as_ptr()
+        let run = self.into_ends().map_or(ptr::null_mut(), |ends| {
+            // SAFETY: the chain owned these nodes, and now we do.
+            unsafe {
+                Link::set_next(ends.newest, ptr::null_mut());
+                Link::set_run(ends.oldest, ptr::null_mut());
+            }
+            ends.oldest.as_ptr()
         });
-        // SAFETY: the chain gave up its nodes, and the list now ends in null.
-        unsafe { Drain::reversing(newest) }
+        // SAFETY: the chain gave up its nodes, which are now a list of one run.
+        unsafe { Drain::reversing(run) }
     }
 }
 
@@ -141,7 +145,14 @@ impl<H: Handle> fmt::Debug for Chain<H> {
 
 /// The nodes taken from a queue or a chain, oldest first. Dropping it drops the rest.
 pub struct Drain<H: Handle> {
-    oldest: *mut Link,
+    /// The rest of the run in hand.
+    next: *mut Link,
+    /// The first node of the run after it.
+    later: *mut Link,
+    /// How far `later` is from the first node of the run in hand.
+    run_offset: usize,
+    /// How many runs there were.
+    pub(super) runs: usize,
     pub(super) nudged: bool,
     pub(super) closed: bool,
     handles: PhantomData<H>,
@@ -154,25 +165,41 @@ unsafe impl<H: Handle> Sync for Drain<H> {}
 
 impl<H: Handle> Drain<H> {
     /// # Safety
-    /// The caller owns the `H`s on the null-terminated list at `newest`, and gives them up.
+    /// The caller owns the `H`s of the null-terminated list of runs at `newest`, and gives them up.
     #[inline]
     pub(super) unsafe fn reversing(mut newest: *mut Link) -> Self {
-        let mut oldest = ptr::null_mut();
+        /// Enough misses in flight to hide the latency of one.
+        const RUNS_AHEAD: usize = 8;
+        let (mut later, mut runs, mut last_stride) = (ptr::null_mut(), 0, 0);
         while let Some(link) = NonNull::new(newest) {
             // SAFETY: the caller gave us every node on the list.
             unsafe {
-                newest = Link::next(link);
-                Link::set_next(link, oldest);
+                newest = Link::read(link).run;
+                Link::set_run(link, later);
             }
-            oldest = link.as_ptr();
+            let stride = newest.addr().wrapping_sub(link.addr().get());
+            // A short list would only fetch nodes that are no longer on it.
+            if stride == last_stride && runs >= RUNS_AHEAD {
+                prefetch(newest.addr().wrapping_add(stride.wrapping_mul(RUNS_AHEAD)));
+            }
+            (later, runs, last_stride) = (link.as_ptr(), runs + 1, stride);
         }
-        Self { oldest, nudged: false, closed: false, handles: PhantomData }
+        let next = ptr::null_mut();
+        Self {
+            next,
+            later,
+            run_offset: 0,
+            runs,
+            nudged: false,
+            closed: false,
+            handles: PhantomData,
+        }
     }
 
     /// Whether no nodes are left.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.oldest.is_null()
+        self.next.is_null() && self.later.is_null()
     }
 
     /// Whether the queue was nudged or closed since it was last drained.
@@ -193,10 +220,24 @@ impl<H: Handle> Iterator for Drain<H> {
 
     #[inline]
     fn next(&mut self) -> Option<H> {
-        let link = NonNull::new(self.oldest)?;
-        // SAFETY: we own every node on the list, and unlink this one before giving it away.
+        let link = match NonNull::new(self.next) {
+            Some(link) => {
+                // The node in the same place in the next run, if the two are laid out alike.
+                prefetch(link.addr().get().wrapping_add(self.run_offset));
+                link
+            }
+            None => {
+                let first = NonNull::new(self.later)?;
+                // SAFETY: we own every node on the list.
+                self.later = unsafe { Link::read(first).run };
+                self.run_offset = NonNull::new(self.later)
+                    .map_or(0, |later| later.addr().get().wrapping_sub(first.addr().get()));
+                first
+            }
+        };
+        // SAFETY: we own the node, and are done with its link before we give it away.
         unsafe {
-            self.oldest = Link::next(link);
+            self.next = Link::read(link).next;
             Some(H::from_link(link))
         }
     }

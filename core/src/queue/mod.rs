@@ -1,7 +1,7 @@
 //! An intrusive multi-producer, single-consumer queue.
 //!
 //! Producers push a node, or a whole [`Chain`], with one CAS. The consumer takes everything at
-//! once and reverses it. So there is no ABA problem and no half-linked state, the queue is never
+//! once and reverses the pushes. So there is no ABA problem and no half-linked state, the queue is never
 //! full, and nothing here allocates or waits.
 //!
 //! An owning [`Handle`] goes in, and the same handle comes out. Wrap your own type in a [`Node`]
@@ -32,6 +32,7 @@
 mod chain;
 mod mpsc;
 mod node;
+mod prefetch;
 
 pub use chain::{Chain, Drain};
 pub use mpsc::{Closed, Consumer, Queue, Wake};

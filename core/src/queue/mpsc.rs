@@ -2,9 +2,10 @@
 
 use core::fmt;
 use core::marker::PhantomData;
-use core::ptr;
+use core::{hint, ptr};
 
 use super::chain::Ends;
+use super::prefetch::prefetch;
 use super::{Chain, Drain, Handle, Link};
 use crate::sync::{AtomicPtr, AtomicU8, Backoff, CachePadded, Ordering};
 
@@ -40,9 +41,9 @@ static_assertions::const_assert!(align_of::<Link>() > FLAGS);
 /// ```
 pub struct Queue<H: Handle> {
     /// ```text
-    /// | address of the newest node, or 0 | NUDGED | ASLEEP | CLOSED |
+    /// | address of the newest run, or 0 | NUDGED | ASLEEP | CLOSED |
     /// ```
-    /// Each node links to the one pushed before it.
+    /// A run is what one push added. Its first node links to the run pushed before it.
     head: CachePadded<AtomicPtr<Link>>,
     has_consumer: AtomicU8,
     /// Owns `H`s, and is invariant in `H` because a shared reference can store one.
@@ -119,6 +120,8 @@ impl<H: Handle> Queue<H> {
     #[inline]
     pub fn push_chain(&self, chain: Chain<H>) -> Result<Wake, Closed<Chain<H>>> {
         let Some(ends) = chain.into_ends() else { return Ok(Wake::NotNeeded) };
+        // The consumer has usually had this line since the last chain; fetch it once, not twice.
+        prefetch(ptr::from_ref(&self.head).addr());
         // SAFETY: the chain gave up its nodes, and they are ours again if they are refused.
         unsafe { self.publish(ends).ok_or_else(|| Closed(Chain::from_ends(ends))) }
     }
@@ -127,6 +130,8 @@ impl<H: Handle> Queue<H> {
     /// The caller owns the `H`s between `ends`, and gives them up unless the answer is `None`.
     #[inline]
     unsafe fn publish(&self, ends: Ends) -> Option<Wake> {
+        // SAFETY: the nodes are the caller's.
+        unsafe { Link::set_next(ends.newest, ptr::null_mut()) };
         let mut backoff = Backoff::new();
         // Ordering: a stale value only fails the CAS, and we never follow the pointer.
         let mut head = self.head.load(Ordering::Relaxed);
@@ -135,8 +140,8 @@ impl<H: Handle> Queue<H> {
                 return None;
             }
             // SAFETY: the nodes are the caller's until the CAS succeeds.
-            unsafe { Link::set_next(ends.oldest, newest(head)) };
-            let new = ends.newest.as_ptr().map_addr(|address| address | (head.addr() & NUDGED));
+            unsafe { Link::set_run(ends.oldest, newest(head)) };
+            let new = ends.oldest.as_ptr().map_addr(|address| address | (head.addr() & NUDGED));
             // Ordering: Release publishes the nodes; pairs with the Acquire CAS in `drain`, also
             // through later pushes, which continue the release sequence.
             match self.head.compare_exchange_weak(head, new, Ordering::Release, Ordering::Relaxed) {
@@ -190,7 +195,7 @@ impl<H: Handle> Queue<H> {
     pub fn consumer(&self) -> Option<Consumer<'_, H>> {
         // Ordering: Acquire orders this consumer after the last; pairs with `Consumer::drop`.
         let claim = self.has_consumer.compare_exchange(0, 1, Ordering::Acquire, Ordering::Relaxed);
-        claim.ok().map(|_| Consumer { queue: self })
+        claim.ok().map(|_| Consumer { queue: self, is_behind: false })
     }
 }
 
@@ -227,6 +232,8 @@ impl<H: Handle> fmt::Debug for Queue<H> {
 /// ```
 pub struct Consumer<'a, H: Handle> {
     queue: &'a Queue<H>,
+    /// The last `gather` found plenty.
+    is_behind: bool,
 }
 
 impl<H: Handle> Consumer<'_, H> {
@@ -254,6 +261,22 @@ impl<H: Handle> Consumer<'_, H> {
         let mut drain = unsafe { Drain::reversing(newest(head)) };
         drain.nudged = head.addr() & NUDGED != 0;
         drain.closed = head.addr() & CLOSED != 0;
+        drain
+    }
+
+    /// As [`drain`](Self::drain), for throughput at the price of up to a microsecond of latency.
+    ///
+    /// Every drain takes the queue's cache line from the producers, so a consumer that keeps up
+    /// with them slows them down. This one first spins briefly, unless it is falling behind.
+    #[inline]
+    pub fn gather(&mut self) -> Drain<H> {
+        const PAUSES: usize = 32;
+        const PLENTY: usize = 256;
+        if !self.is_behind && cfg!(not(pinlane_loom)) {
+            (0..PAUSES).for_each(|_| hint::spin_loop());
+        }
+        let drain = self.drain();
+        self.is_behind = drain.runs >= PLENTY;
         drain
     }
 

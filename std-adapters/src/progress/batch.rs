@@ -68,7 +68,7 @@ impl<'a> Batch<'a> {
         let Some(chain) = self.chain_for(lane) else {
             return Err(Refused { reason: Refusal::ForeignLane, value: op });
         };
-        let (job, ticket) = lane.stage(op, options)?;
+        let (job, ticket) = lane.stage(lane.reserve(options), op, options)?;
         chain.push(job);
         Ok(ticket)
     }

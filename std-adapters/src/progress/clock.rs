@@ -39,20 +39,25 @@ impl Time {
 /// Rations the precise clock for a loop whose turns may take nanoseconds or seconds.
 #[derive(Default)]
 pub(super) struct Watch {
-    tick: Time,
+    tick: Option<Time>,
     glances: u32,
 }
 
 impl Watch {
-    /// The time, at the first glance, at every 32nd, and whenever the kernel has ticked.
+    const GLANCES_PER_READING: u32 = 64;
+
+    /// Gives the time at its first glance, where the default does not.
+    pub(super) const DUE: Self = Self { tick: None, glances: Self::GLANCES_PER_READING };
+
+    /// The time, every so many glances, and whenever the kernel has ticked since the last.
     #[inline]
     pub(super) fn glance(&mut self) -> Option<Time> {
         let tick = Time::coarse();
         self.glances += 1;
-        if tick == self.tick && self.glances < 32 {
+        if tick == *self.tick.get_or_insert(tick) && self.glances < Self::GLANCES_PER_READING {
             return None;
         }
-        *self = Self { tick, glances: 0 };
+        *self = Self { tick: Some(tick), glances: 0 };
         Some(Time::now())
     }
 }

@@ -47,6 +47,11 @@ pub(super) struct Descriptor {
     signal_link: Link,
 }
 
+// The builder's docs give this size, with the pool's own line. An odd number of lines in all keeps
+// the first lines of many descriptors out of the same few cache sets.
+#[cfg(target_pointer_width = "64")]
+static_assertions::const_assert_eq!(size_of::<Descriptor>(), 512);
+
 // SAFETY: the only pointers in it are ops and callbacks, which `stage` requires to be `Send`.
 unsafe impl Send for Descriptor {}
 
@@ -92,7 +97,7 @@ impl Descriptor {
     }
 
     #[inline]
-    fn pass_to(&self, owner: Owner) {
+    pub(super) fn pass_to(&self, owner: Owner) {
         self.owner.store(owner as u8, Ordering::Relaxed);
     }
 
@@ -375,8 +380,13 @@ impl<O> Stub<O> {
     }
 
     #[inline]
+    pub(super) fn completion(&self) -> &Completion {
+        &self.raw.get().completion
+    }
+
+    #[inline]
     pub(super) fn is_resolved(&self) -> bool {
-        self.raw.get().completion.is_resolved()
+        self.completion().is_resolved()
     }
 
     pub(super) fn cancel(&self) {
@@ -397,7 +407,10 @@ impl<O> Stub<O> {
 
     /// Takes the outcome out of `stub`, and empties it, if the op is resolved.
     #[inline]
-    pub(super) fn take_outcome(stub: &mut Option<Self>) -> Option<Outcome<O>> {
+    pub(super) fn take_outcome(
+        stub: &mut Option<Self>,
+        recycle: impl FnOnce(Entry<Shared>),
+    ) -> Option<Outcome<O>> {
         let stub = stub.take_if(|stub| stub.is_resolved())?;
         let raw = stub.raw;
         // SAFETY: it is resolved, so the verdict and the error are ours. Unless the op is retained
@@ -409,8 +422,8 @@ impl<O> Stub<O> {
                 return error?.map(|error| Err(Failure { error, op: None }));
             }
             std::mem::forget(stub);
-            let _entry = raw.into_entry();
             let op = raw.storage().cast::<O>().read();
+            recycle(raw.into_entry());
             Some(match error.flatten() {
                 None => Ok(op),
                 Some(error) => Err(Failure { error, op: Some(op) }),

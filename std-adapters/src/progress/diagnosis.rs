@@ -73,7 +73,7 @@ pub struct DescriptorCounts {
     pub capacity: usize,
     /// In the pool.
     pub free: usize,
-    /// In a batch, or on their way to the engine.
+    /// In a batch, kept by a submitter, or on their way to the engine.
     pub staged: usize,
     /// With the engine.
     pub active: usize,

@@ -106,7 +106,7 @@ pub enum Refusal {
     /// The engine has stopped: [`OpError::Aborted`] or [`OpError::Fatal`].
     #[error(transparent)]
     Stopped(OpError),
-    /// The lane is not of the batch's engine.
+    /// The lane is not of the engine of the batch or submitter.
     #[error("the lane belongs to another engine")]
     ForeignLane,
     /// The counter is not of the lane's engine.

@@ -14,7 +14,7 @@ use super::shared::{Request, Shared};
 use super::source::Attached;
 use super::{
     AuditError, Batch, Counter, DescriptorCounts, Direction, Lane, OpError, Refused, Report,
-    Snapshot, Source, SourceKey, Token, WaitError,
+    Snapshot, Source, SourceKey, Submitter, Token, WaitError,
 };
 
 /// The use of an [`Engine`](super::Engine), for any thread. It does not keep the engine running.
@@ -63,6 +63,11 @@ impl Handle {
         Batch::new(self)
     }
 
+    /// A submitter for one busy thread. Allocates.
+    pub fn submitter(&self) -> Submitter {
+        Submitter::new(self.clone())
+    }
+
     /// Gives the engine a source to poll until it finishes or the engine stops.
     ///
     /// Every op submitted afterwards finds it. Allocates, and takes a brief lock.
@@ -105,7 +110,7 @@ impl Handle {
         timeout: Duration,
         mut condition: impl FnMut() -> bool,
     ) -> Result<(), WaitError> {
-        if condition() { Ok(()) } else { self.shared().wait(timeout, condition, None) }
+        if condition() { Ok(()) } else { self.shared().wait_until(timeout, condition) }
     }
 
     /// Has the parked op behind `token` polled again. It sees all that the caller wrote before.

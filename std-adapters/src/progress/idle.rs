@@ -1,7 +1,7 @@
 //! What a thread does while there is nothing to do.
 
+use std::thread;
 use std::time::Duration;
-use std::{hint, thread};
 
 use super::clock::Time;
 
@@ -17,6 +17,11 @@ pub enum Idle {
     Sleep {
         /// For how long after the last progress to stay awake.
         spin: Duration,
+    },
+    /// Offer the core after every fruitless look, and then sleep. For more threads than cores.
+    YieldThenSleep {
+        /// For how long after the last progress to stay awake.
+        awake: Duration,
     },
 }
 
@@ -52,14 +57,15 @@ impl Pacer {
         *self = Self::new(self.idle, self.max_backoff);
     }
 
-    /// Passes a moment after a fruitless look, or says that it is time to sleep.
+    /// Follows a fruitless look: offers the core if that is due, or says that it is time to sleep.
     ///
     /// The answer is how long to sleep if nothing can wake the sleeper: an eighth of the time that
     /// has been idle already, so that back-off adds little to any wait, up to the cap.
     #[inline]
     pub(super) fn pause(&mut self) -> Option<Duration> {
         match self.idle {
-            Idle::Spin => hint::spin_loop(),
+            Idle::Spin => {}
+            Idle::YieldThenSleep { awake } => return self.yield_or_nap(awake),
             Idle::Yield => thread::yield_now(),
             Idle::Sleep { spin } => {
                 self.looks = self.looks.wrapping_add(1);
@@ -68,7 +74,6 @@ impl Pacer {
                 if is_due || self.is_drowsy || spin.is_zero() {
                     return self.yield_or_nap(spin);
                 }
-                hint::spin_loop();
             }
         }
         None

@@ -130,7 +130,17 @@ impl Lane {
     /// As for `submit`, and if the op is held for a counter of another engine.
     #[inline]
     pub fn submit_with<O: Op>(&self, op: O, options: Options<'_>) -> Result<Ticket<O>, Refused<O>> {
-        let (job, ticket) = self.stage(op, options)?;
+        self.submit_into(self.reserve(options), op, options)
+    }
+
+    #[inline]
+    pub(super) fn submit_into<O: Op>(
+        &self,
+        descriptor: Result<Entry<Shared>, Refusal>,
+        op: O,
+        options: Options<'_>,
+    ) -> Result<Ticket<O>, Refused<O>> {
+        let (job, ticket) = self.stage(descriptor, op, options)?;
         let shared = self.engine().shared();
         match shared.submit(job) {
             Ok(()) => Ok(ticket),
@@ -175,10 +185,11 @@ impl Lane {
     #[inline]
     pub(super) fn stage<O: Op>(
         &self,
+        descriptor: Result<Entry<Shared>, Refusal>,
         op: O,
         options: Options<'_>,
     ) -> Result<(Job, Ticket<O>), Refused<O>> {
-        match self.reserve(options) {
+        match descriptor {
             Ok(entry) => {
                 let (job, stub) = Job::with_ticket(entry, self.route(), options.extras(), op);
                 Ok((job, Ticket::new(stub)))
@@ -209,11 +220,21 @@ impl Lane {
     }
 
     #[inline]
-    fn reserve(&self, options: Options<'_>) -> Result<Entry<Shared>, Refusal> {
+    pub(super) fn reserve(&self, options: Options<'_>) -> Result<Entry<Shared>, Refusal> {
+        self.reserve_from(options, || None)
+    }
+
+    /// Checks the options, and finds a descriptor: `spare`'s, which is this engine's, or the pool's.
+    #[inline]
+    pub(super) fn reserve_from(
+        &self,
+        options: Options<'_>,
+        spare: impl FnOnce() -> Option<Entry<Shared>>,
+    ) -> Result<Entry<Shared>, Refusal> {
         if options.hold.is_some_and(|(counter, _)| counter.engine != *self.engine()) {
             return Err(Refusal::ForeignCounter);
         }
-        match self.engine().descriptors.try_take() {
+        match spare().or_else(|| self.engine().descriptors.try_take()) {
             Some(entry) => Ok(entry),
             None => self.grow_or_wait(options.patience),
         }

@@ -51,6 +51,7 @@ mod options;
 mod shared;
 mod sleep;
 mod source;
+mod submitter;
 mod ticket;
 mod unwind;
 mod wait;
@@ -68,6 +69,7 @@ pub use op::{Context, Custody, MAX_OP_ALIGN, MAX_OP_SIZE, Op, Step};
 pub use options::Options;
 pub use pinlane_core::lanes::{Corruption, Direction, LaneId, Phase, Token};
 pub use source::{Activity, Sleep, Source, SourceKey, Wakeups};
+pub use submitter::Submitter;
 pub use ticket::Ticket;
 use unwind::{attempt, contain};
 

@@ -5,7 +5,10 @@ use std::task::{self, Poll};
 use std::time::Duration;
 use std::{fmt, thread};
 
+use pinlane_core::pool::Entry;
+
 use super::descriptor::Stub;
+use super::shared::Shared;
 use super::wait::Waiter;
 use super::{Outcome, WaitError};
 
@@ -58,7 +61,7 @@ impl<O> Ticket<O> {
         if !stub.is_resolved() {
             stub.shared().poll();
         }
-        Stub::take_outcome(&mut self.stub)
+        Stub::take_outcome(&mut self.stub, drop)
     }
 
     /// Blocks until the op ends, and takes the outcome. Does not allocate.
@@ -70,13 +73,23 @@ impl<O> Ticket<O> {
     /// thread; or if the outcome has been taken.
     #[inline]
     pub fn wait(&mut self, timeout: Duration) -> Result<Outcome<O>, WaitError> {
+        self.wait_and_recycle(timeout, drop)
+    }
+
+    /// As `wait`, and gives the descriptor to `recycle` if it is free.
+    #[inline]
+    pub(super) fn wait_and_recycle(
+        &mut self,
+        timeout: Duration,
+        recycle: impl FnOnce(Entry<Shared>),
+    ) -> Result<Outcome<O>, WaitError> {
         let stub = self.stub.as_ref().ok_or(WaitError::Taken)?;
         if !stub.is_resolved() {
             // SAFETY: we have borrowed the ticket exclusively.
             let register = || unsafe { stub.register(Waiter::Thread(thread::current())) };
-            stub.shared().wait(timeout, || stub.is_resolved(), Some(&register))?;
+            stub.shared().wait_for(stub.completion(), timeout, &register)?;
         }
-        Stub::take_outcome(&mut self.stub).ok_or(WaitError::Taken)
+        Stub::take_outcome(&mut self.stub, recycle).ok_or(WaitError::Taken)
     }
 
     /// Asks the engine to end the op with [`OpError::Cancelled`](super::OpError::Cancelled).

@@ -1,17 +1,21 @@
 //! Taking turns at driving an engine, and waiting for it.
 
+use std::hint;
 use std::task::Waker;
 use std::thread::{self, Thread};
 use std::time::Duration;
 
 use pinlane_core::sync::Ordering;
-use pinlane_core::ticket::Held;
+use pinlane_core::ticket::{Completion, Held};
 
 use super::clock::{Time, Watch};
 use super::driver::Driver;
 use super::idle::Pacer;
 use super::shared::Shared;
 use super::{WaitError, attempt};
+
+/// About as long as an op's trip to the progress thread and back.
+const PAUSES_BEFORE_LOOKING: u32 = 16;
 
 /// Who waits for a ticket.
 pub(super) enum Waiter {
@@ -32,6 +36,54 @@ impl Waiter {
 type Register<'a> = &'a dyn Fn() -> bool;
 
 type Turn<'a> = Held<'a, Option<Box<Driver>>>;
+
+/// One wait's idle policy and deadline. A short wait never reads the precise clock.
+struct Vigil {
+    pacer: Pacer,
+    watch: Watch,
+    timeout: Duration,
+    deadline: Option<Time>,
+}
+
+enum Next {
+    Look,
+    /// Sleep for `left` if something will wake the sleeper, and for `nap` if not.
+    Sleep {
+        nap: Duration,
+        left: Duration,
+    },
+    GiveUp,
+}
+
+impl Vigil {
+    #[inline]
+    fn new(shared: &Shared, timeout: Duration) -> Self {
+        let pacer = Pacer::new(shared.settings.idle, shared.settings.max_backoff);
+        let watch = if timeout.is_zero() { Watch::DUE } else { Watch::default() };
+        Self { pacer, watch, timeout, deadline: None }
+    }
+
+    #[inline]
+    fn left_at(&mut self, now: Time) -> Duration {
+        self.deadline.get_or_insert_with(|| now.plus(self.timeout)).since(now)
+    }
+
+    /// What to do after a look that did not end the wait.
+    #[inline]
+    fn next(&mut self, progressed: bool) -> Next {
+        if self.watch.glance().is_some_and(|now| self.left_at(now).is_zero()) {
+            return Next::GiveUp;
+        }
+        if progressed {
+            self.pacer.restart();
+        } else if let Some(nap) = self.pacer.pause() {
+            self.watch = Watch::DUE;
+            let left = self.left_at(Time::now());
+            return Next::Sleep { nap: nap.min(left), left };
+        }
+        Next::Look
+    }
+}
 
 /// A number that is not 0, and that no other living thread has.
 #[inline]
@@ -110,82 +162,103 @@ impl Shared {
                     pacer.restart();
                 } else if let Some(nap) = pacer.pause() {
                     driver.sleep(nap, Duration::MAX);
+                } else {
+                    hint::spin_loop();
                 }
             }
             true
         });
     }
 
-    /// Blocks until `is_ready`, driving the engine if it is inline.
+    /// Blocks until `condition` holds. Nothing wakes the caller when it does, so it naps.
     ///
-    /// Without `register` nothing wakes the caller, so it naps. With it, `is_ready` must be ours
-    /// and quick, because it is also asked while the caller holds the driver.
-    #[inline]
-    pub(super) fn wait(
+    /// The condition is the user's code, so it never runs while the caller holds the driver.
+    pub(super) fn wait_until(
         &self,
         timeout: Duration,
-        mut is_ready: impl FnMut() -> bool,
-        register: Option<Register<'_>>,
+        mut condition: impl FnMut() -> bool,
     ) -> Result<(), WaitError> {
         if self.is_driven_by_caller() {
             return Err(WaitError::OnProgressThread);
         }
-        let mut pacer = Pacer::new(self.settings.idle, self.settings.max_backoff);
-        let (mut watch, mut deadline) = (Watch::default(), None);
+        let mut vigil = Vigil::new(self, timeout);
         loop {
             let progressed = self.poll();
-            if is_ready() {
+            if condition() {
                 return Ok(());
             }
-            if let Some(now) = watch.glance()
-                && now >= *deadline.get_or_insert_with(|| now.plus(timeout))
-            {
-                return Err(WaitError::TimedOut);
-            }
-            if progressed {
-                pacer.restart();
-            } else if let Some(nap) = pacer.pause() {
-                let left = deadline.map_or(timeout, |deadline: Time| deadline.since(Time::now()));
-                match register {
-                    Some(register) => self.sleep_until_woken(nap, left, &mut is_ready, register),
-                    None => self.nap(nap.min(left)),
-                }
-                watch = Watch::default();
+            match vigil.next(progressed) {
+                Next::Look => hint::spin_loop(),
+                Next::Sleep { nap, .. } => self.nap(nap),
+                Next::GiveUp => return Err(WaitError::TimedOut),
             }
         }
     }
 
     #[cold]
     fn nap(&self, nap: Duration) {
-        match self.settings.is_inline.then(|| self.driver.try_take()).flatten() {
-            Some(turn) if turn.is_some() => _ = self.drive(turn, |driver| driver.sleep(nap, nap)),
-            Some(stopped) => {
-                self.drive(stopped, |_| false);
-                thread::sleep(nap);
-            }
+        match self.can_drive().then(|| self.driver.try_take()).flatten() {
+            Some(turn) => _ = self.drive(turn, |driver| driver.sleep(nap, nap)),
             None => thread::sleep(nap),
         }
     }
 
-    #[cold]
-    fn sleep_until_woken(
+    #[inline]
+    fn can_drive(&self) -> bool {
+        self.settings.is_inline && self.last_report.get().is_none()
+    }
+
+    /// Blocks until an op is resolved. On an inline engine the caller drives if it can, and keeps
+    /// the driver for the whole wait, which serves every other waiter too.
+    pub(super) fn wait_for(
         &self,
-        nap: Duration,
-        left: Duration,
-        is_ready: &mut dyn FnMut() -> bool,
+        completion: &Completion,
+        timeout: Duration,
         register: Register<'_>,
-    ) {
-        if self.settings.is_inline
-            && self.last_report.get().is_none()
-            && let Some(turn) = self.driver.try_take().or_else(|| self.stand_by())
-        {
-            // Another thread may have driven the op to its end since we last looked.
-            self.drive(turn, |driver| is_ready() || driver.sleep(nap, left));
-        } else if register() {
-            thread::park_timeout(left);
-        } else {
-            thread::yield_now();
+    ) -> Result<(), WaitError> {
+        if self.is_driven_by_caller() {
+            return Err(WaitError::OnProgressThread);
         }
+        if !self.settings.is_inline {
+            // Each look takes the op's cache line from the thread that is about to resolve it.
+            (0..PAUSES_BEFORE_LOOKING).for_each(|_| hint::spin_loop());
+        }
+        let (mut vigil, mut turn, mut has_given_up) = (Vigil::new(self, timeout), None, false);
+        while !completion.is_resolved() {
+            if has_given_up {
+                return Err(WaitError::TimedOut);
+            }
+            if self.can_drive() {
+                turn = self.driver.try_take();
+            }
+            if turn.is_none() {
+                match vigil.next(false) {
+                    Next::Look => hint::spin_loop(),
+                    Next::Sleep { left, .. } => turn = self.sleep_or_take_over(left, register),
+                    Next::GiveUp => has_given_up = true,
+                }
+            }
+            if let Some(turn) = turn.take() {
+                self.drive(turn, |driver| {
+                    has_given_up = !drive_until(driver, completion, &mut vigil);
+                    true
+                });
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn sleep_or_take_over(&self, left: Duration, register: Register<'_>) -> Option<Turn<'_>> {
+        if let turn @ Some(_) = self.can_drive().then(|| self.stand_by()).flatten() {
+            return turn;
+        }
+        if register() {
+            thread::park_timeout(left)
+        } else {
+            thread::yield_now()
+        }
+        None
     }
 
     /// Takes the driver, or else has this thread unparked when its holder lets go.
@@ -197,5 +270,22 @@ impl Shared {
         }
         drop(mailbox);
         self.driver.take_or_ask()
+    }
+}
+
+/// Returns `false` if the wait timed out. It does not pause between passes, which would only delay
+/// the completion: no other core wants the memory that they read.
+#[inline]
+fn drive_until(driver: &mut Driver, completion: &Completion, vigil: &mut Vigil) -> bool {
+    loop {
+        let progressed = driver.pass();
+        if completion.is_resolved() || driver.must_stop() {
+            return true;
+        }
+        match vigil.next(progressed) {
+            Next::Look => {}
+            Next::Sleep { nap, left } => _ = driver.sleep(nap, left),
+            Next::GiveUp => return false,
+        }
     }
 }

@@ -122,3 +122,27 @@ fn an_op_that_asks_to_wait_for_room_is_refused_at_once() {
         done(lane.submit(submits).unwrap());
     });
 }
+
+#[test]
+fn a_submitter_keeps_a_few_descriptors_of_its_own_engine_until_it_is_dropped() {
+    in_both_modes(|builder| {
+        let (engine, other) =
+            (builder.max_in_flight(64).build().unwrap(), Engine::inline().unwrap());
+        let (lane, foreign) = (engine.lane(Direction::Send), other.lane(Direction::Send));
+        let mut submitter = engine.submitter();
+        submitter.wait(&mut foreign.submit(Carry(0)).unwrap(), LONG).unwrap().unwrap();
+        assert_eq!(other.audit(LONG).unwrap().staged, 0);
+        for _ in 0..2 {
+            let tickets: Vec<_> =
+                (0..64).map(|n| submitter.submit(&lane, Carry(n)).unwrap()).collect();
+            let wait =
+                |mut ticket| submitter.wait::<Carry<_>>(&mut ticket, LONG).unwrap().unwrap().0;
+            assert!(tickets.into_iter().map(wait).eq(0..64));
+            assert_eq!(engine.audit(LONG).unwrap().staged, 4);
+        }
+        let refused = submitter.submit(&foreign, Carry(0)).unwrap_err();
+        assert!(matches!(refused.reason, Refusal::ForeignLane));
+        drop(submitter);
+        assert_eq!(engine.audit(LONG).unwrap().free, 64);
+    });
+}

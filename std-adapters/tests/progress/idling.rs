@@ -55,14 +55,16 @@ fn sleeps() -> u64 {
 }
 
 #[test]
-fn only_the_sleep_policy_sleeps() {
-    for idle in [Idle::Spin, Idle::Yield, Idle::Sleep { spin: Duration::ZERO }] {
+fn only_the_policies_that_say_so_sleep() {
+    let at_once = Duration::ZERO;
+    let sleepers = [Idle::Sleep { spin: at_once }, Idle::YieldThenSleep { awake: at_once }];
+    for idle in [[Idle::Spin, Idle::Yield], sleepers].concat() {
         let engine = Engine::builder().inline().idle(idle).build().unwrap();
         let (before, mut looks) = (sleeps(), 0);
         engine.wait_until(LONG, || (looks += 1, looks > 100).1).unwrap();
         let slept = sleeps() - before;
         // A page fault can sleep too.
-        assert_eq!(slept > 25, matches!(idle, Idle::Sleep { .. }), "{idle:?} slept {slept} times");
+        assert_eq!(slept > 25, sleepers.contains(&idle), "{idle:?} slept {slept} times");
 
         let engine = Engine::builder().idle(idle).build().unwrap();
         assert_eq!(done(engine.lane(Direction::Send).submit(Carry(1)).unwrap()).0, 1);

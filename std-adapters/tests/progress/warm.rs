@@ -1,39 +1,19 @@
 //! The warm path leaves the heap alone, on every thread.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use pinlane::progress::{Builder, Direction, Engine, Options, Step};
+use pinlane_test_support::Counting;
 
 use crate::support::*;
-
-static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
-
-struct Counting;
-
-// SAFETY: the system allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, Ordering::Relaxed);
-        // SAFETY: our caller upholds the same contract.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: our caller upholds the same contract.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
 fn assert_warm_rounds_allocate_nothing(builder: Builder, rounds: usize) {
-    let cold = ALLOCATIONS.load(Ordering::Relaxed);
+    let cold = Counting::on_every_thread();
     let engine = builder.build().unwrap();
     let lanes = [Direction::Send, Direction::Receive].map(|direction| engine.lane(direction));
-    let counter = engine.counter();
-    let round = |round: usize| {
+    let (counter, mut submitter) = (engine.counter(), engine.submitter());
+    let mut round = |round: usize| {
         let (timed, mut polls) = (Options::new().timeout(LONG).group(1), 0);
         let parks_once = op(move |cx| {
             polls += 1;
@@ -48,12 +28,14 @@ fn assert_warm_rounds_allocate_nothing(builder: Builder, rounds: usize) {
         batch.commit().unwrap();
         counter.release(round);
         done(parked);
+        let mut reused = submitter.submit(&lanes[1], Carry(round)).unwrap();
+        submitter.wait(&mut reused, LONG).unwrap().unwrap();
         assert_eq!(done(held).0, round);
     };
     round(1);
-    let warm = ALLOCATIONS.load(Ordering::Relaxed);
+    let warm = Counting::on_every_thread();
     (2..rounds).for_each(round);
-    assert_eq!(ALLOCATIONS.load(Ordering::Relaxed), warm);
+    assert_eq!(Counting::on_every_thread(), warm);
     assert!(warm > cold, "the counter is not counting");
 }
 

@@ -258,7 +258,7 @@ impl Driver {
         }
         // Buffers that ops and callbacks dropped here may be what another thread is waiting for.
         contain(crate::buffer::flush_implicit_caches);
-        self.watch = Watch::default();
+        self.watch = Watch::DUE;
         self.watchlist.clear();
         let prepared = attempt(|| {
             self.sources.0.iter_mut().all(|attached| {
