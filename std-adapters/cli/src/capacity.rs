@@ -10,20 +10,12 @@ use crate::settings::Settings;
 use crate::size::Bytes;
 use crate::{args, ops};
 
-/// What a rank takes before it has any data.
-#[derive(Clone, Copy)]
-pub(crate) enum Host {
-    Thread,
-    /// libfabric's providers keep large pools of their own.
-    Process,
-}
+/// What a rank on the embedded transport takes before it has any data.
+pub(crate) const THREAD_OVERHEAD: u128 = 4 << 20;
 
-/// Checks that this machine has the memory for `local_ranks` ranks of the job.
-pub(crate) fn check(settings: &Settings, local_ranks: u32, host: Host) -> Result<()> {
-    let overhead = match host {
-        Host::Thread => 4 << 20,
-        Host::Process => 128 << 20,
-    };
+/// Checks that this machine has the memory for `local_ranks` ranks of the job, each of which
+/// takes `overhead` bytes besides its buffers.
+pub(crate) fn check(settings: &Settings, local_ranks: u32, overhead: u128) -> Result<()> {
     let needed = (ops::memory_per_rank(settings) + overhead) * u128::from(local_ranks);
     let available = available(Path::new("/")).unwrap_or(isize::MAX as u64).into();
     ensure!(

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result};
-use pinlane::domain::LibfabricOptions;
+use pinlane::domain::{Libfabric, LibfabricOptions};
 use serde::{Deserialize, Serialize};
 
 use crate::args::FabricArgs;
@@ -27,6 +27,22 @@ impl Fabric {
             Some(name) => options.interface(name),
             None => options,
         }
+    }
+
+    /// What a rank's process takes before it has any data, as measured and rounded up. Nearly all
+    /// of it is the receive buffers of `ofi_rxm`, which libfabric 2 has more of.
+    pub(crate) fn overhead(&self) -> u128 {
+        let major = Libfabric::version(&self.options()).map_or(1, |(major, _)| major);
+        let provider = self.provider.to_ascii_lowercase();
+        // Before version 2, plain tcp and verbs may mean the same over `ofi_rxm`.
+        let has_rxm =
+            provider.contains("rxm") || provider == "verbs" || provider == "tcp" && major < 2;
+        let mebibytes = match (has_rxm, major) {
+            (false, _) => 40,
+            (true, ..2) => 128,
+            (true, 2..) => 208,
+        };
+        mebibytes << 20
     }
 
     /// The network in use, if it has a name.

@@ -5,7 +5,7 @@ use pinlane::domain::Libfabric;
 use pinlane::transport::embedded;
 
 use crate::args::{self, RunArgs, TransportChoice};
-use crate::capacity::{self, Host};
+use crate::capacity::{self, THREAD_OVERHEAD};
 use crate::control::all_ranks;
 use crate::exit::{Exit, ensure_usage};
 use crate::fabric::Fabric;
@@ -50,14 +50,14 @@ fn run_locally(args: &RunArgs, signals: &Signals) -> Result<Exit> {
     let fabric = Fabric::new(&args.fabric);
     let (launch, verdict) = match choose_launch(args, &fabric)? {
         launch @ Launch::Threads { .. } => {
-            capacity::check(settings, settings.ranks, Host::Thread)?;
+            capacity::check(settings, settings.ranks, THREAD_OVERHEAD)?;
             let network = embedded::Network::new();
             let ports =
                 all_ranks(settings.ranks).map(|_| network.open()).collect::<Result<_, _>>()?;
             (launch, threads::run(settings, ports, signals)?)
         }
         launch @ Launch::Processes => {
-            capacity::check(settings, settings.ranks, Host::Process)?;
+            capacity::check(settings, settings.ranks, fabric.overhead())?;
             (launch, processes::run(settings, &fabric, signals)?)
         }
     };

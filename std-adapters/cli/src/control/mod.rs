@@ -18,7 +18,7 @@ use pinlane::Rank;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::mailbox::Mailbox;
-pub(crate) use self::supervisor::{never_joined, unresponsive};
+pub(crate) use self::supervisor::{names, never_joined, unresponsive};
 pub(crate) use self::watch::{Stopwatch, Watch};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

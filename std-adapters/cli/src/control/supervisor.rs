@@ -101,6 +101,12 @@ impl Supervisor {
         self.ranks.iter().map(|rank| rank.status.iterations).min().unwrap_or(0)
     }
 
+    /// The ranks that have joined, but have not been heard for `silence`.
+    pub(super) fn silent_for(&self, silence: Duration) -> Vec<Rank> {
+        let is_silent = |rank: &Watched| rank.has_joined() && self.now - rank.heard_at >= silence;
+        self.running().filter(|(_, watched)| is_silent(watched)).map(|(rank, _)| rank).collect()
+    }
+
     /// The verdict at time `now`, if there is one yet.
     pub(super) fn judge(&mut self, now: Duration) -> Option<Verdict> {
         self.now = now;
@@ -132,14 +138,9 @@ impl Supervisor {
         let stalled = self.now - self.progressed_at >= self.timeout;
         // A rank that stalls the job may fall silent a little after the last progress.
         let limit = if stalled { self.timeout / 2 } else { self.timeout };
-        let (mut absent, mut silent) = (Vec::new(), Vec::new());
-        for (rank, watched) in self.running() {
-            if !watched.has_joined() {
-                absent.push(rank);
-            } else if self.now - watched.heard_at >= limit {
-                silent.push(rank);
-            }
-        }
+        let silent = self.silent_for(limit);
+        let absent = self.running().filter(|(_, watched)| !watched.has_joined());
+        let absent: Vec<Rank> = absent.map(|(rank, _)| rank).collect();
         if !silent.is_empty() {
             Some(unresponsive(&silent, self.timeout))
         } else if !stalled {
@@ -182,7 +183,7 @@ pub(crate) fn never_joined(ranks: &[Rank], timeout: Duration) -> String {
     format!("{} did not join the job: timed out after {timeout:?}", names(ranks))
 }
 
-fn names(ranks: &[Rank]) -> String {
+pub(crate) fn names(ranks: &[Rank]) -> String {
     list(&ranks.iter().map(|rank| format!("rank {rank}")).collect::<Vec<_>>())
 }
 

@@ -43,6 +43,16 @@ impl<'a> Watch<'a> {
         self.supervisor.has_ended(rank)
     }
 
+    pub(crate) fn silent_for(&self, silence: Duration) -> Vec<Rank> {
+        self.supervisor.silent_for(silence)
+    }
+
+    /// Whether this process has ever been stopped for so long that others may have timed out.
+    pub(crate) fn has_overslept(&mut self) -> bool {
+        self.stopwatch.read();
+        self.stopwatch.uncounted >= self.settings.timeout / 2
+    }
+
     /// The verdict, if there is one yet. Call it at least once a heartbeat.
     pub(crate) fn judge(&mut self) -> Option<Verdict> {
         let now = self.stopwatch.read();
@@ -70,6 +80,7 @@ fn bar(settings: &Settings, done: u64) -> ProgressBar {
 /// by Ctrl-Z or a scheduler, does not time out when it resumes.
 pub(crate) struct Stopwatch {
     elapsed: Duration,
+    uncounted: Duration,
     read_at: Instant,
     longest_gap: Duration,
 }
@@ -77,12 +88,19 @@ pub(crate) struct Stopwatch {
 impl Stopwatch {
     pub(crate) fn start(settings: &Settings) -> Self {
         let longest_gap = (settings.timeout / 4).max(settings.heartbeat());
-        Self { elapsed: Duration::ZERO, read_at: Instant::now(), longest_gap }
+        Self {
+            elapsed: Duration::ZERO,
+            uncounted: Duration::ZERO,
+            read_at: Instant::now(),
+            longest_gap,
+        }
     }
 
     pub(crate) fn read(&mut self) -> Duration {
         let now = Instant::now();
-        self.elapsed += (now - self.read_at).min(self.longest_gap);
+        let gap = now - self.read_at;
+        self.elapsed += gap.min(self.longest_gap);
+        self.uncounted += gap.saturating_sub(self.longest_gap);
         self.read_at = now;
         self.elapsed
     }

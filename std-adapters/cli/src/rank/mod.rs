@@ -16,7 +16,7 @@ use pinlane::transport::{Endpoint, Transport, embedded};
 use self::bootstrap::Bootstrap;
 use self::placement::Placement;
 pub(crate) use self::session::{Pending, Receiving, Sending, Session};
-use crate::capacity::{self, Host};
+use crate::capacity;
 use crate::control::{Mailbox, Measurement};
 use crate::fabric::Fabric;
 use crate::ops;
@@ -79,7 +79,7 @@ fn run(rank: Rank, settings: &Settings, mut link: Link, mailbox: &Mailbox) -> Re
 fn settle(link: &mut Link, settings: &Settings, bootstrap: Bootstrap<'_>) -> Result<Placement> {
     let Link::Rendezvous(fabric) = link else { return Ok(Placement::together(settings.ranks)) };
     let placement = Placement::survey(bootstrap)?;
-    capacity::check(settings, placement.local_ranks, Host::Process)?;
+    capacity::check(settings, placement.local_ranks, fabric.overhead())?;
     if placement.spans_hosts {
         fabric.leave_loopback()?;
     }

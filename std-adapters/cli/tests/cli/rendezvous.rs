@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::thread;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
@@ -69,19 +71,42 @@ fn mpirun_runs_a_job_that_prints_one_report() {
 }
 
 #[test]
-fn under_mpirun_a_stopped_rank_is_named_once() {
-    let scratch = TempDir::new().unwrap();
-    let job = mpirun(&scratch, 3, &format!("{ENDLESS} --timeout 4"));
-    let is_rank_2 = |child: &Process| child.read("environ").contains("OMPI_COMM_WORLD_RANK=2\0");
-    let victim = wait_for("rank 2", || job.process().children().into_iter().find(is_rank_2));
-    victim.wait_until_busy();
-    victim.signal(Signal::SIGSTOP);
+fn under_mpirun_a_stopped_rank_is_named_once_even_if_it_is_rank_0() {
+    for victim in [2, 0] {
+        let scratch = TempDir::new().unwrap();
+        let job = mpirun(&scratch, 3, &format!("{ENDLESS} --timeout 3"));
+        let variable = format!("OMPI_COMM_WORLD_RANK={victim}\0");
+        let is_victim = |child: &Process| child.read("environ").contains(&variable);
+        let process = wait_for("the rank", || job.process().children().into_iter().find(is_victim));
+        process.wait_until_busy();
+        process.signal(Signal::SIGSTOP);
 
-    let ended = job.wait();
-    let ours: Vec<&str> =
-        ended.stderr.lines().filter(|line| line.starts_with("pinlane:")).collect();
-    assert!(!ended.status.success());
-    assert_eq!(ours, ["pinlane: rank 2 stopped responding: timed out after 4s without progress"]);
+        let ended = job.wait();
+        let ours: Vec<_> =
+            ended.stderr.lines().filter(|line| line.starts_with("pinlane:")).collect();
+        assert!(!ended.status.success() && ours.len() == 1, "{ended:#?}");
+        assert!(ours[0].starts_with(&format!("pinlane: rank {victim} stopped")), "{ended:#?}");
+    }
+}
+
+#[test]
+fn a_launcher_that_ends_the_job_after_a_death_gets_one_message_and_an_empty_directory() {
+    let directory = TempDir::new().unwrap();
+    let flags = format!("{ENDLESS} --provider shm --timeout 3600");
+    let start = |rank| {
+        let variables = [("RANK", rank), ("WORLD_SIZE", "3"), ("TORCHELASTIC_RUN_ID", "7")];
+        Job::start(rank_command(directory.path(), &flags).envs(variables))
+    };
+    let [leader, deputy, victim] = ["0", "1", "2"].map(start);
+    victim.process().wait_until_busy();
+    wait_for("its shm file to go", || victim.process().shm_files().is_empty().then_some(()));
+    victim.kill();
+    thread::sleep(Duration::from_secs(1));
+    [&leader, &deputy].iter().for_each(|job| job.process().signal(Signal::SIGTERM));
+
+    leader.wait().assert_failure("pinlane: rank 2 stopped responding");
+    assert_eq!(deputy.wait().stderr, "");
+    assert_eq!(files(directory.path()), 0);
 }
 
 #[test]
@@ -157,6 +182,7 @@ fn a_killed_rank_is_named_by_every_survivor() {
         for survivor in wait_all(jobs) {
             survivor.assert_failure(&format!("pinlane: rank {victim} stopped responding"));
         }
+        assert_eq!(files(directory.path()), 0);
     }
 }
 

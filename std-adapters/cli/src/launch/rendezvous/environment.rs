@@ -28,8 +28,9 @@ const LAUNCHERS: [Launcher; 5] = [
 pub(crate) struct Place {
     pub rank: Rank,
     pub ranks: u32,
-    /// Whether a launcher merges the ranks' standard error, so that rank 0 can speak for all.
-    pub shares_stderr: bool,
+    /// Whether a launcher started the ranks. It merges their standard error, so one can speak for
+    /// all, and it signals them all when it wants any to end.
+    pub is_managed: bool,
 }
 
 impl Place {
@@ -66,7 +67,7 @@ impl Place {
             launcher.rank,
             launcher.ranks
         );
-        Ok(Self { rank: Rank::new(rank), ranks, shares_stderr: signed.is_some() })
+        Ok(Self { rank: Rank::new(rank), ranks, is_managed: signed.is_some() })
     }
 }
 

@@ -1,12 +1,13 @@
 //! A rank of a rendezvous other than 0. It reports to the leader, and watches only the leader.
 
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use nix::sys::signal::Signal;
 
 use super::directory::{JobFile, Nonce, RankFile};
-use super::{FAREWELL, LEADER, Member};
+use super::{DEPUTY, FAREWELL, LEADER, Member, Place};
 use crate::control::{Stopwatch, never_joined, unresponsive};
 use crate::exit::Exit;
 use crate::output;
@@ -19,23 +20,36 @@ pub(super) fn run(member: &Member<'_>) -> Result<Exit> {
         heard_at: Duration::ZERO,
         interrupted: None,
     };
-    let (message, is_news) = match follower.follow()? {
+    let Place { rank, is_managed, .. } = member.place;
+    match follower.follow()? {
         End::Verified => return Ok(Exit::Success),
-        End::Told(message) => (message, false),
-        End::Alone(message) => (message, true),
-    };
-    if is_news || !member.place.shares_stderr {
-        output::complain(message);
+        End::Evacuate => member.evacuate(),
+        End::Failed(_) if is_managed => {}
+        End::Failed(message) => output::complain(message),
+        End::Leaderless(message) => {
+            if rank == DEPUTY || !is_managed {
+                output::complain(message);
+            }
+            if follower.leader.is_some() {
+                member.remove_files();
+            }
+            if rank != DEPUTY && is_managed {
+                // Exiting first could get the deputy killed before it has spoken.
+                thread::sleep(FAREWELL);
+            }
+        }
     }
     Ok(follower.interrupted.map_or(Exit::Failure, |(signal, _)| Exit::Interrupted(signal)))
 }
 
 enum End {
     Verified,
-    /// The job has failed, and the leader or the launcher has said why.
-    Told(String),
+    /// The launcher is ending the job.
+    Evacuate,
+    /// The leader knows why, and prints it too.
+    Failed(String),
     /// The leader is not there to say why the job has failed.
-    Alone(String),
+    Leaderless(String),
 }
 
 struct Follower<'a> {
@@ -77,19 +91,22 @@ impl Follower<'_> {
         if let Some(gathered) = &job.gathered {
             self.member.mailbox.deliver(gathered);
         }
-        job.end.map(|end| end.map_or_else(End::Told, |()| End::Verified))
+        job.end.map(|end| end.map_or_else(End::Failed, |()| End::Verified))
     }
 
     fn give_up(&mut self, now: Duration) -> Option<End> {
         let Member { place, settings, signals, mailbox, directory, .. } = self.member;
         if let Some(signal) = signals.take() {
+            self.interrupted.get_or_insert((signal, now));
+            if place.is_managed {
+                return Some(End::Evacuate);
+            }
             // Stay a moment, so that the leader can learn why this rank is leaving.
             mailbox.fail(&anyhow!("interrupted by {signal}"));
-            self.interrupted.get_or_insert((signal, now));
         }
         if let Some((signal, at)) = self.interrupted {
             let message = format!("rank {}: interrupted by {signal}", place.rank);
-            return (now - at >= FAREWELL).then_some(End::Told(message));
+            return (now - at >= FAREWELL).then_some(End::Failed(message));
         }
         if now - self.heard_at < settings.timeout {
             return None;
@@ -102,7 +119,6 @@ impl Follower<'_> {
                 directory.path().display(),
             ),
         };
-        // Rank 1 is the leader's deputy, so that a merged log gets this once.
-        Some(if place.rank.get() == 1 { End::Alone(message) } else { End::Told(message) })
+        Some(End::Leaderless(message))
     }
 }

@@ -1,16 +1,19 @@
 //! Rank 0 of a rendezvous, which supervises the job.
 
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use pinlane::Rank;
 
 use super::directory::{JobFile, Nonce, RankFile};
-use super::{EAGER_POLL, FAREWELL, LEADER, Member};
-use crate::control::{Verdict, Watch, all_ranks};
+use super::{DEPUTY, EAGER_POLL, FAREWELL, LEADER, Member};
+use crate::control::{Verdict, Watch, all_ranks, names};
 use crate::exit::Exit;
 use crate::output;
+
+/// Many heartbeats, yet less than the second that mpirun lets pass before it signals.
+const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(600);
 
 pub(super) fn run(member: &Member<'_>, announce: impl FnOnce(&Verdict) -> Exit) -> Exit {
     let mut leader = Leader {
@@ -18,11 +21,28 @@ pub(super) fn run(member: &Member<'_>, announce: impl FnOnce(&Verdict) -> Exit) 
         job: JobFile { nonce: member.nonce, beats: 0, greeted: vec![], gathered: None, end: None },
         joined: vec![None; member.place.ranks as usize],
     };
-    let verdict =
-        leader.supervise().unwrap_or_else(|error| Verdict::Failed(output::describe(&error)));
+    let mut watch = Watch::new(member.settings);
+    let verdict = leader.supervise(&mut watch);
+    let verdict = verdict.unwrap_or_else(|error| Verdict::Failed(output::describe(&error)));
+    let silent = watch.silent_for(SUSPICIOUS_SILENCE);
+    let is_known = member.place.is_managed && watch.has_overslept() && leader.has_deputy_left();
+    drop(watch);
+
+    let is_job_wide = member.place.is_managed && matches!(verdict, Verdict::Interrupted(_));
+    let verdict = match verdict {
+        // A launcher answers the death of one rank by signalling the rest.
+        Verdict::Interrupted(signal) if is_job_wide && !silent.is_empty() => Verdict::Failed(
+            format!("{} stopped responding, and the launcher sent {signal}", names(&silent)),
+        ),
+        verdict => verdict,
+    };
     // Print first: once a follower exits with a failure, its launcher may kill this process.
-    let exit = announce(&verdict);
-    leader.dismiss(verdict);
+    let exit = if is_known { Exit::Failure } else { announce(&verdict) };
+    if is_job_wide {
+        member.evacuate();
+    } else {
+        leader.dismiss(verdict);
+    }
     exit
 }
 
@@ -34,13 +54,12 @@ struct Leader<'a> {
 }
 
 impl Leader<'_> {
-    fn supervise(&mut self) -> Result<Verdict> {
-        let Member { settings, signals, mailbox, directory, .. } = self.member;
-        let mut watch = Watch::new(settings);
+    fn supervise(&mut self, watch: &mut Watch<'_>) -> Result<Verdict> {
+        let Member { signals, mailbox, directory, .. } = self.member;
         loop {
             let status = mailbox.beat();
             watch.hear(LEADER, status.clone());
-            self.read_followers(&mut watch)?;
+            self.read_followers(watch)?;
             if let Some(gathered) = watch.gather() {
                 mailbox.deliver(&gathered);
                 self.job.gathered = Some(gathered);
@@ -102,6 +121,11 @@ impl Leader<'_> {
             listening = started.elapsed() < patience && self.member.signals.take().is_none();
         }
         staying.into_iter().for_each(|rank| directory.remove(rank));
+    }
+
+    /// If so, and this rank has been stopped, the deputy has given up on it and has said so.
+    fn has_deputy_left(&self) -> bool {
+        matches!(self.joined.get(DEPUTY.index()), Some(Some(_))) && !self.is_present(DEPUTY)
     }
 
     /// Whether the rank's file is still there, and is not already that of the next job.

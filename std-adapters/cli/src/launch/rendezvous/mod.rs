@@ -24,7 +24,7 @@ use pinlane::Rank;
 use self::directory::{Directory, Nonce};
 pub(crate) use self::environment::Place;
 use crate::args::word;
-use crate::control::{Mailbox, Status, Verdict};
+use crate::control::{Mailbox, Status, Verdict, all_ranks};
 use crate::exit::Exit;
 use crate::fabric::Fabric;
 use crate::rank::{self, Link};
@@ -33,7 +33,10 @@ use crate::signals::Signals;
 
 const LEADER: Rank = Rank::new(0);
 
-/// How long a failed job's ranks wait to tell each other. mpirun allows a second after SIGTERM.
+/// Speaks and tidies up for a leader that has died.
+const DEPUTY: Rank = Rank::new(1);
+
+/// How long a failed job's ranks wait to tell each other.
 const FAREWELL: Duration = Duration::from_millis(500);
 
 /// How often the files are read while a rank is waiting for something in them.
@@ -80,6 +83,24 @@ pub(crate) fn run(
 }
 
 impl Member<'_> {
+    /// Removes this rank's file, and those of the dead if it is a rank that tidies up.
+    fn remove_files(&self) {
+        let tidied = match self.place.rank {
+            LEADER => all_ranks(self.place.ranks).collect(),
+            DEPUTY => vec![LEADER, DEPUTY],
+            rank => vec![rank],
+        };
+        tidied.into_iter().for_each(|rank| self.directory.remove(rank));
+    }
+
+    /// Leaves a job that its launcher is ending. mpirun kills every rank as soon as one has exited,
+    /// so each cleans up first, and then gives the others time to.
+    fn evacuate(&self) {
+        self.remove_files();
+        rank::remove_files_of(process::id());
+        thread::sleep(FAREWELL / 2);
+    }
+
     /// Sleeps until it is worth looking at the files again.
     fn pause(&self, status: &Status) {
         let is_waiting = status.part.is_some() || matches!(status.end, Some(Ok(_)));
