@@ -23,7 +23,6 @@ macro_rules! error_codes {
 
 constants! {
     "A capability or access bit; see `fi_getinfo(3)`." u64 {
-        FI_MSG = 1 << 1,
         FI_RMA = 1 << 2,
         FI_TAGGED = 1 << 3,
         FI_READ = 1 << 8,
@@ -34,12 +33,9 @@ constants! {
         FI_REMOTE_READ = 1 << 12,
         FI_REMOTE_WRITE = 1 << 13,
         FI_HMEM = 1 << 47,
-        FI_SOURCE = 1 << 57,
-        FI_DIRECTED_RECV = 1 << 59,
     }
     "An operation flag; see `fi_cq(3)`." u64 {
         FI_COMPLETION = 1 << 24,
-        FI_TRANSMIT_COMPLETE = 1 << 27,
         FI_DELIVERY_COMPLETE = 1 << 28,
     }
     "A mode bit; see `fi_getinfo(3)`." u64 {

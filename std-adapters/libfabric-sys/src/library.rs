@@ -96,7 +96,6 @@ pub struct Library {
     dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
     freeinfo: unsafe extern "C" fn(*mut fi_info),
     fabric: unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int,
-    strerror: unsafe extern "C" fn(c_int) -> *const c_char,
 }
 
 impl Library {
@@ -149,7 +148,6 @@ impl Library {
                 dupinfo: symbols.get(c"fi_dupinfo", c"FABRIC_1.3")?,
                 freeinfo: symbols.get(c"fi_freeinfo", c"FABRIC_1.3")?,
                 fabric: symbols.get(c"fi_fabric", c"FABRIC_1.1")?,
-                strerror: symbols.get(c"fi_strerror", c"FABRIC_1.0")?,
             }
         };
         if library.version < API_VERSION {
@@ -215,13 +213,6 @@ impl Library {
     ) -> c_int {
         // SAFETY: the caller keeps to the manual.
         unsafe { (self.fabric)(attr, fabric, ptr::null_mut()) }
-    }
-
-    /// `fi_strerror`: the library's words for a positive error code.
-    pub fn fi_strerror(&self, code: c_int) -> String {
-        // SAFETY: for a code that is not negative, it returns a terminated string that lasts at
-        // least until this thread's next call.
-        unsafe { CStr::from_ptr((self.strerror)(code.max(0))) }.to_string_lossy().into_owned()
     }
 }
 

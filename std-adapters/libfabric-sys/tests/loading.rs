@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{fs, mem, ptr};
 
-use pinlane_libfabric_sys::{API_VERSION, FI_ETRUNC, Library, LoadError, Version, error_name};
+use pinlane_libfabric_sys::{API_VERSION, Library, LoadError, Version, error_name};
 use tempfile::TempDir;
 
 /// Builds a library with libfabric's exports, which reports `version` and runs `on_load`.
@@ -14,11 +14,11 @@ fn imitation(version: u32, on_load: &str) -> (TempDir, PathBuf) {
     let source = format!(
         "#include <signal.h>
          unsigned fi_version(void) {{ return {version}; }}
-         void fi_strerror(void) {{}} void fi_fabric(void) {{}}
+         void fi_fabric(void) {{}}
          void fi_getinfo(void) {{}} void fi_dupinfo(void) {{}} void fi_freeinfo(void) {{}}
          __attribute__((constructor)) static void on_load(void) {{ {on_load} }}"
     );
-    let versions = "FABRIC_1.0 { fi_version; fi_strerror; }; FABRIC_1.1 { fi_fabric; };
+    let versions = "FABRIC_1.0 { fi_version; }; FABRIC_1.1 { fi_fabric; };
                     FABRIC_1.3 { fi_getinfo; fi_dupinfo; fi_freeinfo; };";
     fs::write(directory.path().join("lib.c"), source).unwrap();
     fs::write(directory.path().join("lib.map"), versions).unwrap();
@@ -49,7 +49,6 @@ fn loading_leaves_signal_handlers_as_they_were() {
 
     let library = Library::load().expect("this test needs libfabric");
     assert!(library.version() >= API_VERSION);
-    assert_eq!(library.fi_strerror(FI_ETRUNC), "Truncation error");
     assert_eq!(handlers(), before);
 
     let (_directory, grabby) = imitation(0x1_0011, "signal(SIGUSR1, SIG_IGN);");

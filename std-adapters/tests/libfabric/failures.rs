@@ -35,7 +35,7 @@ fn an_error_completion_fails_its_own_op_and_gives_the_buffer_back() {
     assert_eq!(write_failing_with(sys::FI_ENOTCONN), TransportError::PeerLost);
     let other = write_failing_with(sys::FI_ECRC);
     assert_eq!(call_and_code(provider_error(&other)), ("fi_writemsg", sys::FI_ECRC));
-    assert!(other.to_string().contains("FI_ECRC"), "{other}");
+    assert!(other.to_string().contains("the device's code 77 as FI_ECRC"), "{other}");
     job.exchange(1000).unwrap();
 }
 

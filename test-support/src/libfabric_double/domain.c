@@ -26,8 +26,6 @@ static const struct profile *profile_named(const char *name) {
 
 uint32_t fi_version(void) { return FI_VERSION(2, 6); }
 
-const char *fi_strerror(int code) { return code < FI_ERRNO_OFFSET ? strerror(code) : "fabric error"; }
-
 struct info {
     struct fi_info info;
     struct object object;

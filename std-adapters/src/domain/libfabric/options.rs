@@ -49,7 +49,8 @@ impl LibfabricOptions {
 
     /// Names the network: what `fi_info` calls the domain, such as `eth0` or `mlx5_0`.
     ///
-    /// Without it, providers over IP sockets use loopback and the others their first device.
+    /// Without it, providers over IP sockets use loopback and the others their first device. shm
+    /// uses no network, and accepts any interface that exists.
     pub fn interface(self, name: impl Into<String>) -> Self {
         Self { interface: Some(name.into()), ..self }
     }

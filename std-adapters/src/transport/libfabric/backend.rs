@@ -11,6 +11,7 @@ use pinlane_libfabric_sys as sys;
 use super::address::Form;
 use super::neighbours::{Neighbours, is_of_this_process};
 use super::spill::Spill;
+use crate::domain::DomainError;
 use crate::domain::libfabric::{Caller, EndpointObjects, Entry, provider_key};
 use crate::memory::MemoryKind;
 use crate::transport::TransportError;
@@ -61,6 +62,9 @@ impl LibfabricBackend {
             objects,
             inject_below: match entry.tx_attr().inject_size {
                 0 => 0,
+                // It works through queued injects one poll at a time, and an engine that sees no
+                // completions naps between polls.
+                _ if entry.provider() == "sockets" => 0,
                 limit => limit.min(MAX_INJECT) + 1,
             },
             address_form: Form::like(address, entry),
@@ -311,7 +315,13 @@ impl Open {
         if code == sys::FI_ETRUNC {
             self.spill.into_iter().for_each(Spill::empty);
         }
-        let error = self.transfer_error(call, code);
+        let mut error = self.transfer_error(call, code);
+        if let TransportError::Provider(error) = &mut error
+            && let DomainError::Call { meaning, .. } = &mut **error
+            && ![0, code].contains(&entry.prov_errno.saturating_abs())
+        {
+            *meaning = format!("the device's code {} as {meaning}", entry.prov_errno).into();
+        }
         // An inject reports with no context, or with the endpoint's, which we left null.
         match NonNull::new(entry.op_context.cast()) {
             Some(context) => report(Completion { context, result: Err(error) }),
