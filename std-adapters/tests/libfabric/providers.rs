@@ -11,7 +11,9 @@ use pinlane::progress::{Direction, Engine, Options};
 use pinlane::transport::{Endpoint, Transport, TransportError};
 use pinlane_test_support::isolated;
 
-use crate::job::{A, B, Job, PATIENCE, TAG, cause, contents, filled, finish, start, zeroed};
+use crate::job::{
+    A, B, Job, PATIENCE, TAG, cause, contents, filled, finish, pattern, start, zeroed,
+};
 use crate::support::{SOFTWARE_PROVIDERS, real};
 
 fn shm_files_of(pid: u32) -> usize {
@@ -66,6 +68,73 @@ fn a_stale_key_writes_nothing() {
         // The shm of 2.x drops the write, but reports success.
         assert!(outcome.is_err() || provider == "shm", "{provider}");
     }
+}
+
+#[test]
+fn a_long_answer_reaches_the_rank_that_made_first_contact() {
+    for provider in SOFTWARE_PROVIDERS {
+        let job = Job::new(&real(provider));
+        job.exchange(1).unwrap();
+        let answer = job.start(job.b.send(A, TAG, filled::<Local>(&job.b, &pattern(100_000))));
+        let received = job.run(job.a.recv(B, TAG, zeroed::<Local>(&job.a, 100_000))).unwrap();
+        assert!(contents(received.buffer()) == pattern(100_000), "{provider}");
+        finish(answer).unwrap();
+    }
+}
+
+#[test]
+fn an_early_message_is_truncated_with_an_error_and_its_excess_is_not_kept() {
+    let spilled_kib = || {
+        let maps = fs::read_to_string("/proc/self/smaps").unwrap();
+        let mut words = maps.split("\nSize:").map(str::split_whitespace);
+        let spill = words.find(|words| words.clone().next() == Some("1048576")).unwrap();
+        spill.skip_while(|word| *word != "Rss:").nth(1).unwrap().to_owned()
+    };
+    let truncate = |job: &Job, len| {
+        let send = job.start(job.a.send(B, TAG, filled::<Local>(&job.a, &vec![7; len])));
+        job.settle();
+        let failure = job.run(job.b.recv(A, TAG, zeroed::<Local>(&job.b, 5))).unwrap_err();
+        assert_eq!(*cause(&failure), TransportError::Truncated { capacity: 5 });
+        finish(send).unwrap();
+        job.exchange(5).unwrap();
+    };
+    isolated(
+        |_| {},
+        || {
+            for provider in SOFTWARE_PROVIDERS {
+                let job = Job::new(&real(provider));
+                [6, 6, 3000, 50_000, 500_000].into_iter().for_each(|len| truncate(&job, len));
+                assert_eq!(spilled_kib(), "0", "{provider}");
+            }
+        },
+    );
+}
+
+#[test]
+fn an_idle_thread_sleeps_on_tcps_descriptor() {
+    // Each other thread's state, with its count of context switches.
+    let others = || {
+        let me = fs::canonicalize("/proc/thread-self").unwrap();
+        let threads = fs::read_dir(me.parent().unwrap()).unwrap().map(|task| task.unwrap().path());
+        let others = threads.filter(|thread| *thread != me);
+        others.map(|thread| fs::read(thread.join("status")).unwrap()).collect::<Vec<_>>()
+    };
+    isolated(
+        |_| {},
+        || {
+            let job = Job::on(Engine::spawn().unwrap(), &real("tcp;ofi_rxm")).unwrap();
+            job.exchange(500_000).unwrap();
+            let is_asleep = || {
+                let before = others();
+                thread::sleep(Duration::from_millis(100));
+                let sleeps =
+                    |status: &Vec<u8>| String::from_utf8_lossy(status).contains("sleeping");
+                before.iter().all(sleeps) && others() == before
+            };
+            assert!((0..300).any(|_| is_asleep()), "the thread kept waking");
+            job.exchange(500_000).unwrap();
+        },
+    );
 }
 
 #[test]

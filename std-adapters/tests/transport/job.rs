@@ -1,5 +1,6 @@
 //! A job whose ranks are all in the test's process.
 
+use std::cell::RefCell;
 use std::fmt::Debug;
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use pinlane::domain::{LibfabricOptions, RemoteKey};
 use pinlane::progress::{Direction, Engine, Failure, Lane, Op, Ticket};
 use pinlane::transport::embedded::{Faults, Network};
 use pinlane::transport::{Endpoint, SendOp, Tag, Transport, TransportError};
+use pinlane_test_support::LibfabricDouble;
 
 /// Only a hang takes this long.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
@@ -18,17 +20,31 @@ pub(crate) const TAG: Tag = Tag::new(7);
 pub(crate) enum Fabric {
     Embedded,
     Provider(&'static str),
+    /// A provider of the strict double, which stands in for hardware.
+    Double(&'static str),
+}
+
+thread_local! {
+    static DOUBLE: RefCell<Option<LibfabricDouble>> = const { RefCell::new(None) };
+}
+
+/// Fails if the test broke the double's rules, or left anything open without saying so by its name.
+pub(crate) fn check_double(test: &str) {
+    let leaks = DOUBLE.take().map(LibfabricDouble::into_leaks).unwrap_or_default();
+    let on_purpose = test.contains("leaks") || test.contains("forgotten");
+    assert!(leaks.is_empty() || on_purpose, "still open: {leaks:?}");
 }
 
 /// Makes a test of each function on each transport, or on those named first.
 macro_rules! on_transports {
     ([$($fabric:ident),*] $tests:tt) => {$(on_transports!(@one $fabric $tests);)*};
-    ({$($test:ident),* $(,)?}) => { on_transports!([embedded, tcp, shm, sockets] {$($test),*}); };
+    ({$($test:ident),* $(,)?}) => { on_transports!([embedded, tcp, shm, sockets, verbs, efa, cxi] {$($test),*}); };
     (@one $fabric:ident {$($test:ident),* $(,)?}) => {
         mod $fabric {$(
             #[test]
             fn $test() {
                 super::$test($crate::job::$fabric());
+                $crate::job::check_double(stringify!($test));
             }
         )*}
     };
@@ -48,6 +64,18 @@ pub(crate) fn shm() -> Fabric {
 
 pub(crate) fn sockets() -> Fabric {
     Fabric::Provider("sockets")
+}
+
+pub(crate) fn verbs() -> Fabric {
+    Fabric::Double("verbs")
+}
+
+pub(crate) fn efa() -> Fabric {
+    Fabric::Double("efa")
+}
+
+pub(crate) fn cxi() -> Fabric {
+    Fabric::Double("cxi")
 }
 
 pub(crate) struct Member {
@@ -73,6 +101,12 @@ impl Fabric {
             Self::Provider(name) => {
                 Transport::libfabric(&LibfabricOptions::new().provider(name)).unwrap()
             }
+            Self::Double(name) => DOUBLE.with_borrow_mut(|double| {
+                let path = double.get_or_insert_with(LibfabricDouble::load).path();
+                // SAFETY: the double keeps to libfabric's contract.
+                let options = unsafe { LibfabricOptions::new().library(path) };
+                Transport::libfabric(&options.provider(name)).unwrap()
+            }),
         })
     }
 

@@ -9,7 +9,7 @@ use crate::job::{Fabric, TAG, done, inline, join, threaded};
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-on_transports!([embedded, tcp] { nothing_is_allocated_with_a_progress_thread, nothing_is_allocated_inline });
+on_transports!([embedded, tcp, shm] { nothing_is_allocated_with_a_progress_thread, nothing_is_allocated_inline });
 
 fn nothing_is_allocated_with_a_progress_thread(fabric: Fabric) {
     isolated(|_| {}, || assert_no_warm_allocation(fabric, threaded()));
