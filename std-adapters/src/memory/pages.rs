@@ -1,14 +1,20 @@
 //! Pages mapped from the kernel.
+//!
+//! They are mapped and unmapped through the C library, never by a raw system call. Sanitizers and
+//! the registration caches of libfabric and UCX hook it to learn that an address has a new owner.
 
-use std::os::fd::OwnedFd;
-use std::ptr;
+use std::ffi::c_int;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::{io, ptr};
 
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use libc::{MAP_ANONYMOUS, MAP_HUGE_2MB, MAP_HUGETLB, MAP_PRIVATE, MAP_SHARED};
+use rustix::io::Errno;
+use rustix::mm::{self, Advice};
 
 use super::{Backing, Memory, MemoryError, MemoryKind, MemorySource, PageKind, Span};
 
 const HUGE_PAGE: usize = 2 << 20;
-const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 
 /// The size of the system's ordinary pages, in bytes.
 pub fn page_size() -> usize {
@@ -63,10 +69,23 @@ impl Backing for Mapping {}
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: `mmap` gave this range, and the `Memory` that was its only user is going.
-        if let Err(errno) = unsafe { mm::munmap(self.span.as_ptr().cast(), self.span.len()) } {
+        if unsafe { libc::munmap(self.span.as_ptr().cast(), self.span.len()) } != 0 {
+            let errno = last_errno();
             tracing::error!(%errno, len = self.span.len(), "munmap failed; the pages are leaked");
         }
     }
+}
+
+fn last_errno() -> Errno {
+    Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)
+}
+
+/// Maps `len` bytes of `file`, or zeroed ones.
+fn map(len: usize, flags: c_int, file: Option<&OwnedFd>) -> Result<*mut u8, Errno> {
+    let (flags, file) = file.map_or((flags | MAP_ANONYMOUS, -1), |file| (flags, file.as_raw_fd()));
+    // SAFETY: with no address given, the kernel picks a range that holds nothing.
+    let base = unsafe { libc::mmap(ptr::null_mut(), len, READ_WRITE, flags, file, 0) };
+    if base == libc::MAP_FAILED { Err(last_errno()) } else { Ok(base.cast()) }
 }
 
 /// Rounds up to whole pages. An empty memory gets one too, so that it has a real address.
@@ -85,15 +104,13 @@ fn map_private(
         return Err(MemoryError::BadAlignment(align));
     }
     let (flags, kernel_align) = match pages {
-        PageKind::Huge => (MapFlags::PRIVATE | MapFlags::HUGETLB | MapFlags::HUGE_2MB, HUGE_PAGE),
-        PageKind::Normal | PageKind::HugeFallback => (MapFlags::PRIVATE, page_size()),
+        PageKind::Huge => (MAP_PRIVATE | MAP_HUGETLB | MAP_HUGE_2MB, HUGE_PAGE),
+        PageKind::Normal | PageKind::HugeFallback => (MAP_PRIVATE, page_size()),
     };
     let align = align.max(page);
     let owned = whole_pages(len, page)?;
     let mapped = owned.checked_add(align - kernel_align).ok_or(MemoryError::OutOfMemory { len })?;
-    // SAFETY: with no address given, the kernel picks a range that holds nothing.
-    let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), mapped, READ_WRITE, flags) };
-    let base = base.map_err(MemoryError::os("mmap", len))?.cast::<u8>();
+    let base = map(mapped, flags, None).map_err(MemoryError::os("mmap", len))?;
     let start = base.wrapping_add(base.addr().wrapping_neg() % align);
     let mapping = Mapping { span: Span::new(base, mapped, MemoryKind::Host), _file: None };
     let span = Span::new(start, owned, MemoryKind::Host);
@@ -107,9 +124,7 @@ pub(super) fn map_shared(
     name: super::SharedName,
 ) -> Result<Memory, MemoryError> {
     let mapped = whole_pages(len, page_size())?;
-    // SAFETY: with no address given, the kernel picks a range that holds nothing.
-    let base = unsafe { mm::mmap(ptr::null_mut(), mapped, READ_WRITE, MapFlags::SHARED, &file, 0) };
-    let base = base.map_err(MemoryError::os("mmap", len))?.cast::<u8>();
+    let base = map(mapped, MAP_SHARED, Some(&file)).map_err(MemoryError::os("mmap", len))?;
     let span = Span::new(base, mapped, MemoryKind::Host);
     let backing = Box::new(Mapping { span, _file: Some(file) });
     Ok(Memory { span, len, pages: PageKind::Normal, shared: Some(name), backing })
