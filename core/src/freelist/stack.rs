@@ -144,7 +144,7 @@ impl Stack {
     pub(crate) fn push<N: Nodes>(&self, first: u32, last: &Link) -> Result<(), Closed> {
         match self.try_push::<N>(first, last) {
             Some(result) => result,
-            None => retry(move || self.try_push::<N>(first, last)),
+            None => self.retry::<N, _>(move || self.try_push::<N>(first, last)),
         }
     }
 
@@ -163,7 +163,7 @@ impl Stack {
     ) -> Option<R> {
         match self.try_pop::<N, R>(find) {
             Some(result) => result,
-            None => retry(move || self.try_pop::<N, R>(find)),
+            None => self.retry::<N, _>(move || self.try_pop::<N, R>(find)),
         }
     }
 
@@ -189,7 +189,7 @@ impl Stack {
             let (run, below) = unsafe { walk(nodes, top, most()) };
             (run.len == 0 || self.try_remove::<N>(head, below)).then_some(run)
         };
-        attempt().unwrap_or_else(|| retry(attempt))
+        attempt().unwrap_or_else(|| self.retry::<N, _>(attempt))
     }
 
     /// Removes every node. The race is over before the walk starts, however long the stack is.
@@ -198,7 +198,7 @@ impl Stack {
             let (head, top) = self.top::<N>();
             (top >= N::CLOSED || self.try_remove::<N>(head, N::END)).then_some(top)
         };
-        let top = attempt().unwrap_or_else(|| retry(attempt));
+        let top = attempt().unwrap_or_else(|| self.retry::<N, _>(attempt));
         // SAFETY: whoever pushed `top` had initialised it, and we acquired that push.
         unsafe { walk(nodes, top, usize::MAX) }.0
     }
@@ -207,6 +207,42 @@ impl Stack {
     pub(crate) fn count<N: Nodes>(&self, nodes: &N, most: usize) -> usize {
         // SAFETY: whoever pushed the top had initialised it, and `top` acquires that push.
         unsafe { walk(nodes, self.top::<N>().1, most) }.0.len
+    }
+
+    /// Repeats an attempt that has lost once, with a pause before each few tries.
+    ///
+    /// Taking the stack from a thread that is hammering it drags three cache lines between cores.
+    /// If that happens often, the stack is no faster than a mutex. So a loser that sees such a
+    /// thread stays away for long, while one that merely collided comes back soon.
+    /// `freelist/2-threads` shows both the throughput and the fairness.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn retry<N: Nodes, T>(&self, mut attempt: impl FnMut() -> Option<T>) -> T {
+        const SHORT_PAUSE: u32 = 32;
+        const LONG_PAUSE: u32 = 256;
+        /// Removals during a short pause that count as hammering.
+        const BUSY: u64 = 8;
+        /// A lost try has fetched the lines, so the next is quick enough to beat a busy thread.
+        const TRIES: u32 = 4;
+
+        let pause = |spins| (0..spins).for_each(|_| core::hint::spin_loop());
+        let tag = || self.head.load(Ordering::Relaxed) >> N::INDEX_BITS;
+        // Under loom a pause only multiplies the interleavings.
+        if cfg!(not(pinlane_loom)) {
+            let before = tag();
+            pause(SHORT_PAUSE);
+            if tag().wrapping_sub(before) >= BUSY {
+                pause(LONG_PAUSE);
+            }
+        }
+        loop {
+            if let Some(result) = (0..TRIES).find_map(|_| attempt()) {
+                return result;
+            }
+            if cfg!(not(pinlane_loom)) {
+                pause(SHORT_PAUSE);
+            }
+        }
     }
 
     /// Refuses all later pushes, and removes every node. Nobody may be popping.
@@ -236,28 +272,4 @@ unsafe fn walk<N: Nodes>(nodes: &N, top: u32, most: usize) -> (Run, u32) {
         below = unsafe { nodes.link(below) }.follow();
     }
     (run, below)
-}
-
-/// Repeats an attempt that has lost once. Each starts from a fresh head, read after the pause.
-///
-/// Even the first pause is long. An attempt drags three cache lines between cores, so with the
-/// shim's short pauses two threads spend most of their time on that, and the stack is hardly faster
-/// than a mutex. `freelist/2-threads` shows both the throughput and the fairness.
-#[cold]
-#[inline(never)]
-pub(crate) fn retry<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
-    const FIRST_PAUSE: u32 = 32;
-    const LONGEST_PAUSE: u32 = 128;
-    const ATTEMPTS_PER_PAUSE: u32 = 4;
-
-    // Under loom a pause only multiplies the interleavings.
-    let mut pause = if cfg!(pinlane_loom) { 0 } else { FIRST_PAUSE };
-    loop {
-        (0..pause).for_each(|_| core::hint::spin_loop());
-        // A lost attempt has fetched the lines, so the next is quick enough to beat a busy thread.
-        if let Some(result) = (0..ATTEMPTS_PER_PAUSE).find_map(|_| attempt()) {
-            return result;
-        }
-        pause = (2 * pause).min(LONGEST_PAUSE);
-    }
 }

@@ -20,11 +20,16 @@ impl<T> Nodes for Arena<Magazine<T>> {
     }
 }
 
+struct Shelves {
+    full: Stack,
+    empty: Stack,
+}
+
 /// Two stacks of magazines, full and empty. There are enough to hold every entry of the pool, made
 /// as it grows, so that a return never allocates.
 pub(super) struct Depot<T> {
-    full: CachePadded<Stack>,
-    empty: CachePadded<Stack>,
+    /// On one cache line, because every exchange writes both.
+    shelves: CachePadded<Shelves>,
     magazines: Arena<Magazine<T>>,
     /// How many magazines exist. Written under the growth lock.
     made: AtomicU32,
@@ -34,9 +39,9 @@ pub(super) struct Depot<T> {
 
 impl<T: Copy> Depot<T> {
     pub(super) fn new(magazine_size: usize, max_entries: u32) -> Self {
+        let bare = || Stack::new(Arena::<Magazine<T>>::END);
         Self {
-            full: CachePadded::new(Stack::new(Arena::<Magazine<T>>::END)),
-            empty: CachePadded::new(Stack::new(Arena::<Magazine<T>>::END)),
+            shelves: CachePadded::new(Shelves { full: bare(), empty: bare() }),
             magazines: Arena::new(max_entries.checked_div(magazine_size as u32).unwrap_or(0)),
             made: AtomicU32::new(0),
             magazine_size,
@@ -62,7 +67,7 @@ impl<T: Copy> Depot<T> {
                 place.as_ref()
             };
             self.made.store(index + 1, Ordering::Relaxed);
-            Self::shelve(&self.empty, index, magazine);
+            Self::shelve(&self.shelves.empty, index, magazine);
         }
         Ok(())
     }
@@ -86,7 +91,7 @@ impl<T: Copy> Depot<T> {
     /// Stores one magazine's worth of values, unless no magazine is empty.
     pub(super) fn deposit(&self, values: &[T]) -> bool {
         debug_assert_eq!(values.len(), self.magazine_size);
-        self.exchange(&self.empty, &self.full, |rounds| {
+        self.exchange(&self.shelves.empty, &self.shelves.full, |rounds| {
             rounds.clear();
             rounds.extend_from_slice(values);
         })
@@ -94,12 +99,12 @@ impl<T: Copy> Depot<T> {
 
     /// Gives one magazine's worth of values to `receive`, unless no magazine is full.
     pub(super) fn withdraw(&self, receive: impl FnOnce(&[T])) -> bool {
-        self.exchange(&self.full, &self.empty, |rounds| receive(rounds))
+        self.exchange(&self.shelves.full, &self.shelves.empty, |rounds| receive(rounds))
     }
 
     /// How many values are in the first `most` full magazines. Exact while nobody withdraws.
     pub(super) fn count(&self, most: usize) -> usize {
-        self.full.count(&self.magazines, most) * self.magazine_size
+        self.shelves.full.count(&self.magazines, most) * self.magazine_size
     }
 }
 

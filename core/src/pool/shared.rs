@@ -8,7 +8,7 @@ use super::arena::Arena;
 use super::depot::Depot;
 use super::growth::Transits;
 use super::{Config, MAX_MAGAZINE_SIZE, Source};
-use crate::freelist::stack::{Link, MAX_INDEX_BITS, Nodes, Stack, retry};
+use crate::freelist::stack::{Link, MAX_INDEX_BITS, Nodes, Stack};
 use crate::sync::{
     AtomicIsize, AtomicU8, AtomicU32, AtomicUsize, CachePadded, Ordering, UnsafeCell,
 };
@@ -169,8 +169,10 @@ impl<S: Source> Shared<S> {
     unsafe fn give_back_slowly(node: NodePtr<S>) {
         // SAFETY: the caller gives up the node. One that was refused still keeps its pool alive.
         unsafe {
-            if !retry(|| Self::try_give_back(node)) {
-                Self::settle((*node.as_ptr()).pool, -1);
+            let pool = (*node.as_ptr()).pool;
+            let loose: &Stack = &(*pool.as_ptr()).loose;
+            if !loose.retry::<Arena<Node<S>>, _>(|| Self::try_give_back(node)) {
+                Self::settle(pool, -1);
             }
         }
     }
