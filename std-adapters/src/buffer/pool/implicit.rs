@@ -152,9 +152,12 @@ impl<S: Send + 'static> ThreadCache<S> {
 }
 
 /// Returns an entry the way that dropping it should.
-#[inline(always)]
+///
+/// Out of line on purpose. Drop glue that is more than one call is not inlined on unwinding paths,
+/// and then every take stores its entry on the stack just in case; see `pool/cross-thread`.
+#[inline(never)]
 pub(super) fn give_back<S: Send + 'static>(entry: CoreEntry<S>) {
-    // Nothing here unwinds, and a landing pad would keep `drop` from being inlined.
+    // Nothing here unwinds, and a landing pad would cost a stack frame.
     let entry = ManuallyDrop::new(entry);
     let source = CoreEntry::source(&entry);
     if !source.implicit.is_on() {
