@@ -7,7 +7,9 @@ use crate::freelist::stack::{Link, MAX_INDEX_BITS, Nodes, Stack};
 use crate::sync::{AtomicU32, CachePadded, Ordering, UnsafeCell};
 
 struct Magazine<T> {
-    link: Link,
+    /// Apart from the vector, which is then never written, so that fetching the rounds from another
+    /// core need not wait for the link.
+    link: CachePadded<Link>,
     rounds: UnsafeCell<Vec<T>>,
 }
 
@@ -59,7 +61,8 @@ impl<T: Copy> Depot<T> {
         for index in self.made.load(Ordering::Relaxed)..needed {
             let mut rounds = Vec::new();
             rounds.try_reserve_exact(self.magazine_size).map_err(|_| OutOfMemory)?;
-            let magazine = Magazine { link: Link::new(0), rounds: UnsafeCell::new(rounds) };
+            let magazine =
+                Magazine { link: CachePadded::new(Link::new(0)), rounds: UnsafeCell::new(rounds) };
             // SAFETY: the place was reserved above, and nobody knows of it before the push.
             let magazine = unsafe {
                 let place = self.magazines.place(index);
@@ -92,8 +95,11 @@ impl<T: Copy> Depot<T> {
     pub(super) fn deposit(&self, values: &[T]) -> bool {
         debug_assert_eq!(values.len(), self.magazine_size);
         self.exchange(&self.shelves.empty, &self.shelves.full, |rounds| {
-            rounds.clear();
-            rounds.extend_from_slice(values);
+            if rounds.is_empty() {
+                rounds.extend_from_slice(values);
+            } else {
+                rounds.copy_from_slice(values);
+            }
         })
     }
 
