@@ -1,6 +1,6 @@
 //! What an op needs of its rank: sends, receives and waits whose errors name the peer.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::process;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use pinlane::buffer::{Buffer, Registered, Slice};
 use pinlane::domain::Domain;
 use pinlane::memory::Memory;
 use pinlane::pattern::Plan;
-use pinlane::progress::{Direction, Handle, Lane, Op, Ticket, WaitError};
+use pinlane::progress::{Direction, Handle, Lane, Op, Submitter, Ticket, WaitError};
 use pinlane::transport::{Endpoint, RecvOp, SendOp, Tag};
 
 use super::bootstrap::Bootstrap;
@@ -63,6 +63,7 @@ pub(crate) struct Session<'a> {
     pub endpoint: Endpoint,
     pub mailbox: &'a Mailbox,
     engine: &'a Handle,
+    submitter: RefCell<Submitter>,
     sends: Lane,
     receives: Lane,
     barrier_buffers: Cell<Option<(Empty, Empty)>>,
@@ -76,8 +77,8 @@ impl<'a> Session<'a> {
         endpoint: Endpoint,
     ) -> Self {
         let (sends, receives) = (engine.lane(Direction::Send), engine.lane(Direction::Receive));
-        let barrier_buffers = Cell::new(None);
-        Self { settings, endpoint, mailbox, engine, sends, receives, barrier_buffers }
+        let (submitter, barrier_buffers) = (RefCell::new(engine.submitter()), Cell::new(None));
+        Self { settings, endpoint, mailbox, engine, submitter, sends, receives, barrier_buffers }
     }
 
     pub(crate) fn rank(&self) -> Rank {
@@ -131,7 +132,7 @@ impl<'a> Session<'a> {
     pub(crate) fn wait<O: Op>(&self, pending: Pending<O>) -> Result<O> {
         let Pending { mut ticket, verb, peer } = pending;
         loop {
-            match ticket.wait(PATIENCE) {
+            match self.submitter.borrow_mut().wait(&mut ticket, PATIENCE) {
                 Ok(outcome) => return outcome.map_err(|failed| failure(verb, peer, failed.error)),
                 Err(WaitError::TimedOut) => self.mailbox.note_waiting(peer)?,
                 Err(error) => return Err(failure(verb, peer, error)),
@@ -178,13 +179,13 @@ impl<'a> Session<'a> {
     #[inline]
     fn send_tagged<B: Buffer>(&self, to: Rank, tag: u32, buffer: B) -> Result<Sending<B>> {
         let op = self.endpoint.send(to, Tag::new(tag), buffer);
-        Pending::new("send to", to, self.sends.submit(op))
+        Pending::new("send to", to, self.submitter.borrow_mut().submit(&self.sends, op))
     }
 
     #[inline]
     fn receive_tagged<B: Buffer>(&self, from: Rank, tag: u32, buffer: B) -> Result<Receiving<B>> {
         let op = self.endpoint.recv(from, Tag::new(tag), buffer);
-        Pending::new("receive from", from, self.receives.submit(op))
+        Pending::new("receive from", from, self.submitter.borrow_mut().submit(&self.receives, op))
     }
 
     fn empty_buffer(&self) -> Result<Empty> {
