@@ -171,6 +171,14 @@ fn closing_the_endpoint_frees_what_was_pending() {
 }
 
 #[test]
+fn an_endpoint_that_will_not_close_keeps_what_is_pending() {
+    let double = LibfabricDouble::load();
+    double.fail("fi_close(ep)", 2, sys::FI_EBUSY);
+    assert_eq!(leaked_by_stopping(&double, "verbs", true), 1);
+    assert_eq!(double.into_leaks().iter().filter(|kind| *kind == "mr").count(), 1);
+}
+
+#[test]
 fn with_bound_regions_what_cannot_be_drained_is_reported_and_kept() {
     assert_eq!(leaked_by_stopping(&LibfabricDouble::load(), "cxi", false), 0);
 
@@ -196,19 +204,25 @@ fn an_idle_thread_sleeps_on_the_descriptor_and_a_read_wakes_it() {
 }
 
 #[test]
-fn without_a_descriptor_the_thread_keeps_polling() {
-    for (provider, wanted) in [("efa", true), ("verbs", false)] {
+fn without_a_descriptor_that_it_can_trust_the_thread_keeps_polling() {
+    for (provider, wanted) in [("efa", true), ("verbs", false), ("cxi", true)] {
         let double = LibfabricDouble::load();
+        double.fail("fi_trywait", u32::MAX >> 1, sys::FI_EIO);
         let options = on(&double, provider).wait_descriptor(wanted);
         let job = Job::on(Engine::spawn().unwrap(), &options).unwrap();
         double.stall(true);
         let receive = job.start(job.b.recv(A, TAG, zeroed::<Local>(&job.b, 1)));
         job.run(job.a.send(B, TAG, zeroed::<Local>(&job.a, 1))).unwrap();
-        thread::sleep(Duration::from_millis(50));
+        let has_descriptor = provider == "cxi";
+        let has_napped = || {
+            thread::sleep(Duration::from_millis(50));
+            !has_descriptor || double.failed_call().is_some()
+        };
+        assert!((0..600).any(|_| has_napped()));
         // Nothing signals this.
         double.stall(false);
         finish(receive).unwrap();
-        assert_eq!(double.calls("fi_trywait"), 0);
+        assert_eq!(double.calls("fi_trywait") > 0, has_descriptor);
     }
 }
 

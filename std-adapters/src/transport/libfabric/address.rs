@@ -75,3 +75,23 @@ pub(super) fn network(entry: Entry<'_>) -> Vec<u8> {
     let (provider, format) = (entry.provider(), entry.info().addr_format);
     format!("libfabric {provider} {format} {}", place.unwrap_or_default()).into_bytes()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_address_of_our_own_form_reaches_the_provider() {
+        let socket = Form::Fixed { len: 4, prefix: vec![2, 0] };
+        assert_eq!(socket.check(&[2, 0, 7, 7]).unwrap().0[..5], [2, 0, 7, 7, 0]);
+        for wrong in [&[2, 0, 7][..], &[2, 0, 7, 7, 7], &[10, 0, 7, 7], &[]] {
+            assert!(socket.check(wrong).is_none(), "{wrong:?}");
+        }
+
+        assert!(Form::Text.check(b"fi_shm://1:0:0\0").is_some());
+        let too_long = [&[b'x'; MAX_LEN][..], b"\0"].concat();
+        for wrong in [&b"unterminated"[..], b"\0", b"", &too_long] {
+            assert!(Form::Text.check(wrong).is_none(), "{wrong:?}");
+        }
+    }
+}
