@@ -74,8 +74,8 @@ impl InfoList {
         // SAFETY: null asks for empty hints.
         let first = NonNull::new(unsafe { library.fi_dupinfo(ptr::null()) });
         let hints = Self { library, first: first.ok_or_else(|| out_of_memory("fi_dupinfo"))? };
-        // Given virtual addresses, shm copies straight into the target and checks no key, so a
-        // stale one would overwrite whatever lives there now.
+        // Given virtual addresses, shm may go straight to the target's memory and check no key, so
+        // a stale one could reach whatever lives there now.
         let unchecked = if provider.is_some_and(is_shm) { sys::FI_MR_VIRT_ADDR } else { 0 };
 
         // SAFETY: empty hints come with all their attributes allocated, and are ours alone.
