@@ -53,39 +53,48 @@ fn enter(case: &mut Case<'_>, ranks: u32, threads: usize) {
     case.enter(OURS, |contender| {
         let table = our_table(ranks, 0..ranks);
         contender.threads(threads, move |worker| {
-            look_up(worker, ranks, |rank| table.get(Rank::new(rank)).map(|peer| peer.base));
+            look_up(worker, ranks, &table, |table, rank| {
+                table.get(Rank::new(rank)).map(|peer| peer.base)
+            });
         });
     });
     case.enter("OnceLock", |contender| {
         let table: Box<[_]> = (0..ranks).map(|rank| OnceLock::from(Peer::new(rank))).collect();
         contender.threads(threads, move |worker| {
-            look_up(worker, ranks, |rank| table.get(rank as usize)?.get().map(|peer| peer.base));
+            look_up(worker, ranks, &table, |table, rank| {
+                table.get(rank as usize)?.get().map(|peer| peer.base)
+            });
         });
     });
     case.enter("dashmap", |contender| {
         let table: DashMap<_, _, FxBuildHasher> =
             (0..ranks).map(|rank| (rank, Peer::new(rank))).collect();
         contender.threads(threads, move |worker| {
-            look_up(worker, ranks, |rank| table.get(&rank).map(|peer| peer.base));
+            look_up(worker, ranks, &table, |table, rank| table.get(&rank).map(|peer| peer.base));
         });
     });
     case.enter("mutex", |contender| {
         let table = Mutex::new((0..ranks).map(|rank| Some(Peer::new(rank))).collect::<Vec<_>>());
         contender.threads(threads, move |worker| {
-            look_up(worker, ranks, |rank| table.lock().get(rank as usize)?.map(|peer| peer.base));
+            look_up(worker, ranks, &table, |table, rank| {
+                table.lock().get(rank as usize)?.map(|peer| peer.base)
+            });
         });
     });
 }
 
-fn look_up(worker: Worker, ranks: u32, base_of: impl Fn(u32) -> Option<u64>) {
+/// Every contender is one reference away. A closure would capture a boxed slice's pointer and length
+/// but only the address of any other table, and so charge the others a load that is not theirs.
+fn look_up<T>(worker: Worker, ranks: u32, table: &T, base_of: impl Fn(&T, u32) -> Option<u64>) {
     let mut order: Vec<_> = (0..ranks).collect();
     fastrand::Rng::with_seed(worker.index() as u64).shuffle(&mut order);
     let mut next = 0;
-    worker.attempt(|count| {
+    worker.attempt(move |count| {
+        let table = table;
         let turn = &order[next..order.len().min(next + count as usize)];
         next = (next + turn.len()) % order.len();
         for &rank in turn {
-            black_box(base_of(rank).expect("every rank is set up"));
+            black_box(base_of(table, rank).expect("every rank is set up"));
         }
         turn.len() as u64
     });
