@@ -35,7 +35,7 @@ use crate::transport::Endpoint;
 /// use pinlane::{Rank, window::Window};
 ///
 /// let engine = Engine::spawn()?;
-/// let endpoint = Network::connect_all(&[&engine])?.remove(0);
+/// let endpoint = Network::new().connect_all(&[&engine])?.remove(0);
 /// let pool = Pool::builder(4).domain(endpoint.domain().clone()).build()?;
 /// let window = Window::builder(&endpoint).displacement_unit(4).allocate(64)?;
 ///

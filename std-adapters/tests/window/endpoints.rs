@@ -2,6 +2,7 @@
 
 use pinlane::Rank;
 use pinlane::buffer::{Local, Registered};
+use pinlane::domain::LibfabricOptions;
 use pinlane::progress::Engine;
 use pinlane::transport::embedded::{Faults, Network};
 use pinlane::transport::{Endpoint, Transport};
@@ -86,4 +87,30 @@ fn endpoints_of_two_engines_are_refused() {
     assert_says(ours.builder().fallback(&other.endpoint).allocate(1), &["same engine"]);
     let five = (0..4).fold(ours.builder(), |builder, _| builder.fallback(&ours.endpoint));
     assert_says(five.allocate(1), &["at most 4"]);
+}
+
+#[test]
+fn shared_memory_serves_one_peer_and_tcp_the_other() {
+    let job = job(TCP, 3);
+    let options = LibfabricOptions::new().provider("shm");
+    let near = [(); 3].map(|()| Transport::libfabric(&options).unwrap());
+    let addresses: Vec<_> = near.iter().map(Transport::address).collect();
+    let near = together(&job, near, |member, transport| {
+        // An empty address puts a rank out of reach, as being on another host would.
+        let mut known = addresses.clone();
+        (0..3)
+            .filter(|rank| rank / 2 != member.me() / 2)
+            .for_each(|far| known[far as usize].clear());
+        Endpoint::with_addresses(&member.engine, transport, member.endpoint.rank(), &known).unwrap()
+    });
+    for flavour in FLAVOURS {
+        let windows = together(&job, &near, |member, near| {
+            make(Window::builder(near).fallback(&member.endpoint), flavour, 2)
+        });
+        for target in [1, 2] {
+            put(&windows[0], [&near[0], &job[0].endpoint], target).unwrap();
+            assert_eq!(own(&windows[target as usize], 0, 2), b"hi");
+        }
+        close(&job, windows);
+    }
 }
