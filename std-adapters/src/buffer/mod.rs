@@ -6,6 +6,7 @@
 mod exposure;
 mod owned;
 mod pool;
+mod reentry;
 mod region;
 mod registered;
 mod shared;

@@ -120,8 +120,8 @@ pub(super) use views;
 macro_rules! supply_options {
     ($builder:ident) => {
         impl<E: Exposure> $builder<E> {
-            /// Registers the memory with `domain`, after the domains already listed. A domain must
-            /// not call back into the allocator that is registering with it.
+            /// Registers the memory with `domain`, after the domains already listed. A domain or memory
+            /// source that calls back and needs new memory gets the error `Reentered`.
             pub fn domain(mut self, domain: std::sync::Arc<dyn $crate::domain::Domain>) -> Self {
                 self.supply.domains.push(domain);
                 self

@@ -23,6 +23,7 @@ pub(crate) struct Ledger {
     info: DomainInfo,
     books: Mutex<Books>,
     before_next: Mutex<Option<Hook>>,
+    before_next_deregistration: Mutex<Option<Hook>>,
 }
 
 #[derive(Default)]
@@ -37,7 +38,8 @@ impl Ledger {
         let mut info = DomainInfo::new("ledger");
         info.key_family = Some(KeyFamily::new(*b"ledg"));
         info.memory_kinds = MemoryKinds::all();
-        Arc::new(Self { info, books: Mutex::default(), before_next: Mutex::default() })
+        let (books, before_next, before_next_deregistration) = Default::default();
+        Arc::new(Self { info, books, before_next, before_next_deregistration })
     }
 
     /// Runs `hook` at the start of the next registration, which fails if the hook does.
@@ -46,6 +48,13 @@ impl Ledger {
         hook: impl FnOnce() -> Result<(), DomainError> + Send + 'static,
     ) {
         *self.before_next.lock().unwrap() = Some(Box::new(hook));
+    }
+
+    pub(crate) fn before_next_deregistration(
+        &self,
+        hook: impl FnOnce() -> Result<(), DomainError> + Send + 'static,
+    ) {
+        *self.before_next_deregistration.lock().unwrap() = Some(Box::new(hook));
     }
 
     pub(crate) fn refuse_next(&self) {
@@ -89,6 +98,8 @@ unsafe impl Domain for Ledger {
     }
 
     unsafe fn deregister(&self, span: Span, _: &Registration) -> Result<(), DomainError> {
+        let hook = self.before_next_deregistration.lock().unwrap().take();
+        hook.map_or(Ok(()), |hook| hook())?;
         let registered = self.books.lock().unwrap().live.remove(&span.as_ptr().addr());
         assert_eq!(registered, Some(span.len()));
         Ok(())

@@ -3,6 +3,7 @@
 mod doubles;
 mod footprint;
 mod pinning;
+mod reentry;
 mod segments;
 mod shared;
 mod staging;

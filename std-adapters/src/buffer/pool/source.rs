@@ -15,6 +15,7 @@ use super::implicit::Switch;
 use super::poison::Mark;
 use super::stats::Counters;
 use super::{EntryIndex, LeakReport, TakeError};
+use crate::buffer::reentry::this_thread;
 use crate::buffer::{Refusal, Region, RegisterError};
 use crate::domain::{Access, Domain};
 use crate::memory::{Memory, MemoryError, MemorySource, PageKind, allocate_checked};
@@ -55,12 +56,6 @@ pub(super) struct ChunkSource<S> {
     pub(super) counters: Counters,
     /// The thread that is growing the pool, or 0. A thread only ever compares it with itself.
     pub(super) grower: AtomicUsize,
-}
-
-/// A number that no other living thread has.
-fn this_thread() -> usize {
-    thread_local!(static MARKER: u8 = const { 0 });
-    MARKER.with(|marker| std::ptr::from_ref(marker).addr())
 }
 
 fn panic_message(payload: &(dyn Any + Send)) -> &str {

@@ -1,7 +1,8 @@
 use std::marker::PhantomData;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use super::{Inner, SharedBuffers};
+use crate::buffer::reentry::CalloutLock;
 use crate::buffer::supply::{Supply, supply_options, whole_pages};
 use crate::buffer::{ConfigError, Exposure, Local};
 
@@ -78,8 +79,7 @@ impl<E: Exposure> SharedBuffersBuilder<E> {
         };
         let inner = Inner {
             geometry: Geometry { region_len, ..self.config },
-            supply: self.supply,
-            making: Mutex::new(()),
+            supply: CalloutLock::new(self.supply),
             made: OnceLock::new(),
         };
         Ok(SharedBuffers { inner: Arc::new(inner), exposure: PhantomData })

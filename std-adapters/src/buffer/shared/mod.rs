@@ -5,7 +5,7 @@ mod run;
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use pinlane_core::bitmap::{Bitmap, Heap};
 use pinlane_core::lanes::Direction;
@@ -14,6 +14,7 @@ use self::builder::Geometry;
 pub use self::builder::SharedBuffersBuilder;
 use self::run::Anchor;
 pub use self::run::SlotRun;
+use super::reentry::CalloutLock;
 use super::supply::{Supply, SupplyError};
 use super::{Exposed, Exposure, Local, Region};
 use crate::domain::{Domain, DomainError, KeyError, RemoteKey};
@@ -48,9 +49,8 @@ pub struct SharedBuffers<E: Exposure = Local> {
 #[derive(Debug)]
 struct Inner {
     geometry: Geometry,
-    supply: Supply,
     /// Held by the thread that makes the pools, so that a failure can be tried again.
-    making: Mutex<()>,
+    supply: CalloutLock<Supply>,
     made: OnceLock<Made>,
 }
 
@@ -139,9 +139,9 @@ impl<E: Exposure> SharedBuffers<E> {
 
     #[cold]
     fn make(&self) -> Result<&Made, SharedBuffersError> {
-        let Inner { geometry, supply, making, made } = &*self.inner;
+        let Inner { geometry, supply, made } = &*self.inner;
         // A domain that panicked left nothing half made.
-        let _making = making.lock().unwrap_or_else(PoisonError::into_inner);
+        let supply = supply.lock().ok_or(SharedBuffersError::Reentered)?;
         if let Some(made) = made.get() {
             return Ok(made);
         }
@@ -238,6 +238,9 @@ pub enum SharedBuffersError {
         /// What the domain said.
         cause: Box<DomainError>,
     },
+    /// A domain or memory source wanted the region while it was being called to make it.
+    #[error("shared buffers cannot be used from inside the making of their own region")]
+    Reentered,
     /// The domain issued no key for the region.
     #[error(transparent)]
     Key(KeyError),

@@ -43,4 +43,10 @@ pub enum StagingError {
         /// What the domain said.
         cause: Box<DomainError>,
     },
+    /// A domain or memory source wanted a new segment while the allocator was calling it.
+    #[error("staging cannot add a segment for {len} bytes from inside its own growth or trim")]
+    Reentered {
+        /// The bytes asked for.
+        len: usize,
+    },
 }

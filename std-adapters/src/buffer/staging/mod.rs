@@ -97,7 +97,8 @@ impl<E: Exposure> Staging<E> {
     }
 
     /// Deregisters and releases every segment that has no live block, and returns their bytes.
-    /// Blocking.
+    /// Blocking. From inside a domain or memory source that this allocator is calling, it does
+    /// nothing.
     pub fn trim(&self) -> usize {
         self.store.trim()
     }

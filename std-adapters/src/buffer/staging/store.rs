@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::marker::PhantomData;
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pinlane_core::bins::{Bins, Item, Stock};
 
 use super::class::{BINS, Class, GRANULE, UNCLASSED_BIN};
 use super::heap::{Heap, Piece, Shape};
 use super::{StagingError, StagingStats};
+use crate::buffer::reentry::CalloutLock;
 use crate::buffer::supply::{Supply, SupplyError, whole_pages};
 use crate::buffer::{Exposure, Region};
 use crate::memory::MemoryError;
@@ -31,7 +32,7 @@ pub(super) struct Store<E> {
     /// Never held across a call to a domain or a memory source.
     state: Mutex<State>,
     /// Held while segments are added or released, so that the cap holds at every moment.
-    growth: Mutex<Supply>,
+    growth: CalloutLock<Supply>,
     exposure: PhantomData<E>,
 }
 
@@ -47,7 +48,7 @@ struct State {
     refused_at: Option<usize>,
 }
 
-/// A domain or a source that panics does so between changes, so a poisoned lock guards good data.
+/// No code of a user runs under this lock, so poison says nothing about the data.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -57,7 +58,7 @@ impl<E: Exposure> Store<E> {
         let (bins, stock) = Bins::new(BINS);
         let (heap, robbed) = Default::default();
         let state = Mutex::new(State { heap, stock, cut: 0, merged: 0, robbed, refused_at: None });
-        Self { bins, limits, state, growth: Mutex::new(supply), exposure: PhantomData }
+        Self { bins, limits, state, growth: CalloutLock::new(supply), exposure: PhantomData }
     }
 
     /// Finds at least `len` bytes aligned to `align`, a power of two, wherever they may be.
@@ -77,18 +78,19 @@ impl<E: Exposure> Store<E> {
                 return Ok(piece);
             }
             let shape = Shape { size: class.size(), align: class.align() };
-            if let Some(piece) = self.cut_or_grow(shape, Some(class))? {
+            if let Some(piece) = self.cut_or_grow(len, shape, Some(class))? {
                 return Ok(piece);
             }
             // Under a tight cap the exact size may fit where the class does not.
         }
         let shape = Shape { size: len.max(1).next_multiple_of(GRANULE), align: align.max(GRANULE) };
-        self.cut_or_grow(shape, None)?.ok_or(StagingError::AtCap { len, max_bytes })
+        self.cut_or_grow(len, shape, None)?.ok_or(StagingError::AtCap { len, max_bytes })
     }
 
     /// `None` means that the cap leaves no room.
     fn cut_or_grow(
         &self,
+        len: usize,
         shape: Shape,
         class: Option<Class>,
     ) -> Result<Option<Item<Piece>>, StagingError> {
@@ -104,11 +106,16 @@ impl<E: Exposure> Store<E> {
             return Ok(Some(item));
         }
         drop(state);
-        self.grow(shape, bin)
+        let supply = self.growth.lock().ok_or(StagingError::Reentered { len })?;
+        self.grow(&supply, shape, bin)
     }
 
-    fn grow(&self, shape: Shape, bin: usize) -> Result<Option<Item<Piece>>, StagingError> {
-        let supply = lock(&self.growth);
+    fn grow(
+        &self,
+        supply: &Supply,
+        shape: Shape,
+        bin: usize,
+    ) -> Result<Option<Item<Piece>>, StagingError> {
         let mut state = lock(&self.state);
         // The thread that had the lock before us may have made room.
         if let Some(piece) = state.cut(&self.bins, shape) {
@@ -124,7 +131,7 @@ impl<E: Exposure> Store<E> {
         drop(state);
         drop(displaced);
 
-        let region = new_segment::<E>(&supply, size, shape.align)?;
+        let region = new_segment::<E>(supply, size, shape.align)?;
         let mut state = lock(&self.state);
         state.heap.add(region, size);
         let piece = state.heap.cut(shape).expect("the new segment has the size and the alignment");
@@ -137,11 +144,7 @@ impl<E: Exposure> Store<E> {
 
     /// Nobody waits for this segment, so a busy lock or a refusal only means that there is none.
     fn add_spare_segment(&self) {
-        let supply = match self.growth.try_lock() {
-            Ok(supply) => supply,
-            Err(TryLockError::Poisoned(supply)) => supply.into_inner(),
-            Err(TryLockError::WouldBlock) => return,
-        };
+        let Some(supply) = self.growth.try_lock() else { return };
         if !lock(&self.state).may_add_spare(self.limits) {
             return;
         }
@@ -157,7 +160,7 @@ impl<E: Exposure> Store<E> {
     }
 
     pub(super) fn trim(&self) -> usize {
-        let _growth = lock(&self.growth);
+        let Some(_growth) = self.growth.lock() else { return 0 };
         let mut state = lock(&self.state);
         for bin in 0..BINS {
             while state.merge_from(&self.bins, bin).is_some() {}
