@@ -2,8 +2,9 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::Range;
-use std::ptr;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
+use std::{ptr, thread};
 
 use pinlane_core::sync::{AtomicUsize, Ordering};
 
@@ -101,14 +102,22 @@ impl Region {
 
     /// Deregisters from every domain, last first. On success the domains are still to be dropped.
     /// A domain that fails or panics is leaked, because its registration lives on.
+    ///
+    /// A panic goes on once every domain has been asked, unless that would abort the process.
     fn unbind(&mut self) -> Result<Vec<Binding>, DomainError> {
         let span = self.memory.span();
         let mut bindings = ManuallyDrop::new(std::mem::take(&mut self.bindings));
-        let mut outcome = Ok(());
+        let (mut outcome, mut first_panic) = (Ok(()), None);
         for Binding { domain, registration } in bindings.iter().rev().filter(|_| !span.is_empty()) {
             // SAFETY: `bind` got this registration for this span, and we took it out of `self`, so
             // it comes here once. An op owns its buffer, which keeps the region from being dropped.
-            if let Err(error) = unsafe { domain.deregister(span, registration) } {
+            let deregister = || unsafe { domain.deregister(span, registration) };
+            let answer = catch_unwind(AssertUnwindSafe(deregister)).unwrap_or_else(|panic| {
+                first_panic.get_or_insert(panic);
+                let (domain, reason) = (domain.info().name.clone(), "it panicked".into());
+                Err(DomainError::Unavailable { domain, reason })
+            });
+            if let Err(error) = answer {
                 tracing::error!(%error, len = span.len(), "cannot deregister; memory stays mapped");
                 std::mem::forget(Arc::clone(domain));
                 outcome = outcome.and(Err(error));
@@ -118,7 +127,10 @@ impl Region {
         if outcome.is_err() {
             LEAKED_BYTES.fetch_add(span.len(), Ordering::Relaxed);
         }
-        outcome.map(|()| bindings)
+        match first_panic {
+            Some(panic) if !thread::panicking() => resume_unwind(panic),
+            _ => outcome.map(|()| bindings),
+        }
     }
 
     /// Deregisters, and gives the memory back. After an error it stays mapped for good.

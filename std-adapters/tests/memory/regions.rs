@@ -2,9 +2,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 use std::sync::{Arc, Mutex};
 
-use pinlane::buffer::{Buffer, Exposed, Local, Registered, leaked_bytes};
+use pinlane::buffer::{Buffer, Exposed, Local, Pool, Registered, leaked_bytes};
 use pinlane::domain::{Access, Domain, DomainError, DomainInfo, Registration};
 use pinlane::memory::{Backing, Memory, MemoryKind, Span};
+
+/// Held by the tests that leak, since the count is the whole process's.
+static LEAKING: Mutex<()> = Mutex::new(());
 
 /// Records events in order, and fails or panics at the ones that it is told to.
 #[derive(Clone, Default)]
@@ -102,6 +105,7 @@ fn a_panic_in_register_undoes_the_other_domains() {
 #[test]
 fn a_failed_deregistration_keeps_the_memory_and_the_domain_and_is_reported() {
     let script = Script { fails: &["-nic"], ..Script::default() };
+    let _leaking = LEAKING.lock();
     let before = leaked_bytes();
     assert!(script.register().unwrap().into_memory().is_err());
     drop(script.register().unwrap());
@@ -110,11 +114,27 @@ fn a_failed_deregistration_keeps_the_memory_and_the_domain_and_is_reported() {
 }
 
 #[test]
-fn a_panic_in_deregister_keeps_the_memory() {
+fn a_panic_in_deregister_is_a_failed_deregistration_too() {
+    let _leaking = LEAKING.lock();
+    let before = leaked_bytes();
     let script = Script { panics: &["-nic"], ..Script::default() };
     let buffer = script.register().unwrap();
     assert!(catch_unwind(AssertUnwindSafe(|| drop(buffer))).is_err());
-    assert_eq!(script.events(), "+gpu, +nic, -nic");
+    assert_eq!(script.events(), "+gpu, +nic, -nic, -gpu, close gpu");
+    assert_eq!(leaked_bytes() - before, 10);
+}
+
+#[test]
+fn a_domain_that_panics_at_every_deregistration_does_not_abort_the_process() {
+    let _leaking = LEAKING.lock();
+    let script = Script { panics: &["-nic"], ..Script::default() };
+    let nic = Arc::new(Scripted(DomainInfo::new("nic"), script.clone()));
+    let pool = Pool::builder(64).domain(nic).build().unwrap();
+    (0..3).for_each(|_| pool.grow(1).unwrap());
+    let (before, bytes) = (leaked_bytes(), pool.stats().bytes);
+    assert!(catch_unwind(AssertUnwindSafe(|| drop(pool))).is_err());
+    assert_eq!(script.events(), "+nic, +nic, +nic, -nic, -nic, -nic");
+    assert_eq!(leaked_bytes() - before, bytes);
 }
 
 #[test]
