@@ -122,10 +122,11 @@ pub(super) fn map_shared(
     file: OwnedFd,
     len: usize,
     name: super::SharedName,
+    is_creator: bool,
 ) -> Result<Memory, MemoryError> {
     let mapped = whole_pages(len, page_size())?;
     let base = map(mapped, MAP_SHARED, Some(&file)).map_err(MemoryError::os("mmap", len))?;
     let span = Span::new(base, mapped, MemoryKind::Host);
-    let backing = Box::new(Mapping { span, _file: Some(file) });
+    let backing = Box::new(Mapping { span, _file: is_creator.then_some(file) });
     Ok(Memory { span, len, pages: PageKind::Normal, shared: Some(name), backing })
 }

@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
 use super::pages::{map_shared, whole_pages};
 use super::{HostMemory, Memory, MemoryError, MemorySource, page_size};
@@ -65,19 +66,22 @@ impl Memory {
         // The kernel admits a `memfd` of any size and kills whoever fills it, so first ask whether
         // it would grant this much private memory.
         drop(HostMemory.allocate(len, 1)?);
+        // Beyond this limit `ftruncate` raises SIGXFSZ, which ends the process.
+        let size = whole_pages(len, page_size())? as u64;
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| size > limit) {
+            return Err(MemoryError::Unsuitable(
+                "a shared segment this large is above the file size limit, so raise `ulimit -f`",
+            ));
+        }
         let id = unique_id();
         let file = fs::memfd_create(label(id), MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
             .map_err(MemoryError::os("memfd_create", len))?;
-        fs::ftruncate(&file, whole_pages(len, page_size())? as u64)
-            .map_err(MemoryError::os("ftruncate", len))?;
+        fs::ftruncate(&file, size).map_err(MemoryError::os("ftruncate", len))?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
             .map_err(MemoryError::os("fcntl(F_ADD_SEALS)", len))?;
         let descriptor = file.as_raw_fd().unsigned_abs();
-        map_shared(
-            file,
-            len,
-            SharedName { process: std::process::id(), descriptor, id, len: len as u64 },
-        )
+        let name = SharedName { process: std::process::id(), descriptor, id, len: len as u64 };
+        map_shared(file, len, name, true)
     }
 
     /// Maps the segment that another process or thread made with [`shared`](Self::shared).
@@ -112,7 +116,7 @@ impl Memory {
         if !seals.contains(SealFlags::SHRINK) || usize::try_from(size) != Ok(expected) {
             return Err(MISSHAPEN);
         }
-        map_shared(file, len, name)
+        map_shared(file, len, name, false)
     }
 
     /// The name that opens this segment, if it is a shared one.

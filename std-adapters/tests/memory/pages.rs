@@ -1,6 +1,8 @@
 use pinlane::memory::{
     HostMemory, HugePages, Memory, MemoryError, MemorySource, PageKind, SharedName, page_size,
 };
+use pinlane_test_support::isolated;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 #[test]
 fn host_memory_is_zeroed_whole_pages_at_any_alignment() {
@@ -88,4 +90,40 @@ fn a_damaged_segment_name_opens_nothing() {
         let opened = SharedName::unpack(&damaged).and_then(Memory::open_shared);
         assert!(matches!(opened, Err(MemoryError::BadSharedName(_))), "byte {byte}: {opened:?}");
     }
+}
+
+fn lower_limit(resource: Resource, to: u64) {
+    setrlimit(resource, Rlimit { current: Some(to), ..getrlimit(resource) }).unwrap();
+}
+
+#[test]
+fn a_shared_segment_above_the_file_size_limit_is_an_error_and_not_a_signal() {
+    const LIMIT: usize = 1 << 20;
+    isolated(
+        |_| (),
+        || {
+            lower_limit(Resource::Fsize, LIMIT as u64);
+            assert_eq!(Memory::shared(LIMIT).unwrap().len(), LIMIT);
+            let error = Memory::shared(LIMIT + 1).unwrap_err();
+            assert!(error.to_string().contains("`ulimit -f`"), "{error}");
+        },
+    );
+}
+
+#[test]
+fn an_opened_segment_holds_no_file_descriptor() {
+    isolated(
+        |_| (),
+        || {
+            let memory = Memory::shared(1).unwrap();
+            memory.copy_in(0, &[7]).unwrap();
+            lower_limit(Resource::Nofile, 64);
+            let open = |_| Memory::open_shared(memory.shared_name().unwrap()).unwrap();
+            for opened in (0..200).map(open).collect::<Vec<_>>() {
+                let mut seen = [0];
+                opened.copy_out(0, &mut seen).unwrap();
+                assert_eq!(seen, [7]);
+            }
+        },
+    );
 }
