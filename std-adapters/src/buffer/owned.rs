@@ -22,6 +22,7 @@ use crate::memory::{MemoryError, check_range};
 ///   forgotten.
 /// - The value lets safe code write them only through `&mut self`, and read them only through a
 ///   borrow of itself.
+/// - A provided method that is overridden gives the answer, or has the effect, of the default.
 pub unsafe trait Buffer: Send + 'static {
     /// The region that the buffer is part of.
     fn region(&self) -> &Region;
