@@ -1,6 +1,7 @@
 //! The queue, with users' own nodes and no allocator. Its races are in the loom models.
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 
 use pinlane_core::queue::{Chain, Claimed, Closed, Node, Queue, Wake};
@@ -68,6 +69,26 @@ fn dropping_a_chain_a_drain_or_a_queue_drops_its_handles() {
     assert_eq!(free(), 6);
     drop(staged);
     assert_eq!(free(), 9);
+}
+
+#[test]
+fn for_each_goes_on_from_next_and_a_panic_in_it_loses_no_node() {
+    let nodes = [0, 1, 2, 3, 4, 5, 6].map(Node::new);
+    let queue = Queue::new();
+    for run in [0..3, 3..4, 4..6, 6..7] {
+        queue.push_chain(nodes[run].iter().flat_map(Node::claim).collect()).unwrap();
+    }
+    let mut drain = queue.consumer().unwrap().drain();
+    let mut seen = vec![*drain.next().unwrap()];
+    let visit = AssertUnwindSafe(|| {
+        drain.for_each(|node| {
+            seen.push(*node);
+            assert_ne!(*node, 4, "a panic in the middle of a chain");
+        });
+    });
+    assert!(catch_unwind(visit).is_err());
+    assert_eq!(seen, [0, 1, 2, 3, 4]);
+    assert!(nodes.iter().all(|node| node.claim().is_some()));
 }
 
 #[derive(Clone, Debug)]

@@ -149,8 +149,6 @@ pub struct Drain<H: Handle> {
     next: *mut Link,
     /// The first node of the run after it.
     later: *mut Link,
-    /// How far `later` is from the first node of the run in hand.
-    run_offset: usize,
     /// How many runs there were.
     pub(super) runs: usize,
     pub(super) nudged: bool,
@@ -185,15 +183,15 @@ impl<H: Handle> Drain<H> {
             (later, runs, last_stride) = (link.as_ptr(), runs + 1, stride);
         }
         let next = ptr::null_mut();
-        Self {
-            next,
-            later,
-            run_offset: 0,
-            runs,
-            nudged: false,
-            closed: false,
-            handles: PhantomData,
-        }
+        Self { next, later, runs, nudged: false, closed: false, handles: PhantomData }
+    }
+
+    #[inline]
+    fn next_run(&mut self) -> Option<NonNull<Link>> {
+        let first = NonNull::new(self.later)?;
+        // SAFETY: we own every node on the list.
+        self.later = unsafe { Link::read(first).run };
+        Some(first)
     }
 
     /// Whether no nodes are left.
@@ -220,26 +218,33 @@ impl<H: Handle> Iterator for Drain<H> {
 
     #[inline]
     fn next(&mut self) -> Option<H> {
-        let link = match NonNull::new(self.next) {
-            Some(link) => {
-                // The node in the same place in the next run, if the two are laid out alike.
-                prefetch(link.addr().get().wrapping_add(self.run_offset));
-                link
-            }
-            None => {
-                let first = NonNull::new(self.later)?;
-                // SAFETY: we own every node on the list.
-                self.later = unsafe { Link::read(first).run };
-                self.run_offset = NonNull::new(self.later)
-                    .map_or(0, |later| later.addr().get().wrapping_sub(first.addr().get()));
-                first
-            }
-        };
+        let link = NonNull::new(self.next).or_else(|| self.next_run())?;
         // SAFETY: we own the node, and are done with its link before we give it away.
         unsafe {
             self.next = Link::read(link).next;
             Some(H::from_link(link))
         }
+    }
+
+    /// Faster than `next` over chains, so prefer `for_each` to a `for` loop.
+    #[inline]
+    fn fold<B, F: FnMut(B, H) -> B>(mut self, mut folded: B, mut visit: F) -> B {
+        while let Some(first) = NonNull::new(self.next).or_else(|| self.next_run()) {
+            // From a node to the one in the same place in the next run, if they are laid out alike.
+            let offset = self.later.addr().wrapping_sub(first.addr().get());
+            let mut cursor = Some(first);
+            while let Some(link) = cursor {
+                prefetch(link.addr().get().wrapping_add(offset));
+                // SAFETY: as in `next`.
+                let next = unsafe { Link::read(link).next };
+                // If `visit` panics, our drop goes on from here.
+                self.next = next;
+                cursor = NonNull::new(next);
+                // SAFETY: as in `next`.
+                folded = visit(folded, unsafe { H::from_link(link) });
+            }
+        }
+        folded
     }
 }
 
@@ -248,7 +253,7 @@ impl<H: Handle> FusedIterator for Drain<H> {}
 impl<H: Handle> Drop for Drain<H> {
     #[inline]
     fn drop(&mut self) {
-        self.for_each(drop);
+        while self.next().is_some() {}
     }
 }
 
