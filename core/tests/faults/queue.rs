@@ -74,6 +74,7 @@ fn a_stopped_consumer_stops_no_producer() {
         |(queue, seen)| {
             let mut consumer = queue.consumer().unwrap();
             seen.lock().unwrap().extend(consumer.drain().map(|node| node.into_inner()));
+            seen.lock().unwrap().extend(consumer.gather().map(|node| node.into_inner()));
             _ = consumer.is_empty() && consumer.try_sleep();
         },
         |(queue, _)| {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use pinlane::Rank;
 use pinlane::buffer::{Entry, Exposed, Local, Pool};
-use pinlane::progress::{Builder, Direction, Engine, Lane, Outcome, Ticket};
+use pinlane::progress::{Builder, Direction, Engine, Lane, Outcome, Ticket, WaitError};
 use pinlane::transport::embedded::{Faults, Network};
 use pinlane::transport::{Endpoint, Tag, Transport};
 
@@ -124,12 +124,19 @@ impl<'a> Round<'a> {
         Tag::new(self.tags.fetch_add(1, Relaxed))
     }
 
-    /// Waits for `ticket`, which may depend on the inline engine although it is not that one's.
     pub(crate) fn finish<O>(&self, mut ticket: Ticket<O>) -> Outcome<O> {
+        self.finish_by(|timeout| ticket.wait(timeout))
+    }
+
+    /// Waits in short spells, because an op of any engine may depend on the inline one.
+    pub(crate) fn finish_by<O>(
+        &self,
+        mut wait: impl FnMut(Duration) -> Result<Outcome<O>, WaitError>,
+    ) -> Outcome<O> {
         let began = Instant::now();
         loop {
             self.crews[1].engine.poll();
-            if let Ok(outcome) = ticket.wait(Duration::from_micros(200)) {
+            if let Ok(outcome) = wait(Duration::from_micros(200)) {
                 note_outcome(&outcome);
                 return outcome;
             }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use pinlane::buffer::{Cache, Local, Pool, TakeError};
-use pinlane::progress::{Direction, Lane, OpError, Options, Outcome, Ticket, Token};
+use pinlane::progress::{Direction, Lane, OpError, Options, Outcome, Submitter, Ticket, Token};
 use pinlane_core::queue::{Chain, Node};
 
 use crate::dice::Dice;
@@ -30,6 +30,8 @@ pub(crate) struct Worker<'a> {
     round: &'a Round<'a>,
     orphans: Pool<Local, Receipt>,
     cache: Cache,
+    /// One for each crew.
+    submitters: [Submitter; 3],
     held: Vec<Held>,
     pending: VecDeque<Pending<'a>>,
     /// For each crew and lane, the last of our ops to start.
@@ -49,7 +51,8 @@ impl<'a> Worker<'a> {
         orphans: Pool<Local, Receipt>,
     ) -> Self {
         let (cache, (held, pending, order)) = (round.stores.pools[0].cache(), Default::default());
-        Self { name, dice, round, orphans, cache, held, pending, order, ops: 0 }
+        let submitters = round.crews.map(|crew| crew.engine.submitter());
+        Self { name, dice, round, orphans, cache, submitters, held, pending, order, ops: 0 }
     }
 
     /// Makes at least `length` operations, and returns how many.
@@ -184,6 +187,10 @@ impl<'a> Worker<'a> {
                 lane.submit_then(work, hasty, callback).is_ok()
             }
             1 => lane.submit_with(work, hasty).map(|_| Event::WalkedAway.note()).is_ok(),
+            2..=4 => {
+                let submitted = self.submitters[crew].submit(lane, work);
+                submitted.map(|ticket| self.keep(ticket, lane, stalls)).is_ok()
+            }
             _ => lane.submit(work).map(|ticket| self.keep(ticket, lane, stalls)).is_ok(),
         };
         if is_accepted { Event::Accepted } else { Event::Refused }.note();
@@ -219,8 +226,12 @@ impl<'a> Worker<'a> {
         let oldest = self.pending.len() - count;
         let stalled = self.pending.iter().take(oldest).filter(|pending| pending.must_cancel);
         stalled.for_each(|pending| pending.ticket.cancel());
-        for Pending { ticket, lane, .. } in self.pending.drain(..oldest) {
-            let outcome = self.round.finish(ticket);
+        for Pending { mut ticket, lane, .. } in self.pending.drain(..oldest) {
+            // A submitter takes any engine's ticket, and must keep only its own descriptors.
+            let outcome = match self.submitters.get_mut(self.dice.below(4)) {
+                Some(submitter) => self.round.finish_by(|spell| submitter.wait(&mut ticket, spell)),
+                None => self.round.finish(ticket),
+            };
             check(&outcome);
             if outcome.is_err_and(|failure| matches!(failure.error, OpError::LaneFailed(_))) {
                 lane.reset();
