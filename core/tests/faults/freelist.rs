@@ -3,7 +3,9 @@ use std::mem::forget;
 use pinlane_core::freelist::{Freelist, Node, Slot};
 use pinlane_core::sync::faults::Step;
 
-use crate::inject::{failing_every_third_cas, pausing, pausing_at_every_step, without_retries};
+use crate::inject::{
+    failing_every_third_cas, pausing, pausing_after_a_rival, pausing_at_every_step, without_retries,
+};
 
 fn list<const N: usize>() -> Freelist<usize, N> {
     Freelist::new(std::array::from_fn(Node::new))
@@ -79,6 +81,13 @@ fn a_thread_stopped_anywhere_stops_no_other() {
         assert!(list.available() <= 8);
     };
     pausing_at_every_step(list, work, work, |list| assert_all_free(&list));
+    pausing_after_a_rival(
+        list,
+        |list| drop((list.pop(), list.pop_chain(2))),
+        work,
+        work,
+        assert_all_free,
+    );
 }
 
 #[test]

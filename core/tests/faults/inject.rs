@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 
 use pinlane_core::sync::faults::{self, Step, Verdict};
@@ -50,11 +50,20 @@ pub(crate) fn without_retries<R>(work: impl FnOnce() -> R) -> R {
 
 /// Runs `work` while every third weak CAS of this thread fails, and checks that some did.
 pub(crate) fn failing_every_third_cas<R>(work: impl FnOnce() -> R) -> R {
+    failing(|number| number % 3 == 0, work)
+}
+
+/// Runs `work` while each weak CAS of this thread fails once, so that none escapes by its rhythm.
+pub(crate) fn failing_every_first_try<R>(work: impl FnOnce() -> R) -> R {
+    failing(|number| number % 2 == 1, work)
+}
+
+fn failing<R>(fails: fn(usize) -> bool, work: impl FnOnce() -> R) -> R {
     let (failed, failures) = mpsc::channel();
     let mut seen = 0;
     let plan = move |step| {
         seen += usize::from(step == Step::WeakCas);
-        if step == Step::WeakCas && seen % 3 == 0 {
+        if step == Step::WeakCas && fails(seen) {
             failed.send(()).unwrap();
             return Verdict::FailSpuriously;
         }
@@ -107,5 +116,35 @@ pub(crate) fn pausing_at_every_step<T: Sync>(
             return assert!(step > 0, "the victim took no atomic step");
         }
         check(state);
+    }
+}
+
+/// As [`pausing_at_every_step`], after `rival` has cut in at each earlier step in turn. That takes
+/// the victim down the paths that retry and undo.
+pub(crate) fn pausing_after_a_rival<T: Send + Sync + 'static>(
+    set_up: impl Fn() -> T,
+    victim: impl Fn(&T) + Sync,
+    rival: fn(&T),
+    others: impl Fn(&T),
+    check: impl Fn(&T),
+) {
+    for cut_in in 0.. {
+        for stop in cut_in + 1.. {
+            let (state, mut steps) = (Arc::new(set_up()), 0..);
+            let (shared, (report, has_cut_in)) = (Arc::clone(&state), mpsc::channel());
+            let here = move |_| {
+                let step = steps.next();
+                if step == Some(cut_in) {
+                    thread::scope(|scope| drop(scope.spawn(|| without_waiting(|| rival(&shared)))));
+                    report.send(()).unwrap();
+                }
+                step == Some(stop)
+            };
+            match pausing(here, || victim(&state), || without_waiting(|| others(&state))) {
+                ((), Some(())) => check(&state),
+                _ if has_cut_in.try_recv().is_ok() => break,
+                _ => return assert!(cut_in > 1, "the victim took fewer than two steps"),
+            }
+        }
     }
 }

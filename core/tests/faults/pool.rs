@@ -2,7 +2,10 @@ use std::sync::Mutex;
 
 use pinlane_core::pool::{Entry, Pool};
 
-use crate::inject::{failing_every_third_cas, pausing_at_every_step, with_plan, without_retries};
+use crate::inject::{
+    failing_every_first_try, failing_every_third_cas, pausing_after_a_rival, pausing_at_every_step,
+    with_plan, without_retries,
+};
 use crate::numbers::{Numbers, assert_all_free, pool};
 
 /// Refills, spills, unpacks and flushes, with every call that never grows the pool.
@@ -51,6 +54,8 @@ fn spurious_cas_failures_lose_no_entry() {
         exercise(&pool);
         assert_all_free(&pool, 2048);
     });
+    failing_every_first_try(|| exercise(&pool));
+    assert_all_free(&pool, 2048);
 }
 
 #[test]
@@ -110,4 +115,11 @@ fn wait_free_operations_never_retry_and_a_warm_cache_uses_no_atomic() {
         cache.take()
     });
     assert!(again.is_ok());
+}
+
+#[test]
+fn a_thread_stopped_in_a_retry_stops_no_other() {
+    let through_a_cache = |pool: &Pool<Numbers>| drop(pool.cache().try_take());
+    let check = |pool: &Pool<Numbers>| assert_all_free(pool, 12);
+    pausing_after_a_rival(|| stocked(12, 12), through_a_cache, exercise, exercise, check);
 }

@@ -2,7 +2,9 @@ use std::sync::Mutex;
 
 use pinlane_core::queue::{Chain, Node, Queue, Wake};
 
-use crate::inject::{failing_every_third_cas, pausing_at_every_step, without_retries};
+use crate::inject::{
+    failing_every_first_try, pausing_after_a_rival, pausing_at_every_step, without_retries,
+};
 
 type Numbers = Queue<Box<Node<u32>>>;
 
@@ -23,26 +25,38 @@ fn drained(queue: &Numbers) -> Vec<u32> {
 
 #[test]
 fn spurious_cas_failures_lose_no_node_wake_or_close() {
-    // The lead-in shifts the failures, so that each call meets one.
-    for lead_in in 0..3 {
-        let queue = Numbers::new();
-        failing_every_third_cas(|| {
-            (0..lead_in).for_each(|_| _ = queue.nudge());
-            push_three(&queue, 0);
-            assert_eq!(drained(&queue), [0, 1, 2]);
+    let queue = Numbers::new();
+    failing_every_first_try(|| {
+        push_three(&queue, 0);
+        assert_eq!(drained(&queue), [0, 1, 2]);
 
-            let mut consumer = queue.consumer().unwrap();
-            let news: [&dyn Fn() -> Wake; 3] =
-                [&|| queue.push(node(3)).unwrap(), &|| queue.nudge(), &|| queue.close()];
-            for (bring, expected) in news.into_iter().zip([(false, 1), (true, 0), (true, 0)]) {
-                assert!(consumer.try_sleep());
-                assert_eq!(bring(), Wake::Needed);
-                let drain = consumer.drain();
-                assert_eq!((drain.was_nudged(), drain.count()), expected);
-            }
-            assert!(consumer.drain().is_final());
-        });
-    }
+        let mut consumer = queue.consumer().unwrap();
+        let news: [&dyn Fn() -> Wake; 3] =
+            [&|| queue.push(node(3)).unwrap(), &|| queue.nudge(), &|| queue.close()];
+        for (bring, expected) in news.into_iter().zip([(false, 1), (true, 0), (true, 0)]) {
+            assert!(consumer.try_sleep());
+            assert_eq!(bring(), Wake::Needed);
+            let drain = consumer.drain();
+            assert_eq!((drain.was_nudged(), drain.count()), expected);
+        }
+        assert!(consumer.drain().is_final());
+    });
+}
+
+#[test]
+fn a_producer_stopped_in_a_retry_stops_no_other() {
+    pausing_after_a_rival(
+        Numbers::new,
+        |queue| push_three(queue, 0),
+        |queue| push_three(queue, 10),
+        |queue| push_three(queue, 20),
+        |queue| {
+            let mut all = drained(queue);
+            // A stable sort, which keeps each producer's order.
+            all.sort_by_key(|number| number / 10);
+            assert_eq!(all, [0, 1, 2, 10, 11, 12, 20, 21, 22]);
+        },
+    );
 }
 
 #[test]
