@@ -134,7 +134,8 @@ impl Model {
                 move |entry| {
                     // On the chunk's last entry, so that there is most to undo.
                     let number = entry.index().get() as usize + 1;
-                    let last = number == cap || number > initial && (number - initial) % step == 0;
+                    let last = number == cap
+                        || (number > initial && (number - initial).is_multiple_of(step));
                     if last && init.strikes(Fault::Init) {
                         return Err("refused");
                     }

@@ -1,20 +1,20 @@
 #[cfg(not(pinlane_loom))]
-use core::cell::UnsafeCell as Inner;
+use core::cell::UnsafeCell as InnerUnsafeCell;
 
 #[cfg(pinlane_loom)]
-use loom::cell::UnsafeCell as Inner;
+use loom::cell::UnsafeCell as InnerUnsafeCell;
 
 /// A cell whose accesses loom can see, because each one is a closure.
 #[derive(Debug, Default)]
 #[repr(transparent)]
-pub struct UnsafeCell<T>(Inner<T>);
+pub struct UnsafeCell<T>(InnerUnsafeCell<T>);
 
 impl<T> UnsafeCell<T> {
     const_unless_loom! {
         /// Wraps `value`.
         #[inline]
         pub const fn new(value: T) -> Self {
-            Self(Inner::new(value))
+            Self(InnerUnsafeCell::new(value))
         }
     }
 

@@ -7,11 +7,12 @@ use pinlane_core::sync::{AtomicU32, Ordering};
 
 use super::driver::{Driver, Roster};
 use super::tag::TagLayout;
-use super::{Link, ReadOp, RecvOp, SendOp, Tag, Transport, TransportError, WriteOp};
+use super::transfer::Transfer;
+use super::{ReadOp, RecvOp, SendOp, Tag, Transport, TransportError, WriteOp};
 use crate::Rank;
 use crate::buffer::Buffer;
 use crate::domain::{Domain, RemoteKey};
-use crate::progress::Handle;
+use crate::progress::{Handle, SourceKey};
 
 /// One rank's connection to its job. See [`embedded`](super::embedded) for an example.
 ///
@@ -28,7 +29,7 @@ pub struct Endpoint(Arc<Inner>);
 
 struct Inner {
     roster: Arc<Roster>,
-    link: Link,
+    driver: SourceKey<Driver>,
     engine: Handle,
     /// The driver closes when this has gone.
     in_use: Option<Arc<()>>,
@@ -94,9 +95,9 @@ impl Endpoint {
         let roster = Arc::new(Roster { name, rank, domain, limits, tags, contacts });
         let in_use = Arc::new(());
         let driver = Driver::new(backend, Arc::clone(&roster), Arc::downgrade(&in_use));
-        let link = Link(engine.attach(driver).map_err(|_| TransportError::EngineStopped)?);
+        let driver = engine.attach(driver).map_err(|_| TransportError::EngineStopped)?;
         let (engine, windows) = (engine.clone(), AtomicU32::new(0));
-        Ok(Self(Arc::new(Inner { roster, link, engine, in_use: Some(in_use), windows })))
+        Ok(Self(Arc::new(Inner { roster, driver, engine, in_use: Some(in_use), windows })))
     }
 
     /// Sends all of `buffer` to rank `to`.
@@ -106,7 +107,7 @@ impl Endpoint {
     #[inline]
     #[must_use = "an op does nothing until it is submitted"]
     pub fn send<B: Buffer>(&self, to: Rank, tag: Tag, buffer: B) -> SendOp<B> {
-        self.0.link.send(to, tag, buffer)
+        SendOp { transfer: Transfer::new(self.0.driver, to, buffer), tag }
     }
 
     /// Receives the oldest unmatched message from rank `from` with `tag`, however early it came.
@@ -115,7 +116,7 @@ impl Endpoint {
     #[inline]
     #[must_use = "an op does nothing until it is submitted"]
     pub fn recv<B: Buffer>(&self, from: Rank, tag: Tag, buffer: B) -> RecvOp<B> {
-        self.0.link.recv(from, tag, buffer)
+        RecvOp { transfer: Transfer::new(self.0.driver, from, buffer), tag }
     }
 
     /// Fills `buffer` from the start of `key`'s range, which rank `from` must have issued.
@@ -124,7 +125,7 @@ impl Endpoint {
     #[inline]
     #[must_use = "an op does nothing until it is submitted"]
     pub fn read<B: Buffer>(&self, from: Rank, key: &RemoteKey, buffer: B) -> ReadOp<B> {
-        self.0.link.read(from, key, buffer)
+        ReadOp { transfer: Transfer::new(self.0.driver, from, buffer), key: *key, pipelined: false }
     }
 
     /// Copies all of `buffer` to the start of `key`'s range, which rank `to` must have issued.
@@ -134,7 +135,7 @@ impl Endpoint {
     #[inline]
     #[must_use = "an op does nothing until it is submitted"]
     pub fn write<B: Buffer>(&self, to: Rank, key: &RemoteKey, buffer: B) -> WriteOp<B> {
-        self.0.link.write(to, key, buffer)
+        WriteOp { transfer: Transfer::new(self.0.driver, to, buffer), key: *key, pipelined: false }
     }
 
     /// The domain that this endpoint's buffers must be registered with.
@@ -180,10 +181,6 @@ impl Endpoint {
     /// provider with 48 tag bits or more.
     pub fn max_tag(&self) -> Tag {
         Tag::new(self.0.roster.tags.max())
-    }
-
-    pub(crate) fn link(&self) -> Link {
-        self.0.link
     }
 
     /// Numbers the windows on this endpoint, which every rank creates in the same order.

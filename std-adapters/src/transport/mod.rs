@@ -20,5 +20,3 @@ pub use endpoint::Endpoint;
 pub use error::TransportError;
 pub use ops::{ReadOp, RecvOp, SendOp, WriteOp};
 pub use tag::Tag;
-
-pub(crate) use ops::Link;

@@ -3,63 +3,37 @@
 use std::fmt;
 
 use super::Tag;
-use super::driver::{Driver, Intent};
+use super::driver::Intent;
 use super::transfer::Transfer;
 use crate::Rank;
 use crate::buffer::Buffer;
 use crate::domain::RemoteKey;
-use crate::progress::{Context, Custody, Op, SourceKey, Step};
+use crate::progress::{Context, Custody, Op, Step};
 
 /// Sends a buffer. Made by [`Endpoint::send`](super::Endpoint::send).
 pub struct SendOp<B> {
-    transfer: Transfer<B>,
-    tag: Tag,
+    pub(super) transfer: Transfer<B>,
+    pub(super) tag: Tag,
 }
 
 /// Receives into a buffer. Made by [`Endpoint::recv`](super::Endpoint::recv).
 pub struct RecvOp<B> {
-    transfer: Transfer<B>,
-    tag: Tag,
+    pub(super) transfer: Transfer<B>,
+    pub(super) tag: Tag,
 }
 
 /// Fills a buffer from a peer's memory. Made by [`Endpoint::read`](super::Endpoint::read).
 pub struct ReadOp<B> {
-    transfer: Transfer<B>,
-    key: RemoteKey,
-    pipelined: bool,
+    pub(super) transfer: Transfer<B>,
+    pub(super) key: RemoteKey,
+    pub(super) pipelined: bool,
 }
 
 /// Copies a buffer to a peer's memory. Made by [`Endpoint::write`](super::Endpoint::write).
 pub struct WriteOp<B> {
-    transfer: Transfer<B>,
-    key: RemoteKey,
-    pipelined: bool,
-}
-
-/// Makes an endpoint's ops without keeping the endpoint open.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Link(pub(super) SourceKey<Driver>);
-
-impl Link {
-    #[inline]
-    pub(crate) fn send<B>(self, to: Rank, tag: Tag, buffer: B) -> SendOp<B> {
-        SendOp { transfer: Transfer::new(self.0, to, buffer), tag }
-    }
-
-    #[inline]
-    pub(crate) fn recv<B>(self, from: Rank, tag: Tag, buffer: B) -> RecvOp<B> {
-        RecvOp { transfer: Transfer::new(self.0, from, buffer), tag }
-    }
-
-    #[inline]
-    pub(crate) fn read<B>(self, from: Rank, key: &RemoteKey, buffer: B) -> ReadOp<B> {
-        ReadOp { transfer: Transfer::new(self.0, from, buffer), key: *key, pipelined: false }
-    }
-
-    #[inline]
-    pub(crate) fn write<B>(self, to: Rank, key: &RemoteKey, buffer: B) -> WriteOp<B> {
-        WriteOp { transfer: Transfer::new(self.0, to, buffer), key: *key, pipelined: false }
-    }
+    pub(super) transfer: Transfer<B>,
+    pub(super) key: RemoteKey,
+    pub(super) pipelined: bool,
 }
 
 impl<B> RecvOp<B> {
