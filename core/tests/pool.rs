@@ -52,19 +52,24 @@ fn a_panic_in_the_source_undoes_the_growth_and_frees_the_lock() {
 }
 
 #[test]
-fn a_panic_in_a_bulk_take_gives_no_entry_out_twice() {
-    let pool = pool(8, 8, 4);
-    pool.grow(8).unwrap();
-    let (mut cache, mut out, mut calls) = (pool.cache(), Vec::new(), 0);
-    let wrap = |entry| {
-        calls += 1;
-        assert!(calls < 3, "the third call panics");
-        entry
-    };
-    assert!(catch_unwind(AssertUnwindSafe(|| cache.try_take_many(4, &mut out, wrap))).is_err());
-    out.extend(std::iter::from_fn(|| cache.try_take()).take(9));
-    out.sort_unstable_by_key(Entry::index);
-    assert!(out.len() >= 7 && out.is_sorted_by(|a, b| a.value < b.value), "{out:?}");
+fn a_panic_in_a_bulk_take_loses_no_entry_and_gives_none_out_twice() {
+    for (is_cached, fatal_call) in (1..=8).flat_map(|call| [(false, call), (true, call)]) {
+        let pool = pool(8, 8, 4);
+        pool.grow(8).unwrap();
+        let (mut cache, mut out, mut calls) = (pool.cache(), Vec::new(), 0);
+        let wrap = |entry| {
+            calls += 1;
+            assert_ne!(calls, fatal_call, "scripted panic");
+            entry
+        };
+        let take = || match is_cached {
+            true => cache.try_take_many(8, &mut out, wrap),
+            false => pool.try_take_many(8, &mut out, wrap),
+        };
+        assert!(catch_unwind(AssertUnwindSafe(take)).is_err());
+        drop((cache, out));
+        assert_all_free(&pool, 8);
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use super::arena::Arena;
 use super::depot::Depot;
 use super::growth::Transits;
 use super::{Config, MAX_MAGAZINE_SIZE, Source};
-use crate::freelist::stack::{Link, MAX_INDEX_BITS, Nodes, Stack};
+use crate::freelist::stack::{Link, MAX_INDEX_BITS, Nodes, Run, Stack};
 use crate::sync::{
     AtomicIsize, AtomicU8, AtomicU32, AtomicUsize, CachePadded, Ordering, UnsafeCell,
 };
@@ -103,11 +103,11 @@ impl<S: Source> Shared<S> {
             next = next.div_ceil(2);
             most
         });
-        let mut index = run.first;
-        for _ in 0..run.len {
+        let mut rest = Popped { pool: self, run };
+        while let Run { first, len: 1.., .. } = rest.run {
             // SAFETY: the pop acquired the run and made it ours, so its links stand still.
-            let (node, below) = unsafe { (self.nodes.place(index), self.nodes.link(index).peek()) };
-            index = below;
+            let (node, below) = unsafe { (self.nodes.place(first), self.nodes.link(first).peek()) };
+            (rest.run.first, rest.run.len) = (below, rest.run.len - 1);
             receive(node);
         }
         run.len
@@ -236,6 +236,24 @@ impl<S: Source> Shared<S> {
             // SAFETY: the caller gives us the node.
             let node = unsafe { self.nodes.place(index).read() };
             self.source.retire(super::Index(index), node.item.into_inner());
+        }
+    }
+}
+
+/// What is left of a run that an owner has popped. If the caller's code panics, it goes back.
+struct Popped<'pool, S: Source> {
+    pool: &'pool Shared<S>,
+    run: Run,
+}
+
+impl<S: Source> Drop for Popped<'_, S> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Run { first, last, len: 1.. } = self.run {
+            // SAFETY: the pop acquired the initialisation of every node of the run.
+            let bottom = unsafe { self.pool.nodes.link(last) };
+            let pushed = self.pool.loose.push::<Arena<Node<S>>>(first, bottom);
+            debug_assert!(pushed.is_ok(), "the pool closed while it had an owner");
         }
     }
 }
