@@ -28,6 +28,14 @@
 //! nudge or close after it is answered [`Wake::Needed`], and its caller wakes the consumer. The
 //! means of waking are yours, and must remember a wake that comes before the sleep, as an eventfd
 //! or a thread's park token does.
+//!
+//! # Provenance
+//!
+//! A push links to the newest node that it saw. If that node is drained and one at the same address
+//! is pushed before the CAS, the link has the right address but the earlier handle's provenance.
+//! Every stack with a CAS push shares this ("lifetime-end pointer zap"), and no processor can tell.
+//! A strict checker can, for `Box` and `&mut` handles, but not for a [`Handle`] that always gives
+//! the same raw pointer for a node.
 
 mod chain;
 mod mpsc;

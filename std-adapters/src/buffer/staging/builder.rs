@@ -35,6 +35,9 @@ impl<E: Exposure> StagingBuilder<E> {
 
     /// Caps the bytes in all segments together, rounded down to whole pages. The last segment is
     /// made smaller to fit, and empty ones are released to make way for a larger one.
+    ///
+    /// It counts what is asked of the memory source. With one that rounds up further, as
+    /// [`HugePages`](crate::memory::HugePages) does, more than this can be mapped and registered.
     pub fn max_bytes(mut self, bytes: usize) -> Self {
         self.config.max_bytes = bytes;
         self
