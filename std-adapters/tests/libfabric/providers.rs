@@ -205,6 +205,23 @@ fn an_shm_peer_that_closed_before_first_contact_is_lost() {
 }
 
 #[test]
+fn a_long_shm_send_may_be_posted_before_its_neighbour_has_polled() {
+    let (ours, theirs) = (Engine::inline().unwrap(), Engine::inline().unwrap());
+    let [a, b] = [(); 2].map(|()| Transport::libfabric(&real("shm")).unwrap());
+    let addresses = [a.address(), b.address()];
+    let a = Endpoint::with_addresses(&ours, a, A, &addresses).unwrap();
+    let sent = start(&ours, a.send(B, TAG, filled::<Local>(&a, &pattern(100_000))));
+    ours.poll();
+    let b = Endpoint::with_addresses(&theirs, b, B, &addresses).unwrap();
+    (0..10).for_each(|_| _ = ours.poll());
+
+    let received = start(&theirs, b.recv(A, TAG, zeroed::<Local>(&b, 100_000)));
+    let both_done = || !theirs.poll() && sent.is_resolved() && received.is_resolved();
+    ours.wait_until(PATIENCE, both_done).unwrap();
+    assert!(contents(finish(received).unwrap().buffer()) == pattern(100_000));
+}
+
+#[test]
 fn an_shm_read_that_the_peer_may_still_serve_keeps_its_buffer_past_the_close() {
     let (ours, theirs) = (Engine::inline().unwrap(), Engine::inline().unwrap());
     let [a, b] = [(); 2].map(|()| Transport::libfabric(&real("shm")).unwrap());

@@ -25,9 +25,6 @@ const BATCH: usize = 32;
 /// The longest message to inject. Past a page, the copy costs more than the completion it saves.
 const MAX_INJECT: usize = 4096;
 
-/// No job has enough ranks to make this tag.
-const UNUSED_TAG: u64 = u64::MAX;
-
 const AGAIN: isize = -(sys::FI_EAGAIN as isize);
 const NO_MEMORY: isize = -(sys::FI_ENOMEM as isize);
 const INTERRUPTED: isize = -(sys::FI_EINTR as isize);
@@ -58,7 +55,7 @@ impl LibfabricBackend {
             && entry.domain_attr().mr_mode & sys::FI_MR_LOCAL == 0;
         Self(Some(Open {
             spill: spills.then(Spill::get).flatten(),
-            neighbours: entry.is_shm().then(|| Neighbours::join(address, &objects.ep)),
+            neighbours: entry.is_shm().then(|| Neighbours::join(address, &objects)),
             objects,
             inject_below: match entry.tx_attr().inject_size {
                 0 => 0,
@@ -69,6 +66,11 @@ impl LibfabricBackend {
             },
             address_form: Form::like(address, entry),
         }))
+    }
+
+    #[inline]
+    fn neighbours(&mut self) -> Option<&mut Neighbours> {
+        self.0.as_mut()?.neighbours.as_mut()
     }
 
     #[inline]
@@ -106,13 +108,19 @@ unsafe impl Backend for LibfabricBackend {
         if inserted != 1 || peer == sys::FI_ADDR_NOTAVAIL {
             return Err(open.caller().error("fi_av_insert", sys::FI_EADDRNOTAVAIL).into());
         }
-        if self.is_wanted_early(address) {
-            open.greet(peer);
+        if let Some(neighbours) = self.neighbours().filter(|_| is_of_this_process(address)) {
+            neighbours.greet(address, peer);
         }
         Ok(PeerAddress(peer))
     }
 
     unsafe fn post(&mut self, request: &Request<'_>) -> Result<Posted, TransportError> {
+        if let Action::Send { to, .. } | Action::Read { from: to, .. } | Action::Write { to, .. } =
+            request.action
+            && self.neighbours().is_some_and(|neighbours| neighbours.must_wait_for(to.0))
+        {
+            return Ok(Posted::Again);
+        }
         let open = self.open()?;
         // SAFETY: the same contract.
         let (call, code, posted) = unsafe { open.post(request) };
@@ -206,17 +214,6 @@ impl Open {
 
     fn is_shm(&self) -> bool {
         self.neighbours.is_some()
-    }
-
-    /// Starts shm's handshake with a neighbour, before this endpoint can have seen the neighbour's.
-    ///
-    /// Within one process, the shm of 2.6 learns where a peer's queues are only from that peer's
-    /// handshake, and faults on a long message from one that merely answered ours.
-    fn greet(&self, peer: sys::fi_addr_t) {
-        let _turn = self.caller().turn();
-        // The first post only sends the handshake, and answers `FI_EAGAIN`.
-        // SAFETY: the endpoint is enabled, the peer is in its address vector, and there are no bytes.
-        unsafe { sys::fi_tinject(self.objects.ep.as_ptr(), ptr::dangling(), 0, peer, UNUSED_TAG) };
     }
 
     /// Gives the call's name, its code, and what success means.

@@ -3,22 +3,35 @@
 //! Between processes, each side maps the other's queues for itself. Within one, the provider uses
 //! the owner's mapping, which closing unmaps: the survivor's next call would fault. So endpoints
 //! that have met hold each other until both have finished.
+//!
+//! Also within one process, the shm of 2.6 learns where a peer's queues are only by answering that
+//! peer's handshake, and faults on a long message that comes sooner. So both start a handshake
+//! before they first poll, and neither transmits until both have been answered.
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
-use std::process;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::{process, ptr};
 
 use pinlane_libfabric_sys as sys;
 
-use crate::domain::libfabric::{Object, is_shm_name_of};
+use crate::domain::libfabric::{EndpointObjects, Object, is_shm_name_of};
 use crate::transport::TransportError;
 
 type Ep = Arc<Object<sys::fid_ep>>;
 
+/// Set once both handshakes of a pair have been answered.
+type Answered = Arc<OnceLock<()>>;
+
+/// No job has enough ranks to make this tag.
+const UNUSED_TAG: u64 = u64::MAX;
+
 struct Resident {
     own: Ep,
+    cq: Arc<Object<sys::fid_cq>>,
     met: BTreeMap<Vec<u8>, Ep>,
+    /// Those that it has greeted, and that have yet to greet it.
+    awaited: BTreeMap<Vec<u8>, Answered>,
 }
 
 /// The shm endpoints of this process that are still in use, by address.
@@ -31,23 +44,60 @@ fn residents() -> MutexGuard<'static, BTreeMap<Vec<u8>, Resident>> {
 #[derive(Debug)]
 pub(super) struct Neighbours {
     address: Vec<u8>,
+    unanswered: Vec<(sys::fi_addr_t, Answered)>,
 }
 
 impl Neighbours {
-    pub(super) fn join(address: &[u8], own: &Ep) -> Self {
-        residents()
-            .insert(address.to_vec(), Resident { own: Arc::clone(own), met: BTreeMap::new() });
-        Self { address: address.to_vec() }
+    pub(super) fn join(address: &[u8], objects: &EndpointObjects) -> Self {
+        let (own, cq) = (Arc::clone(&objects.ep), Arc::clone(&objects.cq));
+        let resident = Resident { own, cq, met: BTreeMap::new(), awaited: BTreeMap::new() };
+        residents().insert(address.to_vec(), resident);
+        Self { address: address.to_vec(), unanswered: Vec::new() }
+    }
+
+    /// Starts the handshake with a neighbour that is `entry` in the address vector. The second of
+    /// a pair to get here answers for both.
+    pub(super) fn greet(&mut self, peer: &[u8], entry: sys::fi_addr_t) {
+        let mut residents = residents();
+        let us = &residents[&self.address];
+        // The first post only sends the handshake, and answers `FI_EAGAIN`.
+        // SAFETY: the endpoint is enabled, the peer is in its address vector, and there are no bytes.
+        let _ = us.own.caller().call("fi_tinject", || unsafe {
+            sys::fi_tinject(us.own.as_ptr(), ptr::dangling(), 0, entry, UNUSED_TAG) as _
+        });
+        if peer == self.address {
+            return;
+        }
+        match residents.get_mut(peer).and_then(|other| other.awaited.remove(&self.address)) {
+            Some(answered) => {
+                for cq in [&residents[&self.address].cq, &residents[peer].cq] {
+                    // SAFETY: the queue is open, and a count of 0 only makes progress.
+                    let _ = cq.caller().call("fi_cq_read", || unsafe {
+                        sys::fi_cq_read(cq.as_ptr(), ptr::null_mut(), 0) as _
+                    });
+                }
+                answered.get_or_init(|| ());
+            }
+            None => {
+                let answered = Answered::default();
+                self.unanswered.push((entry, Arc::clone(&answered)));
+                let us = residents.get_mut(&self.address).expect("we leave only when dropped");
+                us.awaited.insert(peer.to_vec(), answered);
+            }
+        }
+    }
+
+    /// Whether transmitting to this entry of the address vector has to wait.
+    #[inline]
+    pub(super) fn must_wait_for(&mut self, peer: sys::fi_addr_t) -> bool {
+        self.unanswered.retain(|(_, answered)| answered.get().is_none());
+        self.unanswered.iter().any(|(entry, _)| *entry == peer)
     }
 
     /// Call this before `peer` enters the address vector.
     pub(super) fn meet(&self, peer: &[u8]) -> Result<(), TransportError> {
         let mut residents = residents();
-        let Resident { own, met } = &residents[&self.address];
-        if met.contains_key(peer) {
-            return Ok(());
-        }
-        let ours = Arc::clone(own);
+        let ours = Arc::clone(&residents[&self.address].own);
         let Some(other) = residents.get_mut(peer) else {
             return if is_of_this_process(peer) { Err(TransportError::PeerLost) } else { Ok(()) };
         };
