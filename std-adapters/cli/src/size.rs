@@ -24,7 +24,9 @@ pub(crate) fn parse(text: &str) -> Result<usize, &'static str> {
     let scaled = digits.checked_mul(scale).ok_or(TOO_LARGE)?;
     let divisor = u32::try_from(fraction.len()).ok().and_then(|places| 10u128.checked_pow(places));
     match divisor {
-        Some(divisor) if scaled % divisor == 0 => (scaled / divisor).try_into().or(Err(TOO_LARGE)),
+        Some(divisor) if scaled.is_multiple_of(divisor) => {
+            (scaled / divisor).try_into().or(Err(TOO_LARGE))
+        }
         _ => Err("that size is not a whole number of bytes"),
     }
 }
@@ -49,7 +51,9 @@ impl fmt::Display for Bytes {
         let scale = 1 << (10 * power);
         match power.checked_sub(1).map(|index| PREFIXES[index]) {
             None => write!(f, "{} B", self.0),
-            Some(prefix) if self.0 % scale == 0 => write!(f, "{} {prefix}iB", self.0 / scale),
+            Some(prefix) if self.0.is_multiple_of(scale) => {
+                write!(f, "{} {prefix}iB", self.0 / scale)
+            }
             Some(prefix) => write!(f, "{:.2} {prefix}iB", self.0 as f64 / scale as f64),
         }
     }

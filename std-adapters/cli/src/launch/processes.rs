@@ -90,11 +90,12 @@ impl Ranks {
         self.0.push(Process { child, socket: socket.clone() });
 
         thread::Builder::new().name(format!("hear rank {rank}")).spawn(move || {
+            // Nobody listens once the job is over, and then the socket closes too.
             let mut socket = BufReader::new(&*socket);
             while let Some(status) = lines::receive(&mut socket) {
-                events.send(Event::Status(rank, status))?;
+                let _ = events.send(Event::Status(rank, status));
             }
-            events.send(Event::Gone(rank))
+            let _ = events.send(Event::Gone(rank));
         })?;
         Ok(())
     }

@@ -38,11 +38,6 @@ trait Exercise {
     /// Checks every byte of this rank's result, if it has one, and gives its checksum.
     fn check(&mut self, session: &Session<'_>, salt: Salt) -> Result<Option<u64>>;
 
-    /// Keeps the other ranks' filling and checking out of this rank's time.
-    fn line_up(&mut self, session: &Session<'_>) -> Result<()> {
-        session.barrier()
-    }
-
     /// Tears down what the ranks share, and has the last word on the measurement.
     fn finish(self, measurement: Measurement) -> Result<Measurement>
     where
@@ -60,7 +55,7 @@ pub(crate) fn run(session: &Session<'_>) -> Result<Measurement> {
         Op::Broadcast => measure(session, Collective::broadcast(session)?),
         Op::Reduce => measure(session, Collective::reduce(session)?),
         Op::Alltoall => measure(session, alltoall::Alltoall::new(session)?),
-        Op::Pingpong => measure(session, pingpong::Pingpong::new(session)?),
+        Op::Pingpong => pingpong::measure(session),
         Op::Rma => measure(session, rma::Rma::allocated(session)?),
         Op::RmaDynamic => measure(session, rma::Rma::dynamic(session)?),
     }
@@ -100,17 +95,17 @@ fn repeat(session: &Session<'_>, exercise: &mut impl Exercise) -> Result<Measure
     Ok(measurement)
 }
 
-#[inline]
 fn iterate(
     session: &Session<'_>,
     exercise: &mut impl Exercise,
     salt: Salt,
 ) -> Result<(Duration, Option<u64>)> {
     exercise.fill(session, salt)?;
-    exercise.line_up(session)?;
+    // The barriers keep the other ranks' filling and checking out of this rank's time.
+    session.barrier()?;
     let start = Instant::now();
     exercise.exchange(session)?;
     let time = start.elapsed();
-    exercise.line_up(session)?;
+    session.barrier()?;
     Ok((time, exercise.check(session, salt)?))
 }

@@ -15,7 +15,7 @@ use pinlane::transport::{Endpoint, Transport, embedded};
 
 use self::bootstrap::Bootstrap;
 use self::placement::Placement;
-pub(crate) use self::session::{Pending, Receiving, Sending, Session};
+pub(crate) use self::session::{Pending, Receiving, Sending, Session, step_tag};
 use crate::capacity;
 use crate::control::{Mailbox, Measurement};
 use crate::fabric::Fabric;
@@ -49,7 +49,12 @@ pub(crate) fn start(
     thread.map(drop).with_context(|| format!("cannot start a thread for rank {rank}"))
 }
 
-fn run(rank: Rank, settings: &Settings, mut link: Link, mailbox: &Mailbox) -> Result<Measurement> {
+fn run(
+    rank: Rank,
+    settings: &Settings,
+    mut link: Link,
+    mailbox: &Arc<Mailbox>,
+) -> Result<Measurement> {
     let placement = settle(&mut link, settings, Bootstrap::new(mailbox))?;
     let engine = placement.engine(settings)?;
     let (transport, fabric) = match link {

@@ -21,7 +21,7 @@ use crate::settings::Settings;
 /// How long a wait lasts before the supervisor is told whom it is for.
 const PATIENCE: Duration = Duration::from_millis(100);
 
-const BARRIER_TAG: u32 = 0;
+const BARRIER_TAG: Tag = Tag::new(0);
 
 /// Steps take their tags in turn from this many, so that a provider may reorder them.
 const STEP_TAGS: usize = 1024;
@@ -61,7 +61,7 @@ type Empty = Slice<Registered>;
 pub(crate) struct Session<'a> {
     pub settings: &'a Settings,
     pub endpoint: Endpoint,
-    pub mailbox: &'a Mailbox,
+    pub mailbox: &'a Arc<Mailbox>,
     engine: &'a Handle,
     submitter: RefCell<Submitter>,
     sends: Lane,
@@ -72,7 +72,7 @@ pub(crate) struct Session<'a> {
 impl<'a> Session<'a> {
     pub(super) fn new(
         settings: &'a Settings,
-        mailbox: &'a Mailbox,
+        mailbox: &'a Arc<Mailbox>,
         engine: &'a Handle,
         endpoint: Endpoint,
     ) -> Self {
@@ -104,10 +104,15 @@ impl<'a> Session<'a> {
         self.receive_tagged(from, step_tag(step), buffer)
     }
 
-    /// Posts what has been submitted now, if this thread is the one that would post it later.
+    /// Submits an op that sends, and may do more. `verb` is as for [`Pending::new`].
     #[inline]
-    pub(crate) fn post(&self) {
-        self.engine.poll();
+    pub(crate) fn submit<O: Op>(
+        &self,
+        verb: &'static str,
+        peer: Rank,
+        op: O,
+    ) -> Result<Pending<O>> {
+        Pending::new(verb, peer, self.submitter.borrow_mut().submit(&self.sends, op))
     }
 
     /// Waits for a send, and gives its buffer back.
@@ -177,14 +182,13 @@ impl<'a> Session<'a> {
     }
 
     #[inline]
-    fn send_tagged<B: Buffer>(&self, to: Rank, tag: u32, buffer: B) -> Result<Sending<B>> {
-        let op = self.endpoint.send(to, Tag::new(tag), buffer);
-        Pending::new("send to", to, self.submitter.borrow_mut().submit(&self.sends, op))
+    fn send_tagged<B: Buffer>(&self, to: Rank, tag: Tag, buffer: B) -> Result<Sending<B>> {
+        self.submit("send to", to, self.endpoint.send(to, tag, buffer))
     }
 
     #[inline]
-    fn receive_tagged<B: Buffer>(&self, from: Rank, tag: u32, buffer: B) -> Result<Receiving<B>> {
-        let op = self.endpoint.recv(from, Tag::new(tag), buffer);
+    fn receive_tagged<B: Buffer>(&self, from: Rank, tag: Tag, buffer: B) -> Result<Receiving<B>> {
+        let op = self.endpoint.recv(from, tag, buffer);
         Pending::new("receive from", from, self.submitter.borrow_mut().submit(&self.receives, op))
     }
 
@@ -194,6 +198,6 @@ impl<'a> Session<'a> {
 }
 
 #[inline]
-fn step_tag(step: usize) -> u32 {
-    BARRIER_TAG + 1 + (step % STEP_TAGS) as u32
+pub(crate) fn step_tag(step: usize) -> Tag {
+    Tag::new(1 + (step % STEP_TAGS) as u32)
 }
