@@ -306,3 +306,20 @@ fn a_detached_entry_is_reclaimed_once() {
         ours
     });
 }
+
+#[test]
+fn a_lent_entry_that_two_threads_return_comes_back_once() {
+    check_outcomes(3, [false, true], || {
+        let pool = Arc::new(pool(1, 1, 0).0);
+        let _ = Entry::lend(pool.take().unwrap());
+        let give_back = |pool: &Pool<_>| {
+            let item = pool.item_ptr(Index::new(0)).unwrap();
+            // SAFETY: this is the address that `lend` gave, before either thread began.
+            unsafe { pool.contend_for_lent(item) }.map(|entry| use_once(&entry)).is_ok()
+        };
+        let other = spawn(&pool, give_back);
+        let ours = give_back(&pool);
+        assert_ne!(ours, other.join().unwrap());
+        ours
+    });
+}

@@ -43,6 +43,12 @@ impl<S: Source> Cache<S> {
         self.nodes.len()
     }
 
+    /// How many more entries can be parked before a return has to visit the pool. Wait-free.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.limit.saturating_sub(self.nodes.len())
+    }
+
     #[inline]
     fn pop(&mut self) -> Option<Entry<S>> {
         // SAFETY: the cache owned the node until this pop.

@@ -179,11 +179,8 @@ impl<S: Source> Pool<S> {
     /// `lend` and `reclaim_lent` of that entry happens before this call or after it.
     #[inline]
     pub unsafe fn reclaim_lent(&self, item: NonNull<S::Item>) -> Result<Entry<S>, ReclaimError> {
-        // SAFETY: the caller's pointer is to the item of a live node, whose `pool` never changes.
-        let (node, home) = unsafe { (node::<S>(item), (*node::<S>(item).as_ptr()).pool) };
-        if home != self.shared {
-            return Err(ReclaimError::Foreign);
-        }
+        // SAFETY: the caller's pointer is to the item of a live node.
+        let node = unsafe { self.own_node(item) }?;
         // SAFETY: this handle keeps the node alive.
         let mark = unsafe { mark(node) };
         if mark.load(Ordering::Relaxed) != LENT {
@@ -192,6 +189,42 @@ impl<S: Source> Pool<S> {
         mark.store(HELD, Ordering::Relaxed);
         // SAFETY: `lend` gave up the node, and the caller rules out a racing reclaim.
         Ok(unsafe { Entry::new(node) })
+    }
+
+    /// As [`reclaim_lent`](Self::reclaim_lent), with a CAS: of several threads that come with the
+    /// same pointer, one gets the entry.
+    ///
+    /// # Errors
+    ///
+    /// As there.
+    ///
+    /// # Safety
+    ///
+    /// As there, but calls of this function may race with each other.
+    #[inline]
+    pub unsafe fn contend_for_lent(
+        &self,
+        item: NonNull<S::Item>,
+    ) -> Result<Entry<S>, ReclaimError> {
+        // SAFETY: the caller's pointer is to the item of a live node.
+        let node = unsafe { self.own_node(item) }?;
+        // SAFETY: this handle keeps the node alive.
+        let mark = unsafe { mark(node) };
+        // Ordering: whatever brought the pointer to this thread brought the item too.
+        let won = mark.compare_exchange(LENT, HELD, Ordering::Relaxed, Ordering::Relaxed);
+        won.map_err(|_| ReclaimError::NotOut)?;
+        // SAFETY: `lend` gave up the node, and only one CAS can replace its mark.
+        Ok(unsafe { Entry::new(node) })
+    }
+
+    /// # Safety
+    ///
+    /// `item` is the item of a live node, of any pool of this type.
+    #[inline]
+    unsafe fn own_node(&self, item: NonNull<S::Item>) -> Result<NodePtr<S>, ReclaimError> {
+        // SAFETY: the caller keeps the node alive, and its `pool` never changes.
+        let (node, home) = unsafe { (node::<S>(item), (*node::<S>(item).as_ptr()).pool) };
+        if home == self.shared { Ok(node) } else { Err(ReclaimError::Foreign) }
     }
 }
 

@@ -37,15 +37,7 @@ struct Binding {
 }
 
 impl Region {
-    /// Registers `memory` with every domain or none, for all that `E` allows.
-    pub(crate) fn new<E: Exposure>(
-        memory: Memory,
-        domains: &[Arc<dyn Domain>],
-    ) -> Result<Self, RegisterError> {
-        Self::with_access::<E>(memory, domains, E::ACCESS)
-    }
-
-    /// As [`new`](Self::new), for those rights of `access` that `E` allows.
+    /// Registers `memory` with every domain or none, for those rights of `access` that `E` allows.
     pub(crate) fn with_access<E: Exposure>(
         memory: Memory,
         domains: &[Arc<dyn Domain>],

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Exposure, Refusal, Region};
-use crate::domain::{Domain, DomainError};
+use crate::domain::{Access, Domain, DomainError};
 use crate::memory::{HostMemory, MemoryError, MemorySource, allocate_checked, page_size};
 
 /// A source of memory, and the domains to register it with.
@@ -12,6 +12,7 @@ use crate::memory::{HostMemory, MemoryError, MemorySource, allocate_checked, pag
 pub(super) struct Supply {
     pub(super) source: Arc<dyn MemorySource>,
     pub(super) domains: Vec<Arc<dyn Domain>>,
+    pub(super) access: Access,
 }
 
 /// The step at which a region could not be made. Nothing is left of the steps before it.
@@ -22,7 +23,7 @@ pub(super) enum SupplyError {
 
 impl Default for Supply {
     fn default() -> Self {
-        Self { source: Arc::new(HostMemory), domains: Vec::new() }
+        Self { source: Arc::new(HostMemory), domains: Vec::new(), access: Access::all() }
     }
 }
 
@@ -34,7 +35,8 @@ impl Supply {
         align: usize,
     ) -> Result<Region, SupplyError> {
         let memory = allocate_checked(&*self.source, len, align.max(page_size()));
-        let region = Region::new::<E>(memory.map_err(SupplyError::Memory)?, &self.domains);
+        let memory = memory.map_err(SupplyError::Memory)?;
+        let region = Region::with_access::<E>(memory, &self.domains, self.access);
         region.map_err(|error| match error.cause {
             Refusal::Memory(cause) => SupplyError::Memory(cause),
             Refusal::Domain(cause) => SupplyError::Registration(*cause),
@@ -124,6 +126,12 @@ macro_rules! supply_options {
             /// source that calls back and needs new memory gets the error `Reentered`.
             pub fn domain(mut self, domain: std::sync::Arc<dyn $crate::domain::Domain>) -> Self {
                 self.supply.domains.push(domain);
+                self
+            }
+
+            /// Registers with fewer rights than the exposure allows.
+            pub fn access(mut self, access: $crate::domain::Access) -> Self {
+                self.supply.access = access;
                 self
             }
 

@@ -1,11 +1,10 @@
 //! One thread's stock of a pool's free entries.
 
-use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
-use super::source::{ChunkSource, CoreCache};
+use super::source::{ChunkSource, CoreCache, Descriptor};
 use super::{Entry, ReclaimError, TakeError, check_bulk};
 use crate::buffer::{Exposure, Local};
 
@@ -125,7 +124,13 @@ impl<E: Exposure, S: Send + 'static> Cache<E, S> {
         self.core.parked()
     }
 
-    /// [`Pool::from_raw`](super::Pool::from_raw), for the pool behind this cache.
+    /// How many more entries can be parked before a return has to visit the pool. Wait-free.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.core.room()
+    }
+
+    /// [`Pool::from_raw`](super::Pool::from_raw), for the pool behind this cache, with no atomic update.
     ///
     /// # Errors
     ///
@@ -133,11 +138,11 @@ impl<E: Exposure, S: Send + 'static> Cache<E, S> {
     ///
     /// # Safety
     ///
-    /// As there.
+    /// As there, and no other `from_raw` of that pointer races with this one.
     #[inline]
-    pub unsafe fn from_raw(&self, raw: NonNull<c_void>) -> Result<Entry<E, S>, ReclaimError> {
+    pub unsafe fn from_raw(&self, raw: NonNull<S>) -> Result<Entry<E, S>, ReclaimError> {
         // SAFETY: the caller's promise is the one that `reclaim_lent` asks for.
-        unsafe { self.core.pool().reclaim_lent(raw.cast()) }.map(Entry::taken)
+        unsafe { self.core.pool().reclaim_lent(Descriptor::around(raw)) }.map(Entry::taken)
     }
 }
 

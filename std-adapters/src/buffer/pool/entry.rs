@@ -1,6 +1,5 @@
 //! The owner of one buffer of a pool.
 
-use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
@@ -8,7 +7,7 @@ use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
 
 use super::poison::Mark;
-use super::source::CoreEntry;
+use super::source::{CoreEntry, Descriptor};
 use super::{EntryIndex, implicit};
 use crate::buffer::{Buffer, Exposed, Exposure, Local, Region};
 use crate::domain::{Domain, KeyError, RemoteKey};
@@ -133,12 +132,14 @@ impl<E: Exposure, S: Send + 'static> Entry<E, S> {
         CoreEntry::detach(self.into_core())
     }
 
-    /// Gives up the entry for an opaque pointer, to pass through C. It stays out of the pool until
-    /// [`Pool::from_raw`](super::Pool::from_raw) gets that pointer. Wait-free.
+    /// Gives up the entry for the address of its state, to pass through C. It stays out of the pool
+    /// until [`Pool::from_raw`](super::Pool::from_raw) gets that pointer, whose holder may use the
+    /// state meanwhile. Wait-free.
     #[inline]
     #[must_use = "the entry leaks unless `from_raw` gets this pointer"]
-    pub fn into_raw(self) -> NonNull<c_void> {
-        CoreEntry::lend(self.into_core()).cast()
+    pub fn into_raw(self) -> NonNull<S> {
+        // SAFETY: a lent entry keeps its descriptor alive.
+        unsafe { Descriptor::state_of(CoreEntry::lend(self.into_core())) }
     }
 
     /// Looks at the entry behind a pointer, and leaves the pointer its owner. Wait-free.
@@ -149,9 +150,9 @@ impl<E: Exposure, S: Send + 'static> Entry<E, S> {
     /// gone, `raw` is not made an entry or looked at again, and the result is not unwrapped,
     /// dropped in place or replaced.
     #[inline]
-    pub unsafe fn borrow_raw(raw: NonNull<c_void>) -> ManuallyDrop<Self> {
+    pub unsafe fn borrow_raw(raw: NonNull<S>) -> ManuallyDrop<Self> {
         // SAFETY: the caller lends us what `raw` owns, and we never drop it.
-        let core = ManuallyDrop::new(unsafe { CoreEntry::from_raw(raw.cast()) });
+        let core = ManuallyDrop::new(unsafe { CoreEntry::from_raw(Descriptor::around(raw)) });
         ManuallyDrop::new(Self { core, exposure: PhantomData })
     }
 }

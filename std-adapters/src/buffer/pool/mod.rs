@@ -10,7 +10,6 @@ mod poison;
 mod source;
 mod stats;
 
-use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ptr::NonNull;
@@ -25,7 +24,7 @@ pub use self::entry::Entry;
 pub use self::error::{PoolBuildError, TakeError};
 use self::implicit::ThreadCache;
 pub use self::implicit::flush_implicit_caches;
-use self::source::{ChunkSource, CoreCache, CorePool};
+use self::source::{ChunkSource, CoreCache, CorePool, Descriptor};
 pub use self::stats::{LeakReport, PoolStats};
 use super::{Exposure, Local};
 
@@ -184,21 +183,23 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
         self.core.reclaim(index).map(Entry::taken)
     }
 
-    /// Undoes [`Entry::into_raw`], with no atomic update. Wait-free; does not allocate.
+    /// Undoes [`Entry::into_raw`]. Wait-free; does not allocate.
     ///
     /// # Errors
     ///
-    /// An entry of another pool, or one that has come back already, changes nothing. A stale
-    /// pointer goes unnoticed once its entry has been through `into_raw` again.
+    /// An entry of another pool, or one that has come back already, changes nothing. Of several
+    /// threads with the same pointer, one gets the entry. A stale pointer goes unnoticed once its
+    /// entry has been through `into_raw` again.
     ///
     /// # Safety
     ///
     /// `raw` came from `into_raw` on an entry with the state `S`, whose pool has not been torn down.
-    /// Every other use of that pointer, and `into_raw` of that entry, is ordered with this call.
+    /// Every other use of that pointer, and `into_raw` of that entry, is ordered with this call,
+    /// apart from other calls of this function.
     #[inline]
-    pub unsafe fn from_raw(&self, raw: NonNull<c_void>) -> Result<Entry<E, S>, ReclaimError> {
-        // SAFETY: the caller's promise is the one that `reclaim_lent` asks for.
-        unsafe { self.core.reclaim_lent(raw.cast()) }.map(Entry::taken)
+    pub unsafe fn from_raw(&self, raw: NonNull<S>) -> Result<Entry<E, S>, ReclaimError> {
+        // SAFETY: the caller's promise is the one that `contend_for_lent` asks for.
+        unsafe { self.core.contend_for_lent(Descriptor::around(raw)) }.map(Entry::taken)
     }
 
     /// The pool's name. Wait-free.

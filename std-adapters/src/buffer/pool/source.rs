@@ -1,7 +1,9 @@
 //! How a pool of buffers grows: map, register, initialise.
 
 use std::any::Any;
+use std::mem::offset_of;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -34,6 +36,26 @@ type Register = fn(Memory, &[Arc<dyn Domain>], Access) -> Result<Region, Registe
 pub(super) struct Descriptor<S> {
     pub(super) extent: Extent,
     pub(super) state: S,
+}
+
+impl<S> Descriptor<S> {
+    /// # Safety
+    ///
+    /// The descriptor is alive.
+    #[inline]
+    pub(super) unsafe fn state_of(this: NonNull<Self>) -> NonNull<S> {
+        // SAFETY: the field lies within the descriptor.
+        unsafe { this.byte_add(offset_of!(Self, state)).cast() }
+    }
+
+    /// # Safety
+    ///
+    /// `state` came from [`state_of`](Self::state_of), and its descriptor is alive.
+    #[inline]
+    pub(super) unsafe fn around(state: NonNull<S>) -> NonNull<Self> {
+        // SAFETY: this undoes `state_of`, whose result keeps the provenance of the whole.
+        unsafe { state.byte_sub(offset_of!(Self, state)).cast() }
+    }
 }
 
 pub(super) enum Supply {
