@@ -1,0 +1,98 @@
+//! Runs of slots in one shared region.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+
+use pinlane::buffer::{Exposed, SharedBuffers, SharedBuffersBuilder as Builder};
+
+use crate::arguments::{Versioned, create, destroy, given, required};
+use crate::buffer::{Carriers, Rider, pinlane_buffer};
+use crate::error::{Result, guard};
+use crate::lane::read_direction;
+use crate::memory::{Supply, pinlane_memory_options, supplied};
+
+/// One registered region that all peers share, cut into equal slots for each channel and direction.
+pub struct pinlane_slots {
+    shared: SharedBuffers<Exposed>,
+    carriers: Carriers,
+}
+
+/// For pinlane_slots_create.
+#[repr(C)]
+pub struct pinlane_slots_options {
+    /// The size of this struct.
+    pub struct_size: usize,
+    /// Where the memory comes from, and what it is registered with.
+    pub memory: *const pinlane_memory_options,
+    /// Default 1.
+    pub channels: usize,
+    /// For each channel and direction. Default 64; the limit is 2^20 in all.
+    pub slots: usize,
+    /// The bytes in a slot. Default 128 KiB.
+    pub slot_size: usize,
+}
+
+// SAFETY: its fields are words, and each may be zero.
+unsafe impl Versioned for pinlane_slots_options {}
+
+impl pinlane_slots_options {
+    fn build(&self, supply: Supply) -> Result<pinlane_slots> {
+        let carriers = Carriers::new("slots", supply.last_domain())?;
+        let mut builder = supplied!(SharedBuffers::builder(), supply);
+        builder = given(self.channels).into_iter().fold(builder, Builder::channels);
+        builder = given(self.slots).into_iter().fold(builder, Builder::slots);
+        builder = given(self.slot_size).into_iter().fold(builder, Builder::slot_size);
+        Ok(pinlane_slots { shared: builder.build()?, carriers })
+    }
+}
+
+/// Makes the slots. Their region is allocated and registered by the first take. Allocates.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinlane_slots_create(
+    options: *const pinlane_slots_options,
+    slots: Option<&mut MaybeUninit<*mut pinlane_slots>>,
+) -> c_int {
+    // SAFETY: the caller vouches for the options and all that they name.
+    let build = || unsafe {
+        let options = pinlane_slots_options::read(options, "options")?;
+        options.build(Supply::read(options.memory)?)
+    };
+    guard(|| create(slots, "slots", build))
+}
+
+/// Deregisters and frees the region. Blocking.
+/// -EBUSY: buffers are out.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinlane_slots_destroy(slots: *mut pinlane_slots) -> c_int {
+    // SAFETY: the caller gives up the handle.
+    guard(|| unsafe { destroy(slots, "slots", |slots| slots.carriers.check_all_back()) })
+}
+
+/// Takes the shortest run of 1, 2, 4, ... slots that holds `length` bytes. `direction` is
+/// PINLANE_SEND or PINLANE_RECEIVE. Lock-free, unless more buffers are out than ever before.
+/// -EAGAIN: no such run is free now. -EMSGSIZE: no run is ever that long.
+#[unsafe(no_mangle)]
+pub extern "C" fn pinlane_slots_take(
+    slots: Option<&pinlane_slots>,
+    channel: usize,
+    direction: u32,
+    length: usize,
+    buffer: Option<&mut MaybeUninit<*mut pinlane_buffer>>,
+) -> c_int {
+    guard(|| {
+        let (slots, out) = (required(slots, "slots")?, required(buffer, "buffer")?);
+        let run = slots.shared.take(channel, read_direction(direction)?, length)?;
+        out.write(slots.carriers.lend(Rider::Run(run))?);
+        Ok(())
+    })
+}
+
+/// Returns a run, with the checks and guarantees of pinlane_pool_put.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinlane_slots_put(
+    slots: Option<&pinlane_slots>,
+    buffer: *mut pinlane_buffer,
+) -> c_int {
+    // SAFETY: the caller's buffer is of an allocator that is alive.
+    guard(|| unsafe { required(slots, "slots")?.carriers.put(buffer) })
+}
