@@ -2,6 +2,7 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=c");
+    println!("cargo::rerun-if-changed=../std-adapters/capi/include");
     #[cfg(feature = "c-peers")]
     c_peers::build();
 }
@@ -20,6 +21,7 @@ mod c_peers {
             .flags(pkg_config("--cflags", "libdpdk").split_whitespace());
         dpdk.compile("peer_dpdk");
         optimised("c/ucx.c").compile("peer_ucx");
+        optimised("c/from_c.c").include("../std-adapters/capi/include").compile("peer_from_c");
         optimised("c/ck.c").compile("peer_ck");
         optimised("c/moodycamel.cpp").cpp(true).std("c++17").compile("peer_moodycamel");
 

@@ -65,10 +65,18 @@ mod tests {
         Ok(String::from_utf8(output).unwrap())
     }
 
+    /// The targets, less those whose loops are in C and have not been compiled.
+    fn built_targets() -> impl Iterator<Item = targets::Target> {
+        targets::all().filter(|it| {
+            let is_c = it.case == "pool/from-c" || ["DPDK", "UCX-inlined"].contains(&it.peer);
+            cfg!(feature = "c-peers") || !is_c
+        })
+    }
+
     #[test]
     fn every_target_names_a_case() {
         let cases = run("--list --all").unwrap();
-        for target in targets::all() {
+        for target in built_targets() {
             assert!(cases.lines().any(|case| case == target.case), "{}", target.case);
         }
     }
@@ -76,8 +84,7 @@ mod tests {
     /// Not the ping-pong, which needs other programs, nor the C peers without their feature.
     #[test]
     fn every_target_in_one_process_gets_a_ratio() {
-        let built = |peer| cfg!(feature = "c-peers") || !["DPDK", "UCX-inlined"].contains(&peer);
-        for target in targets::all().filter(|it| it.peer != "fi_pingpong" && built(it.peer)) {
+        for target in built_targets().filter(|it| it.peer != "fi_pingpong") {
             let (case, peer) = (target.case, target.peer);
             let output = run(&format!("{case} --json --rounds 1 --only pinlane,{peer}")).unwrap();
             let mut lines = output.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());

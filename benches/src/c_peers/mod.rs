@@ -4,5 +4,5 @@
 mod pool;
 mod queue;
 
-pub(crate) use pool::{freelists, pools};
+pub(crate) use pool::{freelists, from_c, pools};
 pub(crate) use queue::queues;

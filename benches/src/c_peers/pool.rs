@@ -1,9 +1,10 @@
-//! DPDK's mempool, UCX's mpool and Concurrency Kit's stack.
+//! DPDK's mempool, UCX's mpool, Concurrency Kit's stack, and our own C API beside mimalloc's.
 
-use std::ffi::c_void;
-use std::sync::Arc;
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::{Arc, Once};
 
-use crate::harness::Case;
+use crate::harness::{Case, OURS};
 use crate::workloads::entries::{self, Loops, Shape};
 
 /// `struct pool_peer` of `c/peer.h`. Every call aborts rather than fail.
@@ -24,6 +25,8 @@ unsafe extern "C" {
     safe static peer_ck_backoff: PoolPeer;
     safe static peer_dpdk: PoolPeer;
     safe static peer_dpdk_bulk: PoolPeer;
+    safe static peer_mimalloc: PoolPeer;
+    safe static peer_pinlane: PoolPeer;
     safe static peer_ucx: PoolPeer;
     safe static peer_ucx_inlined: PoolPeer;
 }
@@ -35,6 +38,32 @@ pub(crate) fn pools(case: &mut Case<'_>, shape: Shape) {
         enter(case, "UCX", &peer_ucx, shape);
         enter(case, "UCX-inlined", &peer_ucx_inlined, shape);
     }
+}
+
+pub(crate) fn from_c(case: &mut Case<'_>, shape: Shape) {
+    static LOADED: Once = Once::new();
+    LOADED.call_once(load_our_c_library);
+    enter(case, OURS, &peer_pinlane, shape);
+    enter(case, "mimalloc", &peer_mimalloc, shape);
+}
+
+/// Cargo cannot make one crate depend on another's C library, so `scripts/bench` builds it first.
+fn load_our_c_library() {
+    unsafe extern "C" {
+        fn peer_pinlane_load(path: *const c_char) -> *const c_char;
+    }
+
+    let path = std::env::current_exe().expect("our own path").with_file_name("libpinlane.so");
+    let path = CString::new(path.as_os_str().as_bytes()).expect("a path has no zero byte");
+    // SAFETY: `c/from_c.c` takes a C string, and gives null or another.
+    let cause = unsafe {
+        let cause = peer_pinlane_load(path.as_ptr());
+        (!cause.is_null()).then(|| CStr::from_ptr(cause))
+    };
+    assert_eq!(
+        cause, None,
+        "run `cargo build -p pinlane-capi` with this profile, or scripts/bench"
+    );
 }
 
 pub(crate) fn freelists(case: &mut Case<'_>, shape: Shape) {

@@ -24,6 +24,8 @@ pub(super) fn run(suite: &mut Suite<'_>) {
     suite.case("pool/bulk-64", |case| cached(case, Shape::Bulk));
     suite.case("pool/plain-drop", |case| plain_drop(case, one_thread));
     suite.case("pool/plain-cross-thread", |case| plain_drop(case, Shape::CrossThread));
+    #[cfg(feature = "c-peers")]
+    suite.case("pool/from-c", |case| crate::c_peers::from_c(case, one_thread));
     for entries in [ENTRIES, 10 * ENTRIES, 100 * ENTRIES] {
         let name = format!("growth/entries-{entries}");
         suite.case(&name, |case| cached(case, Shape::Sweep { entries }));
