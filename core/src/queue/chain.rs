@@ -170,9 +170,9 @@ impl<H: Handle> Drain<H> {
         const RUNS_AHEAD: usize = 8;
         let (mut later, mut runs, mut last_stride) = (ptr::null_mut(), 0, 0);
         while let Some(link) = NonNull::new(newest) {
-            // SAFETY: the caller gave us every node on the list.
+            // SAFETY: the caller gave us every node on the list, and their pushes exposed them.
             unsafe {
-                newest = Link::read(link).run;
+                newest = ptr::with_exposed_provenance_mut(Link::read(link).run.addr());
                 Link::set_run(link, later);
             }
             let stride = newest.addr().wrapping_sub(link.addr().get());

@@ -32,10 +32,9 @@
 //! # Provenance
 //!
 //! A push links to the newest node that it saw. If that node is drained and one at the same address
-//! is pushed before the CAS, the link has the right address but the earlier handle's provenance.
-//! Every stack with a CAS push shares this ("lifetime-end pointer zap"), and no processor can tell.
-//! A strict checker can, for `Box` and `&mut` handles, but not for a [`Handle`] that always gives
-//! the same raw pointer for a node.
+//! is pushed before the CAS, the link has the right address but the earlier handle's provenance, and
+//! following it would be undefined. So each push exposes its node, and a drain follows these links by
+//! address. It costs no instruction, but this module does not keep to strict provenance.
 
 mod chain;
 mod mpsc;

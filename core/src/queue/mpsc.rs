@@ -132,6 +132,8 @@ impl<H: Handle> Queue<H> {
     unsafe fn publish(&self, ends: Ends) -> Option<Wake> {
         // SAFETY: the nodes are the caller's.
         unsafe { Link::set_next(ends.newest, ptr::null_mut()) };
+        // For `Drain::reversing`, which may reach this node by an older pointer to its address.
+        let _ = ends.oldest.as_ptr().expose_provenance();
         let mut backoff = Backoff::new();
         // Ordering: a stale value only fails the CAS, and we never follow the pointer.
         let mut head = self.head.load(Ordering::Relaxed);
