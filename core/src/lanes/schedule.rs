@@ -198,6 +198,9 @@ impl Lanes {
     }
 
     /// Begins the next round, unless this one still has turns to give.
+    ///
+    /// An op whose turn comes joins the current round. So call this before appending, or a steady
+    /// stream of new ops keeps that round going, and starves the ops that wait for the next.
     #[inline]
     pub fn begin_round(&mut self) {
         let round = self.round as usize & 2;

@@ -4,6 +4,7 @@ mod batches;
 mod completion;
 mod diagnosis;
 mod failure;
+mod fairness;
 mod idling;
 mod ordering;
 mod races;

@@ -128,6 +128,8 @@ impl Driver {
 
     /// Does what can be done without waiting, and returns whether that was anything.
     pub(super) fn pass(&mut self) -> bool {
+        // New ops join the round that is current, so a stream of them would never let it end.
+        self.lanes.begin_round();
         let mut progressed = self.take_news();
         if self.must_stop {
             return true;
