@@ -6,9 +6,11 @@ mod counting;
 mod isolate;
 mod libfabric_double;
 mod stand_in;
+mod subscriber;
 
 pub use c_library::CLibrary;
 pub use counting::Counting;
 pub use isolate::{isolated, isolated_rounds, library_path};
 pub use libfabric_double::LibfabricDouble;
 pub use stand_in::StandIn;
+pub use subscriber::with_a_panicking_subscriber;

@@ -105,8 +105,7 @@ impl Shared {
         let mut progressed = false;
         self.driving_thread.store(thread_mark(), Ordering::Relaxed);
         if let Some(driver) = turn.as_deref_mut() {
-            // The driver contains the panics of ops, sources and callbacks. This is for the rest,
-            // such as a panic in an error's `Drop` or in a tracing subscriber.
+            // The driver contains the panics of the user's code where it runs it. This is the net.
             match attempt(|| work(driver)) {
                 Ok(did_work) => progressed = did_work,
                 Err(panic) => driver.fail(panic),

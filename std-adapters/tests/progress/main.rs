@@ -5,6 +5,7 @@ mod completion;
 mod diagnosis;
 mod failure;
 mod fairness;
+mod hooks;
 mod idling;
 mod ordering;
 mod races;

@@ -58,7 +58,8 @@ impl Driver {
         let kind = (retained.kind().name)();
         retained.leak();
         self.leaked += 1;
-        tracing::error!(engine = %self.shared.settings.name, op = kind, "leaked an op's buffers");
+        let engine = &self.shared.settings.name;
+        contain(|| tracing::error!(%engine, op = kind, "leaked an op's buffers"));
     }
 
     /// Tells an op to stop, or that it will never start. An error is the panic of its `stop`.
@@ -81,9 +82,10 @@ impl Driver {
         let Occupant::Job(job) = &self.ops[op.index()].occupant else { return };
         let (route, kind) = (job.route(), (job.kind().name)());
         if !route.is_independent() && self.lanes.fail(op) {
-            self.lane_record(route.lane()).failure = Some(Arc::new(error.clone()));
+            let earlier = self.lane_record(route.lane()).failure.replace(Arc::new(error.clone()));
+            contain(|| drop(earlier));
             let (engine, lane) = (&self.shared.settings.name, route.lane().get());
-            tracing::warn!(%engine, lane, op = kind, %error, "a lane failed");
+            contain(|| tracing::warn!(%engine, lane, op = kind, %error, "a lane failed"));
         }
         match self.tell_to_stop(op, Some(&error)) {
             Ok(Custody::Released) => self.finish(op, Some(error)),
@@ -100,7 +102,8 @@ impl Driver {
         if let Occupant::Job(job) = mem::take(occupant) {
             let kind = (job.kind().name)();
             *occupant = Occupant::Retained(job.resolve_retained(error));
-            tracing::debug!(engine = %self.shared.settings.name, op = kind, "retained an op");
+            let engine = &self.shared.settings.name;
+            contain(|| tracing::debug!(%engine, op = kind, "retained an op"));
         }
     }
 

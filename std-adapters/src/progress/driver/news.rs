@@ -6,11 +6,11 @@ use pinlane_core::lanes::{LaneId, OpId, Placement};
 use pinlane_core::queue::Drain;
 
 use super::{Driver, LaneRecord, Occupant};
-use crate::progress::OpError;
 use crate::progress::clock::Time;
 use crate::progress::descriptor::Job;
 use crate::progress::options::Extras;
 use crate::progress::shared::Request;
+use crate::progress::{OpError, contain};
 
 impl Driver {
     /// Returns whether there was any.
@@ -158,7 +158,9 @@ impl Driver {
     /// Frees the number of a lane that has neither handles nor ops.
     pub(super) fn recycle_if_retired(&mut self, lane: LaneId) {
         if self.lane_record(lane).is_retiring && self.lanes.lane_len(lane) == 0 {
-            *self.lane_record(lane) = LaneRecord::NEW;
+            let retired = mem::replace(self.lane_record(lane), LaneRecord::NEW);
+            // It may have the last of an op's error, whose destructor is the user's code.
+            contain(|| drop(retired));
             self.lanes.reset(lane);
             self.retiring -= 1;
             self.shared.mailbox().free_lanes.push(lane);
