@@ -120,6 +120,11 @@ impl Handle {
         self.shared().signal(Signalled::raise_for(&self.descriptors, token.op()));
     }
 
+    /// Refuses a caller that would wait for itself, before it has begun what it would wait for.
+    pub(crate) fn check_may_wait(&self) -> Result<(), WaitError> {
+        if self.shared().is_driven_by_caller() { Err(WaitError::OnProgressThread) } else { Ok(()) }
+    }
+
     /// Has a sleeping engine poll its sources.
     pub(crate) fn nudge(&self) {
         self.shared().nudge();

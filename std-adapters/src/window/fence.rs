@@ -22,7 +22,9 @@ impl Window {
     ///
     /// If an op of this rank failed, the fence completes and then reports that, as a flush would.
     /// If the fence itself fails, later collectives are refused, but puts and gets still work.
+    /// An op or callback of the window's engine is refused at once, and changes nothing.
     pub fn fence(&self) -> Result<(), WindowError> {
+        self.shared.endpoints[0].engine().check_may_wait()?;
         let mut messenger = self.messenger.lock().unwrap_or_else(PoisonError::into_inner);
         let retired = self.shared.attachments().retired();
         let mut op_failure = None;

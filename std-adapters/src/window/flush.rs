@@ -55,7 +55,7 @@ impl Op for FlushOp {
     fn stop(&mut self, cx: &mut Context<'_>) -> Custody {
         if let Some(line) = self.line.take() {
             // With no ledger there is no line.
-            let _ = ledger::with(self.ledger, cx, |ledger| ledger.remove(line));
+            let _ = ledger::with(self.ledger, cx, |ledger| ledger.withdraw_flush(line));
         }
         Custody::Released
     }

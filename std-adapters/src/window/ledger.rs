@@ -26,6 +26,12 @@ pub(super) struct Scope {
     pub(super) until_released: bool,
 }
 
+impl Scope {
+    fn covers(self, rank: Rank) -> bool {
+        self.target.is_none_or(|target| target == rank)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
     Running,
@@ -48,15 +54,15 @@ struct Line {
     role: Role,
     deadline: Option<Instant>,
     expired: bool,
-    /// A failure of another op that this one must report.
-    inherited: Option<WindowError>,
+    /// Failures of other ops, by their target, of which this op must report one.
+    inherited: BTreeMap<Rank, WindowError>,
 }
 
 impl Line {
     /// The destination of this op, if it is one that a flush of `scope` has to wait for.
     fn holds_up(&self, scope: Scope) -> Option<Destination> {
         let Role::Access { destination, stage } = self.role else { return None };
-        let concerned = scope.target.is_none_or(|target| target == destination.rank);
+        let concerned = scope.covers(destination.rank);
         (concerned && (scope.until_released || stage != Stage::Stopped)).then_some(destination)
     }
 }
@@ -142,8 +148,14 @@ impl Ledger {
         });
         self.started += 1;
         let number = self.started;
-        self.lines[id.0] =
-            Some(Line { number, token, role, deadline, expired: false, inherited: None });
+        self.lines[id.0] = Some(Line {
+            number,
+            token,
+            role,
+            deadline,
+            expired: false,
+            inherited: BTreeMap::new(),
+        });
         id
     }
 
@@ -158,8 +170,8 @@ impl Ledger {
         let id = self.add(token, Role::Flush { scope, waiting_for }, timeout);
         self.flushes.push(id);
         self.line(id).inherited = match scope.target {
-            Some(target) => self.unreported.remove(&target),
-            None => std::mem::take(&mut self.unreported).into_values().next(),
+            Some(target) => self.unreported.remove_entry(&target).into_iter().collect(),
+            None => std::mem::take(&mut self.unreported),
         };
         id
     }
@@ -188,7 +200,7 @@ impl Ledger {
                 && destination.rank == rank
             {
                 *stage = Stage::Running;
-                line.inherited = failure.cloned();
+                line.inherited.extend(failure.map(|failure| (rank, failure.clone())));
                 queued.push((line.number, line.token));
             }
         }
@@ -199,7 +211,30 @@ impl Ledger {
     /// The failure of another op that this one has to report.
     #[inline]
     pub(super) fn inherited(&mut self, id: LineId) -> Result<(), WindowError> {
-        self.line(id).inherited.take().map_or(Ok(()), Err)
+        match &mut self.line(id).inherited {
+            none if none.is_empty() => Ok(()),
+            failures => std::mem::take(failures).into_values().next().map_or(Ok(()), Err),
+        }
+    }
+
+    /// Removes a flush that was stopped. What it had yet to report goes to the flushes that are
+    /// behind it, or else is kept for the next.
+    pub(super) fn withdraw_flush(&mut self, id: LineId) {
+        let (number, failures) =
+            (self.line(id).number, std::mem::take(&mut self.line(id).inherited));
+        self.remove(id);
+        for (rank, failure) in failures {
+            let mut is_passed_on = false;
+            for line in self.lines.iter_mut().flatten().filter(|line| line.number > number) {
+                if matches!(line.role, Role::Flush { scope, .. } if scope.covers(rank)) {
+                    line.inherited.insert(rank, failure.clone());
+                    is_passed_on = true;
+                }
+            }
+            if !is_passed_on {
+                self.unreported.insert(rank, failure);
+            }
+        }
     }
 
     /// Whether a flush has nothing left to wait for.
@@ -270,11 +305,13 @@ impl Ledger {
                 continue;
             };
             let Role::Flush { scope, waiting_for } = &mut flush.role else { continue };
-            if op.number > flush.number || op.holds_up(*scope).is_none() {
+            let Some(to) = op.holds_up(*scope).filter(|_| op.number < flush.number) else {
                 continue;
-            }
+            };
             any = true;
-            flush.inherited = flush.inherited.take().or_else(|| failure.cloned());
+            if let Some(failure) = failure {
+                flush.inherited.entry(to.rank).or_insert_with(|| failure.clone());
+            }
             *waiting_for -= usize::from(satisfied(*scope));
             if *waiting_for == 0 {
                 self.to_wake.push(flush.token);

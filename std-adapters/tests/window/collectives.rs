@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use pinlane::Rank;
 use pinlane::memory::{Backing, Memory, MemoryKind};
+use pinlane::progress::{Direction, Options};
 use pinlane::window::{WindowBuilder, WindowError};
 
 use crate::support::*;
@@ -177,4 +178,16 @@ fn a_corrupt_message_fails_creation() {
     let job = job(Fabric::Embedded, 2);
     job[1].faults().corrupt_transfers(1);
     on_each(&job, |member| assert_says(member.builder().allocate(8), &["rank 1", "corrupt"]));
+}
+
+#[test]
+fn a_fence_from_a_callback_is_refused_and_breaks_nothing() {
+    let job = job(Fabric::Embedded, 2);
+    let windows: Vec<_> = windows(&job, Flavour::Created, 1).into_iter().map(Arc::new).collect();
+    let (window, (tell, told)) = (Arc::clone(&windows[0]), std::sync::mpsc::channel());
+    let any_op = finish(window.flush_all().unwrap()).unwrap();
+    let fence = move |_| tell.send(window.fence()).unwrap();
+    job[0].engine.lane(Direction::Send).submit_then(any_op, Options::new(), fence).unwrap();
+    assert_says(told.recv_timeout(PATIENCE).unwrap(), &["cannot wait"]);
+    together(&job, &windows, |_, window| window.fence().unwrap());
 }

@@ -106,3 +106,28 @@ fn stopping_the_engine_ends_every_op_and_refuses_the_next() {
     assert_eq!(&put().unwrap_err().value[..], b"never");
     assert_says(windows.remove(0).close(), &["stopped"]);
 }
+
+#[test]
+fn a_cancelled_flush_leaves_its_failures_for_the_next() {
+    let job = job(Fabric::Embedded, 3);
+    let windows = windows(&job, Flavour::Dynamic, 1);
+    let (member, window) = (&job[0], &windows[0]);
+    let fail = |target| assert_says(member.put(window, target, 64, b"x"), &["no region"]);
+    fail(1);
+    fail(2);
+    job[1].faults().pause();
+    let slow = window.put(Rank::new(1), 0, member.buffer(b"slow")).unwrap();
+    let cancelled = window.flush_all().unwrap();
+    let waiting = window.flush(Rank::new(1)).unwrap();
+    // Ops start in order, so both flushes have started once this is done.
+    member.put(window, 2, 0, b"mark").unwrap();
+    cancelled.cancel();
+    assert_says(finish(cancelled), &["cancelled"]);
+
+    job[1].faults().resume();
+    finish(slow).unwrap();
+    assert_says(finish(waiting), &["rank 1", "no region"]);
+    assert_says(finish(window.flush(Rank::new(2)).unwrap()), &["rank 2", "no region"]);
+    finish(window.flush_all().unwrap()).unwrap();
+    close(&job, windows);
+}
