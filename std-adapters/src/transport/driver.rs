@@ -263,6 +263,7 @@ impl Source for Driver {
         match backend.close(pending > 0) {
             Ok(()) => self.slots.complete_all(),
             Err(error) => {
+                self.slots.wake_pending();
                 tracing::error!(%error, pending, "cannot close the endpoint; its buffers are leaked");
             }
         }

@@ -38,7 +38,8 @@ pub struct WriteOp<B> {
 
 impl<B> RecvOp<B> {
     /// The length of the message. A receive that was cancelled or timed out just as its message
-    /// arrived has that length too; otherwise it has 0.
+    /// arrived has that length too; otherwise it has 0. One that no engine took, because it was
+    /// refused or its batch was dropped, is unchanged.
     #[inline]
     pub fn received(&self) -> usize {
         self.transfer.moved()
@@ -95,6 +96,10 @@ macro_rules! transport_op {
 
             fn stop(&mut self, cx: &mut Context<'_>) -> Custody {
                 self.transfer.stop(cx)
+            }
+
+            fn abandon(&mut self, _: &mut Context<'_>) {
+                self.transfer.abandon();
             }
         }
 

@@ -123,6 +123,14 @@ impl Slots {
         (0..self.states.len()).for_each(|slot| self.finish(slot, Err(TransportError::Closed)));
     }
 
+    /// Has the op of every pending transfer woken, to find that no completion will come.
+    pub(super) fn wake_pending(&mut self) {
+        self.completed.extend(self.states.iter().filter_map(|state| match state {
+            State::Pending(token) => Some(token),
+            State::Free | State::Complete(_) => None,
+        }));
+    }
+
     /// The contexts that the device still has.
     pub(super) fn pending_contexts(&self) -> impl Iterator<Item = NonNull<ProviderContext>> {
         let pending =

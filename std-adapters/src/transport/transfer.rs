@@ -73,7 +73,7 @@ impl<B: Buffer> Transfer<B> {
         cx: &mut Context<'_>,
     ) -> Step {
         self.advance(intent, pipelined, cx).unwrap_or_else(|error| {
-            self.done = 0;
+            (self.done, self.moved) = (0, 0);
             Step::Failed(OpError::new(error))
         })
     }
@@ -139,6 +139,11 @@ impl<B: Buffer> Transfer<B> {
         }
     }
 
+    /// Forgets the last run, so that it is not taken for one that never started.
+    pub(super) fn abandon(&mut self) {
+        self.moved = 0;
+    }
+
     pub(super) fn stop(&mut self, cx: &mut Context<'_>) -> Custody {
         self.done = 0;
         let token = cx.token();
@@ -168,8 +173,9 @@ impl<B> Drop for Transfer<B> {
     fn drop(&mut self) {
         // The engine never drops a retained op, but a user's op that holds this one might.
         if self.flight.is_some() {
-            tracing::error!(peer = %self.peer, "an op was dropped in flight; its buffer is leaked");
+            // First, because the fields are dropped even if a subscriber panics.
             std::mem::forget(self.buffer.take());
+            tracing::error!(peer = %self.peer, "an op was dropped in flight; its buffer is leaked");
         }
     }
 }

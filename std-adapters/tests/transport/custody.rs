@@ -5,12 +5,14 @@ use std::time::Duration;
 use pinlane::buffer::{Entry, Pool};
 use pinlane::progress::{Context, Custody, Op, OpError, Options, Step};
 use pinlane::transport::{RecvOp, Tag, TransportError};
+use pinlane_test_support::with_a_panicking_subscriber;
 
 use crate::job::{Fabric, Member, PATIENCE, TAG, cause, done, failed, inline, join, threaded};
 
 on_transports!({
     a_forgotten_ticket_and_a_dropped_pool_leave_the_receive_alive,
     a_cancelled_receive_gives_its_buffer_back_and_takes_no_message,
+    a_reused_receive_that_takes_no_message_reports_none,
     stopping_the_engine_frees_a_posted_receive,
     dropping_the_endpoint_fails_its_ops_and_frees_their_buffers,
     an_op_dropped_in_flight_leaks_its_buffer_rather_than_free_it,
@@ -55,6 +57,28 @@ fn a_cancelled_receive_gives_its_buffer_back_and_takes_no_message(fabric: Fabric
     let sent = a.send(&b, TAG, "later");
     assert_eq!(b.receive(&a, TAG, 8), b"later");
     done(sent);
+}
+
+fn a_reused_receive_that_takes_no_message_reports_none(fabric: Fabric) {
+    let [only] = fabric.job();
+    let fill = |receive| {
+        let sent = only.send(&only, TAG, "first");
+        let receive: RecvOp<_> = done(only.receives.submit(receive).unwrap());
+        assert_eq!(receive.received(), 5);
+        done(sent);
+        receive
+    };
+    let receive = fill(only.endpoint.recv(only.rank(), TAG, only.buffer([0; 8])));
+
+    let never = only.engine.counter();
+    let held = only.receives.submit_with(receive, Options::new().hold(&never, 1)).unwrap();
+    held.cancel();
+    let receive = failed(held).op.unwrap();
+    assert_eq!(receive.received(), 0);
+
+    let elsewhere = inline();
+    let refused = elsewhere.lane(only.receives.direction()).submit(fill(receive)).unwrap();
+    assert_eq!(failed(refused).op.unwrap().received(), 0);
 }
 
 fn stopping_the_engine_frees_a_posted_receive(fabric: Fabric) {
@@ -102,6 +126,40 @@ fn an_op_dropped_in_flight_leaks_its_buffer_rather_than_free_it(fabric: Fabric) 
     done(only.receives.submit(Careless(Some(receive))).unwrap());
     assert!(pool.try_take().is_none());
     done(only.send(&only, TAG, "late"));
+}
+
+#[test]
+fn an_op_dropped_in_flight_leaks_its_buffer_even_if_reporting_that_panics() {
+    with_a_panicking_subscriber("pinlane::transport", || {
+        let [only] = Fabric::Embedded.job();
+        let pool = only.pool_of_one(8);
+        let receive = only.endpoint.recv(only.rank(), TAG, pool.take().unwrap());
+        let mut ticket = only.receives.submit(Careless(Some(receive))).unwrap();
+        drop(ticket.wait(PATIENCE).unwrap());
+        // Stopping the thread empties its caches into the pool.
+        drop(only);
+        assert!(pool.try_take().is_none());
+    });
+}
+
+#[test]
+fn an_op_that_leaks_does_not_keep_a_closed_endpoint_from_failing_the_others() {
+    // shm cannot withdraw a long send, so its endpoint closes with that still pending.
+    let [a, b] = join(crate::job::shm().open(), [inline(), inline()]);
+    let greeting = a.send(&b, TAG, "hello");
+    a.engine.wait_until(PATIENCE, || !b.engine.poll() && greeting.is_resolved()).unwrap();
+    while b.engine.poll() {}
+
+    let pool = a.pool_of_one(8);
+    let receive = a.endpoint.recv(b.rank(), TAG, pool.take().unwrap());
+    done(a.receives.submit(Careless(Some(receive))).unwrap());
+    let send = a.send(&b, TAG, vec![0; 64 << 20]);
+    while a.engine.poll() {}
+    drop(a.endpoint);
+    while a.engine.poll() {}
+    assert!(send.is_resolved());
+    let failure = failed(send);
+    assert_eq!((cause(&failure), failure.op.is_none()), (TransportError::Closed, true));
 }
 
 fn a_long_send_to_a_stopped_peer_meets_its_deadline_and_is_retained_until_the_peer_resumes(
