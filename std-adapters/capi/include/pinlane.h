@@ -311,7 +311,7 @@ typedef struct pinlane_pool_stats {
     // The chunks, each registered once with each domain.
     size_t chunks;
     // The bytes in those chunks.
-    size_t bytes;
+    size_t reserved_bytes;
     // The chunks that were to be in huge pages and got ordinary ones.
     size_t huge_page_fallbacks;
     // The times that growing failed, other than at the cap.

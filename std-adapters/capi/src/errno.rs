@@ -121,6 +121,7 @@ impl Errno for SharedBuffersError {
     fn errno(&self) -> c_int {
         match self {
             Self::Full { .. } => EAGAIN,
+            Self::Reentered => EDEADLK,
             Self::TooLarge { .. } => EMSGSIZE,
             Self::Memory { cause, .. } => cause.errno(),
             Self::Registration { cause, .. } => cause.errno(),
@@ -133,6 +134,7 @@ impl Errno for StagingError {
     fn errno(&self) -> c_int {
         match self {
             Self::AtCap { .. } => EAGAIN,
+            Self::Reentered { .. } => EDEADLK,
             Self::TooLarge { .. } => EMSGSIZE,
             Self::Memory { cause, .. } => cause.errno(),
             Self::Registration { cause, .. } => cause.errno(),

@@ -68,7 +68,7 @@ pub struct pinlane_pool_stats {
     /// The chunks, each registered once with each domain.
     pub chunks: usize,
     /// The bytes in those chunks.
-    pub bytes: usize,
+    pub reserved_bytes: usize,
     /// The chunks that were to be in huge pages and got ordinary ones.
     pub huge_page_fallbacks: usize,
     /// The times that growing failed, other than at the cap.
@@ -190,7 +190,7 @@ pub unsafe extern "C" fn pinlane_pool_query(
             capacity: counts.capacity,
             available: counts.available,
             chunks: counts.chunks,
-            bytes: counts.bytes,
+            reserved_bytes: counts.bytes,
             huge_page_fallbacks: counts.huge_page_fallbacks,
             failed_growths: counts.failed_growths,
             refused_at_cap: counts.refused_at_cap,

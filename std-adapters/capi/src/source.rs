@@ -53,11 +53,9 @@ impl Source for ForeignSource {
 
     fn prepare_sleep(&mut self) -> Sleep<'_> {
         let mut fd = -1;
+        let Some(prepare) = self.prepare_sleep else { return Sleep::Backoff };
         // SAFETY: the caller gave us this function for this context.
-        match self
-            .prepare_sleep
-            .map_or(0, |prepare| unsafe { prepare(self.context.get(), &mut fd) })
-        {
+        match unsafe { prepare(self.context.get(), &mut fd) } {
             0 if fd < 0 => Sleep::Backoff,
             // SAFETY: the caller keeps it open until the next callback, which ends this borrow.
             0 => Sleep::Until(unsafe { BorrowedFd::borrow_raw(fd) }),
