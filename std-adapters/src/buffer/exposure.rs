@@ -21,6 +21,9 @@ pub trait Exposure: sealed::Sealed + Copy + Debug + Send + Sync + 'static {}
 pub enum Local {}
 
 /// Memory that peers may read and write at any time. It gives keys and copies, never slices.
+///
+/// A key does not keep it alive, and [not every provider](crate::domain::Libfabric) can stop a
+/// transfer that has begun. Free it, or take it back, only once peers have finished with it.
 #[derive(Clone, Copy, Debug)]
 pub enum Exposed {}
 

@@ -51,7 +51,8 @@ const SOFTWARE_COST: RegistrationCost = RegistrationCost { fixed_ns: 400.0, per_
 /// ```
 ///
 /// Deregistering does not wait for a peer's read or write that is under way, and a provider with a
-/// registration cache may go on honouring the key. Agree with peers before dropping exposed memory.
+/// registration cache may go on honouring the key. Agree with peers before dropping exposed memory:
+/// on `tcp` and `sockets`, the rest of such a write lands in whatever is allocated there next.
 #[derive(Debug)]
 pub struct Libfabric {
     info: DomainInfo,
@@ -172,6 +173,8 @@ impl Libfabric {
 
 // SAFETY: libfabric leaves registered bytes alone. A region gets a key only with a remote right,
 // and no remote access bit without one. `deregister` succeeds only if the region has closed.
+// That falls short of the contract in one case, which no call can detect: a software provider
+// finishes a peer's transfer that began before the close. The type's docs leave that to the user.
 unsafe impl Domain for Libfabric {
     fn info(&self) -> &DomainInfo {
         &self.info
