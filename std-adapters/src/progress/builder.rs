@@ -119,14 +119,16 @@ impl Builder {
             Pool::new(Shared::new(self.settings, doorbell), Config::new(step, Some(limit)))
                 .map_err(|error| invalid("max_in_flight", error.to_string()))?;
         descriptors.grow(step).map_err(|_| BuildError::OutOfMemory(step))?;
-        // SAFETY: a pool never moves its source.
+        // SAFETY: a pool never moves its source. An `Engine` tears the driver down, and if there
+        // is to be none, it is uninstalled below.
         unsafe { Driver::install(descriptors.source()) }
             .map_err(|_| BuildError::OutOfMemory(limit))?;
 
         let handle = Handle { descriptors };
         // The main thread's handle is allocated on first use, which must not be in a warm wait.
         drop(thread::current());
-        let thread = (!handle.is_inline()).then(|| spawn(&handle, self.cpus)).transpose()?;
+        let thread = (!handle.is_inline()).then(|| spawn(&handle, self.cpus)).transpose();
+        let thread = thread.inspect_err(|_| Driver::uninstall(handle.shared()))?;
         Ok(Engine { handle, thread, has_waited: false })
     }
 

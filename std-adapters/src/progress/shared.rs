@@ -22,7 +22,7 @@ use super::{LaneId, OpError, Refusal, Report};
 
 /// It is the source of the descriptor pool, so it lives as long as any handle or op does.
 pub(super) struct Shared {
-    /// `None` once the engine has stopped. First, because the driver borrows the queues below.
+    /// `None` once the engine has stopped. The driver borrows the queues below.
     pub(super) driver: Baton<Option<Box<Driver>>>,
     /// Marks the thread that holds `driver`, or is 0. Only that thread can see its own mark here.
     pub(super) driving_thread: AtomicUsize,

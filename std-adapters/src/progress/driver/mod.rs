@@ -85,10 +85,11 @@ impl Driver {
     /// Gives a new engine its driver.
     ///
     /// # Safety
-    /// `shared` never moves.
+    /// `shared` never moves, and is dropped only after `tear_down` or `uninstall`: dropping it
+    /// borrows it exclusively, which ends the driver's borrows.
     pub(super) unsafe fn install(shared: &Shared) -> Result<(), TryReserveError> {
-        // SAFETY: the driver is stored in `shared`, which stays put, and is dropped before the
-        // rest of it. It lends the reference to nothing that outlives a call.
+        // SAFETY: the driver is stored in `shared`, which stays put, and is taken out before that
+        // is dropped. It lends the reference to nothing that outlives a call.
         let shared: &'static Shared = unsafe { &*std::ptr::from_ref(shared) };
         let capacity = shared.settings.max_in_flight;
         let mut ops = Vec::new();
@@ -119,6 +120,11 @@ impl Driver {
         };
         *shared.driver.try_take().expect(unused) = Some(Box::new(driver));
         Ok(())
+    }
+
+    /// Drops the driver of an engine that never ran.
+    pub(super) fn uninstall(shared: &Shared) {
+        drop(shared.driver.try_take().and_then(|mut turn| turn.take()));
     }
 
     #[inline]
