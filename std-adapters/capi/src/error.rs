@@ -95,7 +95,10 @@ mod tests {
 
     #[test]
     fn a_panic_becomes_an_error_with_its_message() {
-        assert_eq!(guard(|| panic!("entry {} is lost", line!().min(7))), -libc::ENOTRECOVERABLE);
+        assert_eq!(
+            guard(|| panic!("entry {} is lost", std::hint::black_box(7))),
+            -libc::ENOTRECOVERABLE
+        );
         assert_eq!(last_error(), "a bug in pinlane: entry 7 is lost");
         assert_eq!(guard(|| std::panic::panic_any(7)), -libc::ENOTRECOVERABLE);
         assert_eq!(last_error(), "a bug in pinlane: no message");
