@@ -24,6 +24,7 @@ pub mod queue;
 mod rank;
 #[cfg(feature = "alloc")]
 pub mod table;
+#[doc(hidden)]
 pub mod ticket;
 
 pub use rank::Rank;

@@ -53,12 +53,12 @@ unsafe impl Domain for Nic {
         if self.strikes(Fault::Registration) {
             return Err(DomainError::Unsupported { domain: "nic".into(), request: "it".into() });
         }
-        assert!(self.ledger().registered.insert(span.as_ptr().addr()));
-        Ok(Registration::new(span.as_ptr().cast()).with_descriptor(span.as_ptr().cast()))
+        assert!(self.ledger().registered.insert(span.address().addr()));
+        Ok(Registration::new(span.address().cast()).with_descriptor(span.address().cast()))
     }
 
     unsafe fn deregister(&self, span: Span, _: &Registration) -> Result<(), DomainError> {
-        assert!(self.ledger().registered.remove(&span.as_ptr().addr()));
+        assert!(self.ledger().registered.remove(&span.address().addr()));
         Ok(())
     }
 }

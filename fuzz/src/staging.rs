@@ -48,14 +48,14 @@ unsafe impl Domain for Registry {
         if state.refusing {
             return Err(DomainError::Unsupported { domain: "fuzz".into(), request: "it".into() });
         }
-        assert_eq!((span.as_ptr().addr() | span.len()) % page_size(), 0);
-        assert_eq!(state.spans.insert(span.as_ptr().addr(), span.len()), None);
+        assert_eq!((span.address().addr() | span.len()) % page_size(), 0);
+        assert_eq!(state.spans.insert(span.address().addr(), span.len()), None);
         state.peak = state.peak.max(state.bytes());
         Ok(Registration::new(ptr::null_mut()))
     }
 
     unsafe fn deregister(&self, span: Span, _: &Registration) -> Result<(), DomainError> {
-        let registered = self.state.lock().unwrap().spans.remove(&span.as_ptr().addr());
+        let registered = self.state.lock().unwrap().spans.remove(&span.address().addr());
         assert_eq!(registered, Some(span.len()));
         Ok(())
     }

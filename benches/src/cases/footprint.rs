@@ -19,7 +19,7 @@ pub(super) fn run(suite: &mut Suite<'_>) {
         let (entries, mut mapped) = (10 * ENTRIES, 0);
         let heap = heap_bytes(|| {
             let pool = pool::registered(entries).build().expect("a valid pool");
-            mapped = pool.stats().bytes;
+            mapped = pool.stats().reserved_bytes;
             pool
         });
         vec![(OURS, (heap + mapped as f64) / entries as f64 - ENTRY_BYTES as f64)]

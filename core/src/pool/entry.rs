@@ -111,6 +111,7 @@ impl<S: Source> Entry<S> {
     /// wrong pool: [`Pool::reclaim_lent`] tells. Wait-free.
     #[inline]
     #[must_use = "the entry leaks unless `reclaim_lent` gets this pointer"]
+    #[doc(hidden)]
     pub fn lend(entry: Self) -> NonNull<S::Item> {
         entry.mark().store(LENT, Ordering::Relaxed);
         Self::into_raw(entry)
@@ -140,6 +141,7 @@ impl<S: Source> Pool<S> {
     /// The address of the item at `index`, whoever owns it, if the pool has grown that far. It is
     /// valid for as long as the pool or any entry lives. Wait-free; does not allocate.
     #[inline]
+    #[doc(hidden)]
     pub fn item_ptr(&self, index: Index) -> Option<NonNull<S::Item>> {
         self.node(index).map(item)
     }
@@ -178,6 +180,7 @@ impl<S: Source> Pool<S> {
     /// `item` came from `lend` on a pool of this type that has not been torn down. Every other
     /// `lend` and `reclaim_lent` of that entry happens before this call or after it.
     #[inline]
+    #[doc(hidden)]
     pub unsafe fn reclaim_lent(&self, item: NonNull<S::Item>) -> Result<Entry<S>, ReclaimError> {
         // SAFETY: the caller's pointer is to the item of a live node.
         let node = unsafe { self.own_node(item) }?;

@@ -31,7 +31,7 @@ mod guarded;
 
 pub use core::sync::atomic::Ordering;
 
-pub use backoff::Backoff;
+pub(crate) use backoff::Backoff;
 pub use cell::UnsafeCell;
 pub(crate) use crossbeam_utils::CachePadded;
 

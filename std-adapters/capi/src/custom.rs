@@ -133,7 +133,7 @@ unsafe impl Domain for Custom {
         access: Access,
     ) -> std::result::Result<Registration, DomainError> {
         let mut region = Box::new(pinlane_region {
-            address: span.as_ptr().cast(),
+            address: span.address().cast(),
             length: span.len(),
             access: (access & Access::REMOTE).bits().into(),
             device: match span.kind() {
@@ -142,7 +142,7 @@ unsafe impl Domain for Custom {
             },
             handle: ptr::null_mut(),
             descriptor: ptr::null_mut(),
-            base: span.as_ptr().addr() as u64,
+            base: span.address().addr() as u64,
             token_size: 0,
             token: [0; PINLANE_MAX_TOKEN_SIZE],
         });

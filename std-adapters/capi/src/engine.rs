@@ -7,7 +7,7 @@ use std::thread::{self, Thread};
 use std::time::Duration;
 
 use libc::{EALREADY, EBUSY, EINVAL, ETIMEDOUT};
-use pinlane::progress::{Builder, Engine, Handle, Idle, Report, Token};
+use pinlane::progress::{Engine, EngineBuilder, Handle, Idle, Report, Token};
 
 use crate::arguments::{Versioned, array, check_flags, create, destroy, given, required, string};
 use crate::error::{Result, fail, guard, guard_value};
@@ -79,11 +79,11 @@ impl pinlane_engine_options {
         if self.flags & PINLANE_ENGINE_FLAG_INLINE != 0 {
             builder = builder.inline();
         }
-        builder = name.into_iter().fold(builder, Builder::name);
-        builder = cpus.iter().copied().fold(builder, Builder::cpu);
-        builder = given(self.max_in_flight).into_iter().fold(builder, Builder::max_in_flight);
-        builder = time(self.max_backoff_ns).into_iter().fold(builder, Builder::max_backoff);
-        builder = time(self.grace_ns).into_iter().fold(builder, Builder::grace);
+        builder = name.into_iter().fold(builder, EngineBuilder::name);
+        builder = cpus.iter().copied().fold(builder, EngineBuilder::cpu);
+        builder = given(self.max_in_flight).into_iter().fold(builder, EngineBuilder::max_in_flight);
+        builder = time(self.max_backoff_ns).into_iter().fold(builder, EngineBuilder::max_backoff);
+        builder = time(self.grace_ns).into_iter().fold(builder, EngineBuilder::grace);
         keep_main_thread_reachable();
         let engine = builder.build()?;
         Ok(pinlane_engine { handle: engine.handle().clone(), owner: Mutex::new(Some(engine)) })

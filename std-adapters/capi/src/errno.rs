@@ -8,12 +8,10 @@ use libc::{
     EAGAIN, EALREADY, ECANCELED, EDEADLK, EINVAL, EIO, EMSGSIZE, ENODEV, ENOKEY, ENOMEM,
     ENOTRECOVERABLE, EOPNOTSUPP, EPIPE, ERANGE, ESHUTDOWN, ETIMEDOUT, EXDEV,
 };
-use pinlane::buffer::{
-    ConfigError, PoolBuildError, ReclaimError, SharedBuffersError, StagingError, TakeError,
-};
+use pinlane::buffer::{self, ReclaimError, SharedBuffersError, StagingError, TakeError};
 use pinlane::domain::{DomainError, KeyError};
 use pinlane::memory::MemoryError;
-use pinlane::progress::{BuildError, OpError, Refusal, WaitError};
+use pinlane::progress::{self, OpError, Refusal, WaitError};
 use pinlane_core::bitmap::{CapacityError, FreeError};
 
 use crate::custom::REGISTER_CALLBACK;
@@ -99,7 +97,7 @@ impl Errno for TakeError {
     }
 }
 
-impl Errno for PoolBuildError {
+impl Errno for buffer::BuildError {
     fn errno(&self) -> c_int {
         self.growth_error().map_or(EINVAL, Errno::errno)
     }
@@ -108,12 +106,6 @@ impl Errno for PoolBuildError {
 impl Errno for ReclaimError {
     fn errno(&self) -> c_int {
         if *self == Self::NotOut { EALREADY } else { EXDEV }
-    }
-}
-
-impl Errno for ConfigError {
-    fn errno(&self) -> c_int {
-        EINVAL
     }
 }
 
@@ -161,7 +153,7 @@ impl Errno for io::Error {
     }
 }
 
-impl Errno for BuildError {
+impl Errno for progress::BuildError {
     fn errno(&self) -> c_int {
         match self {
             Self::OutOfMemory(_) => ENOMEM,

@@ -190,7 +190,7 @@ pub unsafe extern "C" fn pinlane_pool_query(
             capacity: counts.capacity,
             available: counts.available,
             chunks: counts.chunks,
-            reserved_bytes: counts.bytes,
+            reserved_bytes: counts.reserved_bytes,
             huge_page_fallbacks: counts.huge_page_fallbacks,
             failed_growths: counts.failed_growths,
             refused_at_cap: counts.refused_at_cap,

@@ -176,7 +176,7 @@ pub struct SliceError<B> {
 
 impl<B> SliceError<B> {
     /// Gives back the buffer.
-    pub fn into_inner(self) -> B {
+    pub fn into_buffer(self) -> B {
         self.buffer
     }
 }

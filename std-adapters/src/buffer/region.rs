@@ -148,7 +148,7 @@ impl Region {
     /// The first byte, which the host can dereference only in host memory.
     #[inline]
     pub fn address(&self) -> *mut u8 {
-        self.memory.as_ptr()
+        self.memory.address()
     }
 
     /// Where the bytes live.

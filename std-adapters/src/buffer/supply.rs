@@ -50,26 +50,6 @@ impl fmt::Debug for Supply {
     }
 }
 
-/// A setting of a [`SharedBuffersBuilder`](super::SharedBuffersBuilder) or a
-/// [`StagingBuilder`](super::StagingBuilder) that cannot work.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("bad `{field}`: {problem}")]
-pub struct ConfigError {
-    field: &'static str,
-    problem: String,
-}
-
-impl ConfigError {
-    pub(super) fn new(field: &'static str, problem: impl Into<String>) -> Self {
-        Self { field, problem: problem.into() }
-    }
-
-    /// The setting that is wrong, by the name of its builder method.
-    pub fn field(&self) -> &'static str {
-        self.field
-    }
-}
-
 /// `len` in whole pages, unless no allocation can be that long.
 pub(super) fn whole_pages(len: usize) -> Option<usize> {
     len.checked_next_multiple_of(page_size()).filter(|&bytes| isize::try_from(bytes).is_ok())

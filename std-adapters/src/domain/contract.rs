@@ -45,7 +45,7 @@ bitflags::bitflags! {
 ///         &self.0
 ///     }
 ///     unsafe fn register(&self, span: Span, _: Access) -> Result<Registration, DomainError> {
-///         let handle = span.as_ptr().cast(); // where `ibv_reg_mr` would go
+///         let handle = span.address().cast(); // where `ibv_reg_mr` would go
 ///         Ok(Registration::new(handle).with_descriptor(handle))
 ///     }
 ///     unsafe fn deregister(&self, _: Span, _: &Registration) -> Result<(), DomainError> {

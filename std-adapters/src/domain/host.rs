@@ -74,7 +74,7 @@ unsafe impl Domain for Host {
         if self.locks {
             let mut locked = LOCKED.lock().unwrap_or_else(PoisonError::into_inner);
             // SAFETY: the caller keeps the span allocated, and `mlock` only faults it in.
-            if let Err(errno) = unsafe { mm::mlock(span.as_ptr().cast(), span.len()) } {
+            if let Err(errno) = unsafe { mm::mlock(span.address().cast(), span.len()) } {
                 // It may have locked a part. The first error is the one that says why.
                 let _ = unlock_unshared(span, &locked);
                 return Err(self.refusal("mlock", errno, lock_limit_cure()));
@@ -103,7 +103,7 @@ pub(super) fn lock_limit_cure() -> Option<String> {
 }
 
 fn pages_of(span: Span) -> Range<usize> {
-    let (start, page) = (span.as_ptr().addr(), page_size());
+    let (start, page) = (span.address().addr(), page_size());
     start - start % page..(start + span.len()).next_multiple_of(page)
 }
 
@@ -111,7 +111,7 @@ fn pages_of(span: Span) -> Range<usize> {
 fn unlock_unshared(span: Span, others: &[Range<usize>]) -> Result<(), Errno> {
     uncovered(pages_of(span), others).into_iter().try_for_each(|pages| {
         // SAFETY: each page holds a part of the span, so it is mapped, and it is not accessed.
-        unsafe { mm::munlock(span.as_ptr().with_addr(pages.start).cast(), pages.len()) }
+        unsafe { mm::munlock(span.address().with_addr(pages.start).cast(), pages.len()) }
     })
 }
 

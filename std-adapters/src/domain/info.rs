@@ -52,11 +52,19 @@ impl From<MemoryKind> for MemoryKinds {
 
 /// An estimate of what one registration takes, for choosing between copying and registering.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct RegistrationCost {
     /// Nanoseconds, whatever the size.
     pub fixed_ns: f64,
     /// Further nanoseconds for each byte.
     pub per_byte_ns: f64,
+}
+
+impl RegistrationCost {
+    /// An estimate of `fixed_ns`, and `per_byte_ns` more for each byte.
+    pub const fn new(fixed_ns: f64, per_byte_ns: f64) -> Self {
+        Self { fixed_ns, per_byte_ns }
+    }
 }
 
 /// A domain's name, limits and abilities. Start from [`DomainInfo::new`], then set fields.

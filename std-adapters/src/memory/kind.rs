@@ -68,7 +68,7 @@ impl Span {
 
     /// The first byte.
     #[inline]
-    pub const fn as_ptr(self) -> *mut u8 {
+    pub const fn address(self) -> *mut u8 {
         self.start
     }
 

@@ -41,7 +41,7 @@ pub(crate) fn allocate_checked(
     if memory.len() < len {
         return Err(MemoryError::Unsuitable("the source gave fewer bytes than were asked for"));
     }
-    if !memory.as_ptr().addr().is_multiple_of(align) {
+    if !memory.address().addr().is_multiple_of(align) {
         return Err(MemoryError::Unsuitable("the source gave misaligned memory"));
     }
     Ok(memory)

@@ -101,8 +101,8 @@ impl Memory {
 
     /// The first byte, which the host can dereference only in host memory.
     #[inline]
-    pub fn as_ptr(&self) -> *mut u8 {
-        self.span.as_ptr()
+    pub fn address(&self) -> *mut u8 {
+        self.span.address()
     }
 
     /// Where the bytes live.
@@ -127,7 +127,7 @@ impl Memory {
         // SAFETY: every constructor gives `len` initialised bytes, only we reach private host
         // memory, and `&mut self` keeps our own copies out.
         self.is_private_host()
-            .then(|| unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len) })
+            .then(|| unsafe { std::slice::from_raw_parts_mut(self.address(), self.len) })
     }
 
     /// Copies `source` in at `offset`. Copies that race may mix their bytes, and nothing worse.
@@ -140,7 +140,7 @@ impl Memory {
             unsafe { racy::store(self.span, offset, source) };
         } else if !source.is_empty() {
             // SAFETY: the range was checked.
-            unsafe { self.backing.copy_in(self.as_ptr().wrapping_add(offset), source)? };
+            unsafe { self.backing.copy_in(self.address().wrapping_add(offset), source)? };
         }
         Ok(())
     }
@@ -153,7 +153,7 @@ impl Memory {
             unsafe { racy::load(self.span, offset, target) };
         } else if !target.is_empty() {
             // SAFETY: the range was checked.
-            unsafe { self.backing.copy_out(self.as_ptr().wrapping_add(offset), target)? };
+            unsafe { self.backing.copy_out(self.address().wrapping_add(offset), target)? };
         }
         Ok(())
     }
@@ -177,7 +177,7 @@ impl From<Vec<u8>> for Memory {
 impl fmt::Debug for Memory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Memory")
-            .field("start", &self.as_ptr())
+            .field("start", &self.address())
             .field("len", &self.len)
             .field("kind", &self.kind())
             .finish_non_exhaustive()

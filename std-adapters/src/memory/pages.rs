@@ -44,7 +44,8 @@ impl MemorySource for HugePages {
             let span = memory.span();
             // SAFETY: the span is our own fresh mapping, and this advice keeps its contents.
             // A kernel without transparent huge pages refuses, which leaves ordinary ones.
-            let _ = unsafe { mm::madvise(span.as_ptr().cast(), span.len(), Advice::LinuxHugepage) };
+            let _ =
+                unsafe { mm::madvise(span.address().cast(), span.len(), Advice::LinuxHugepage) };
             Ok(memory)
         })
     }
@@ -69,7 +70,7 @@ impl Backing for Mapping {}
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: `mmap` gave this range, and the `Memory` that was its only user is going.
-        if unsafe { libc::munmap(self.span.as_ptr().cast(), self.span.len()) } != 0 {
+        if unsafe { libc::munmap(self.span.address().cast(), self.span.len()) } != 0 {
             let errno = last_errno();
             tracing::error!(%errno, len = self.span.len(), "munmap failed; the pages are leaked");
         }

@@ -23,7 +23,7 @@ enum Unit<'a> {
 ///
 /// `wanted` is not 0, and the contract of [`load`] holds for those bytes during `'a`.
 unsafe fn unit_at<'a>(span: Span, offset: usize, wanted: usize) -> (Unit<'a>, usize) {
-    let byte = span.as_ptr().wrapping_add(offset);
+    let byte = span.address().wrapping_add(offset);
     let skipped = byte.addr() % WORD;
     let word = byte.wrapping_sub(skipped).cast::<AtomicUsize>();
     if skipped > offset || offset - skipped + WORD > span.len() {

@@ -12,7 +12,7 @@ use super::shared::Shared;
 use super::sleep::Doorbell;
 use super::{BuildError, Engine, Handle, Idle};
 
-/// The most that [`Builder::max_in_flight`] may be.
+/// The most that [`EngineBuilder::max_in_flight`] may be.
 pub const MAX_IN_FLIGHT: usize = 1 << 24;
 
 /// How many descriptors an engine starts with, and adds at a time.
@@ -28,7 +28,7 @@ const GROWTH_STEP: usize = 256;
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct Builder {
+pub struct EngineBuilder {
     settings: Settings,
     cpus: Vec<usize>,
 }
@@ -56,7 +56,7 @@ impl Default for Settings {
     }
 }
 
-impl Builder {
+impl EngineBuilder {
     /// Starts no thread. The engine moves only while some thread polls it or waits for it, and
     /// that thread runs the ops and callbacks. Several threads may do so; they take turns.
     pub fn inline(mut self) -> Self {

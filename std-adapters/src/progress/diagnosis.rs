@@ -67,12 +67,12 @@ pub struct OpSnapshot {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DescriptorCounts {
-    /// How many there may be: the engine's [`max_in_flight`](super::Builder::max_in_flight).
+    /// How many there may be: the engine's [`max_in_flight`](super::EngineBuilder::max_in_flight).
     pub limit: usize,
     /// How many have been made.
     pub capacity: usize,
     /// In the pool.
-    pub free: usize,
+    pub available: usize,
     /// In a batch, kept by a submitter, or on their way to the engine.
     pub staged: usize,
     /// With the engine.
@@ -155,8 +155,8 @@ impl fmt::Display for Report {
 
 impl fmt::Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let DescriptorCounts { limit, free, staged, active, unclaimed, .. } = self.descriptors;
-        write!(f, "{active} active, {staged} staged, {unclaimed} unclaimed, {free} free")?;
+        let DescriptorCounts { limit, available, staged, active, unclaimed, .. } = self.descriptors;
+        write!(f, "{active} active, {staged} staged, {unclaimed} unclaimed, {available} free")?;
         write!(f, " of at most {limit}; {} leaked", self.leaked)?;
         if let Some(reason) = &self.stopped {
             write!(f, "\n{reason}")?;

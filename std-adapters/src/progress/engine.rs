@@ -4,11 +4,11 @@ use std::ops::Deref;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use super::{BuildError, Builder, Handle, Report};
+use super::{BuildError, EngineBuilder, Handle, Report};
 
 /// Owns an engine, and stops it when dropped. All else is done through its [`Handle`].
 ///
-/// Dropping it [aborts](Handle::abort), and waits for the [grace period](Builder::grace) at most.
+/// Dropping it [aborts](Handle::abort), and waits for the [grace period](EngineBuilder::grace) at most.
 /// A thread that is still blocked then is detached: it owns all that it touches, and finishes the
 /// abort if it ever returns. Dropped by one of its own ops or callbacks, it never waits.
 ///
@@ -22,8 +22,8 @@ pub struct Engine {
 
 impl Engine {
     /// A builder, with the defaults of [`spawn`](Self::spawn).
-    pub fn builder() -> Builder {
-        Builder::default()
+    pub fn builder() -> EngineBuilder {
+        EngineBuilder::default()
     }
 
     /// An engine on a thread of its own, which sleeps when idle.
@@ -34,7 +34,7 @@ impl Engine {
         Self::builder().build()
     }
 
-    /// An engine with no thread: see [`Builder::inline`].
+    /// An engine with no thread: see [`EngineBuilder::inline`].
     ///
     /// # Errors
     /// If the system has no descriptor or memory to give.

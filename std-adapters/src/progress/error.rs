@@ -63,6 +63,7 @@ pub type Outcome<O> = Result<O, Failure<O>>;
 /// An op that did not finish.
 #[derive(thiserror::Error)]
 #[error("{error}{}", if op.is_none() { "; a device may still hold its buffers" } else { "" })]
+#[non_exhaustive]
 pub struct Failure<O> {
     /// Why.
     pub error: OpError,
@@ -94,7 +95,7 @@ pub enum Refusal {
     /// As many ops as the engine allows are in flight.
     #[error("the engine is full: {limit} ops are in flight or have outcomes that nobody has taken")]
     Full {
-        /// The engine's [`max_in_flight`](super::Builder::max_in_flight).
+        /// The engine's [`max_in_flight`](super::EngineBuilder::max_in_flight).
         limit: usize,
     },
     /// There is no memory for more descriptors.
@@ -114,17 +115,18 @@ pub enum Refusal {
     ForeignCounter,
 }
 
-/// A [`Refusal`], with what was refused.
+/// A call that was refused, and what it was given. `?` keeps the reason and drops the value.
 #[derive(thiserror::Error)]
 #[error("{reason}")]
-pub struct Refused<T> {
+#[non_exhaustive]
+pub struct Refused<T, R = Refusal> {
     /// Why.
-    pub reason: Refusal,
+    pub reason: R,
     /// What was passed in, untouched.
     pub value: T,
 }
 
-impl<T> fmt::Debug for Refused<T> {
+impl<T, R: fmt::Debug> fmt::Debug for Refused<T, R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Refused").field("reason", &self.reason).finish_non_exhaustive()
     }
@@ -174,4 +176,14 @@ pub enum BuildError {
         /// The system's answer.
         cause: io::Error,
     },
+}
+
+impl BuildError {
+    /// The setting that is wrong, by the name of its builder method; `None` if all were right.
+    pub fn field(&self) -> Option<&'static str> {
+        match *self {
+            Self::Invalid { field, .. } => Some(field),
+            Self::OutOfMemory(_) | Self::System { .. } => None,
+        }
+    }
 }

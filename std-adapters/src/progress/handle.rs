@@ -101,7 +101,7 @@ impl Handle {
     ///
     /// Use it for anything that a peer's progress may depend on, such as a bootstrap barrier. It
     /// follows the [`Idle`](super::Idle) policy, and sleeps for at most the
-    /// [back-off cap](super::Builder::max_backoff) between two looks.
+    /// [back-off cap](super::EngineBuilder::max_backoff) between two looks.
     ///
     /// # Errors
     /// If `timeout` passes, or the wait would block the engine's own thread.
@@ -144,7 +144,7 @@ impl Handle {
     ///
     /// # Errors
     /// Lists what is stuck if `timeout` passes. If the engine itself is blocked, finding that out
-    /// takes the [grace period](super::Builder::grace) more.
+    /// takes the [grace period](super::EngineBuilder::grace) more.
     pub fn drain(&self, timeout: Duration) -> Result<(), Report> {
         if self.wait_until_empty(timeout) {
             return Ok(());
@@ -199,7 +199,8 @@ impl Handle {
             let active = driver.map_or(Ok(0), Driver::audit)?;
             let counts = engine.count_descriptors();
             let free = engine.descriptors.available();
-            let places = [("on lanes", counts.active, active), ("in the pool", counts.free, free)];
+            let places =
+                [("on lanes", counts.active, active), ("in the pool", counts.available, free)];
             match places.into_iter().find(|(_, expected, found)| expected != found) {
                 Some((place, expected, found)) => {
                     Err(AuditError::Miscounted { place, expected, found })
@@ -210,9 +211,9 @@ impl Handle {
     }
 
     fn count_descriptors(&self) -> DescriptorCounts {
-        let [free, staged, active, unclaimed] = Descriptor::census(&self.descriptors);
+        let [available, staged, active, unclaimed] = Descriptor::census(&self.descriptors);
         let (limit, capacity) = (self.shared().settings.max_in_flight, self.descriptors.capacity());
-        DescriptorCounts { limit, capacity, free, staged, active, unclaimed }
+        DescriptorCounts { limit, capacity, available, staged, active, unclaimed }
     }
 
     /// Runs `look` between two of the driver's rounds, or without a driver once it has stopped.

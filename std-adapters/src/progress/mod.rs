@@ -57,7 +57,7 @@ mod unwind;
 mod wait;
 
 pub use batch::Batch;
-pub use builder::{Builder, MAX_IN_FLIGHT};
+pub use builder::{EngineBuilder, MAX_IN_FLIGHT};
 pub use counter::Counter;
 pub use diagnosis::{AuditError, DescriptorCounts, LaneSnapshot, OpSnapshot, Report, Snapshot};
 pub use engine::Engine;

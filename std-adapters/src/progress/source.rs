@@ -36,6 +36,7 @@ pub trait Source: Send + 'static {
 /// What one call of [`Source::poll`] achieved.
 #[derive(Debug)]
 #[must_use]
+#[non_exhaustive]
 pub enum Activity {
     /// Nothing.
     Idle,
@@ -50,6 +51,7 @@ pub enum Activity {
 /// A source's answer to [`Source::prepare_sleep`].
 #[derive(Clone, Copy, Debug)]
 #[must_use]
+#[non_exhaustive]
 pub enum Sleep<'a> {
     /// There is work already: do not sleep.
     Busy,

@@ -113,7 +113,10 @@ impl Driver {
         let piece;
         match intent {
             Intent::Send(_) if len > roster.limits.max_message => {
-                return Err(TransportError::MessageTooLong { len, max: roster.limits.max_message });
+                return Err(TransportError::MessageTooLong {
+                    len,
+                    limit: roster.limits.max_message,
+                });
             }
             Intent::Send(_) | Intent::Receive(_) => len = len.min(roster.limits.max_message),
             Intent::Read(key) | Intent::Write(key) => {

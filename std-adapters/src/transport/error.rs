@@ -36,20 +36,20 @@ pub enum TransportError {
     #[error("the peer refused the key or the range; it may have deregistered that memory")]
     RemoteAccess,
     /// The tag does not fit beside the source rank in the provider's tag bits.
-    #[error("tag {tag} is above this endpoint's limit of {max}")]
+    #[error("tag {tag} is above this endpoint's limit of {limit}")]
     TagTooLarge {
         /// The tag given.
         tag: u32,
         /// The largest that fits.
-        max: u32,
+        limit: u32,
     },
     /// The provider cannot carry a message this long.
-    #[error("a message of {len} bytes is above this endpoint's limit of {max}")]
+    #[error("a message of {len} bytes is above this endpoint's limit of {limit}")]
     MessageTooLong {
         /// The length given.
         len: usize,
         /// The longest that it carries.
-        max: usize,
+        limit: usize,
     },
     /// The message was longer than the buffer that received it.
     #[error("the message was longer than the receive buffer of {capacity} bytes")]

@@ -61,7 +61,7 @@ impl TagLayout {
     #[inline]
     pub(super) fn pack(self, source: Rank, tag: Tag) -> Result<u64, TransportError> {
         if tag.number > self.max() {
-            return Err(TransportError::TagTooLarge { tag: tag.number, max: self.max() });
+            return Err(TransportError::TagTooLarge { tag: tag.number, limit: self.max() });
         }
         let high = u64::from(source.get()) << 1 | u64::from(tag.internal);
         Ok(high << self.number_bits | u64::from(tag.number))

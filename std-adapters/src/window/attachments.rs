@@ -53,7 +53,7 @@ impl Attachments {
     fn check_room(&self, atlas: &Atlas, address: u64, len: u64) -> Result<(), WindowError> {
         let max = atlas.plan.max_regions;
         if self.attached.len() + self.retired.len() >= max as usize {
-            return Err(WindowError::TooManyRegions { max });
+            return Err(WindowError::TooManyRegions { limit: max });
         }
         // An empty region still needs its address to itself, to be detached by.
         let end = address.checked_add(len.max(1)).ok_or_else(|| {

@@ -56,12 +56,12 @@ pub enum WindowError {
     },
     /// The rank has as many regions as the window allows.
     #[error(
-        "all {max} regions are attached, or detached since the last fence; \
+        "all {limit} regions are attached, or detached since the last fence; \
          call `fence` or raise `max_regions`"
     )]
     TooManyRegions {
         /// The window's limit.
-        max: u32,
+        limit: u32,
     },
     /// The buffer is not registered with every one of the window's domains.
     #[error("the buffer is not registered with domain {domain}")]
@@ -225,21 +225,7 @@ impl From<ExposeError> for WindowError {
 }
 
 /// A put or get that was refused, with its buffer.
-#[derive(thiserror::Error)]
-#[error("{reason}")]
-#[non_exhaustive]
-pub struct Refused<T> {
-    /// Why.
-    pub reason: WindowError,
-    /// What the call was given.
-    pub value: T,
-}
-
-impl<T> fmt::Debug for Refused<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Refused").field("reason", &self.reason).finish_non_exhaustive()
-    }
-}
+pub type Refused<T> = crate::progress::Refused<T, WindowError>;
 
 impl<T> From<Refused<T>> for WindowError {
     fn from(refused: Refused<T>) -> Self {

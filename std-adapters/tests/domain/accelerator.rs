@@ -98,7 +98,7 @@ fn pointers_are_classified_as_host_device_or_managed() {
             let (memory, managed) =
                 (gpu.allocate(100, 1).unwrap(), Managed::new(library, ordinal as _));
             assert_eq!(memory.kind(), MemoryKind::Device(device));
-            assert_eq!(classify(memory.as_ptr().wrapping_add(99)), MemoryKind::Device(device));
+            assert_eq!(classify(memory.address().wrapping_add(99)), MemoryKind::Device(device));
             assert_eq!(classify(managed.start().as_ptr()), MemoryKind::Managed(device));
         }
     });
@@ -110,7 +110,7 @@ fn device_memory_is_aligned_zeroed_and_copies_both_ways() {
         let gpu = open_gpu(library, 1).unwrap();
         for (len, align) in [(0, 1), (1, 256), (1000, 512), (5000, 4096), (3, 2 << 20)] {
             let mut memory = gpu.allocate(len, align).unwrap();
-            assert_eq!((memory.len(), memory.as_ptr().addr() % align), (len, 0));
+            assert_eq!((memory.len(), memory.address().addr() % align), (len, 0));
             assert!(memory.as_mut_slice().is_none());
 
             let (zeros, tail) = (len / 3, pattern(len - len / 3));
@@ -161,7 +161,7 @@ fn a_shared_pin_lasts_until_its_last_user_and_an_overlap_is_refused() {
         let [first, second] = [0, 1].map(|ordinal| open_gpu(library, ordinal).unwrap());
         let memory = Memory::host(2 * page_size()).unwrap();
         let (span, page) =
-            (memory.span(), Span::new(memory.as_ptr(), page_size(), MemoryKind::Host));
+            (memory.span(), Span::new(memory.address(), page_size(), MemoryKind::Host));
         let unpinned = library.held();
         // SAFETY: `memory` outlives both registrations, and each is undone once.
         unsafe {

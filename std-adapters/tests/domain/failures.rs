@@ -55,7 +55,7 @@ fn life_of_a_gpu(library: StandIn) -> Outcome {
     let mut back = [0; 4];
     memory.copy_in(0, b"ping")?;
     memory.copy_out(0, &mut back)?;
-    assert_eq!((&back, gpu.classify(memory.as_ptr())?), (b"ping", memory.kind()));
+    assert_eq!((&back, gpu.classify(memory.address())?), (b"ping", memory.kind()));
     drop((gpu, pinned, memory));
     Ok(())
 }

@@ -88,7 +88,7 @@ fn a_page_that_two_regions_share_stays_locked_until_both_have_gone() {
         let whole = Arc::new(Memory::host(3 * page_size()).unwrap());
         let half = whole.len() / 2;
         let [left, right] = [0, half].map(|offset| {
-            let start = NonNull::new(whole.as_ptr().wrapping_add(offset)).unwrap();
+            let start = NonNull::new(whole.address().wrapping_add(offset)).unwrap();
             let backing = Part { _whole: Arc::clone(&whole) };
             // SAFETY: the halves do not overlap, and `whole` is not used except to keep them.
             let memory = unsafe { Memory::from_raw(start, half, MemoryKind::Host, backing) };

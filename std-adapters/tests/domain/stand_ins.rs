@@ -82,6 +82,6 @@ fn the_host_faults_if_it_touches_device_memory() {
     dies(libc::SIGSEGV, "", || {
         let memory = open_gpu(StandIn::Cuda, 0).unwrap().allocate(1, 1).unwrap();
         // SAFETY: the address is mapped without rights, so this ends the process, as intended.
-        unsafe { memory.as_ptr().read_volatile() };
+        unsafe { memory.address().read_volatile() };
     });
 }

@@ -34,7 +34,7 @@ fn efa_directs_limits_refuse_long_messages_and_split_long_writes() {
     }
     assert_eq!(double.calls("fi_tinject"), 0);
     let failure = job.run(job.a.send(B, TAG, zeroed::<Local>(&job.a, 8193))).unwrap_err();
-    assert_eq!(*cause(&failure), TransportError::MessageTooLong { len: 8193, max: 8192 });
+    assert_eq!(*cause(&failure), TransportError::MessageTooLong { len: 8193, limit: 8192 });
 
     let target = zeroed::<Exposed>(&job.b, 20_000);
     let key = target.remote_key(&**job.b.domain()).unwrap();

@@ -8,7 +8,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 fn host_memory_is_zeroed_whole_pages_at_any_alignment() {
     for align in [1, 128, page_size(), 1 << 21, 1 << 24] {
         let mut memory = HostMemory.allocate(100, align).unwrap();
-        assert_eq!(memory.as_ptr().addr() % align.max(page_size()), 0);
+        assert_eq!(memory.address().addr() % align.max(page_size()), 0);
         assert_eq!(memory.span().len(), page_size());
         assert_eq!(memory.as_mut_slice().unwrap(), [0; 100]);
     }
@@ -31,7 +31,7 @@ fn huge_pages_say_whether_they_fell_back() {
     let reserved = free.is_ok_and(|count| count.trim() != "0");
     let memory = HugePages.allocate(100, 1).unwrap();
     assert_eq!(memory.page_kind(), if reserved { PageKind::Huge } else { PageKind::HugeFallback });
-    assert_eq!((memory.as_ptr().addr() % (2 << 20), memory.span().len()), (0, 2 << 20));
+    assert_eq!((memory.address().addr() % (2 << 20), memory.span().len()), (0, 2 << 20));
     memory.copy_in(96, b"last").unwrap();
 }
 

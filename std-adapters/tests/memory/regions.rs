@@ -131,7 +131,7 @@ fn a_domain_that_panics_at_every_deregistration_does_not_abort_the_process() {
     let nic = Arc::new(Scripted(DomainInfo::new("nic"), script.clone()));
     let pool = Pool::builder(64).domain(nic).build().unwrap();
     (0..3).for_each(|_| pool.grow(1).unwrap());
-    let (before, bytes) = (leaked_bytes(), pool.stats().bytes);
+    let (before, bytes) = (leaked_bytes(), pool.stats().reserved_bytes);
     assert!(catch_unwind(AssertUnwindSafe(|| drop(pool))).is_err());
     assert_eq!(script.events(), "+nic, +nic, +nic, -nic, -nic, -nic");
     assert_eq!(leaked_bytes() - before, bytes);
@@ -153,7 +153,7 @@ fn a_local_buffer_cannot_be_given_remote_rights() {
 #[test]
 fn a_slice_is_confined_to_its_range() {
     let buffer = Registered::<Local>::new(vec![0; 10].into(), &[]).unwrap();
-    let buffer = buffer.slice(5..=usize::MAX).unwrap_err().into_inner();
+    let buffer = buffer.slice(5..=usize::MAX).unwrap_err().into_buffer();
     let mut part = buffer.slice(2..8).unwrap().slice(1..3).unwrap();
     assert_eq!((part.offset(), part.len()), (3, 2));
     assert!(part.copy_in(1, &[9, 9]).is_err());

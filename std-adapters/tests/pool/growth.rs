@@ -75,7 +75,7 @@ fn a_failed_registration_leaves_the_pool_as_it_was() {
     assert!(matches!(&error, TakeError::Registration { cause, .. } if **cause == refusal()));
     assert!(error.to_string().contains("pool \"rx\": nic does not support"), "{error}");
     let after = pool.stats();
-    assert_eq!((after.capacity, after.chunks, after.bytes), (4, 1, before.bytes));
+    assert_eq!((after.capacity, after.chunks, after.reserved_bytes), (4, 1, before.reserved_bytes));
     assert_eq!(after.failed_growths, 1);
 
     assert_eq!(pool.take().unwrap().index().get(), 4);

@@ -17,13 +17,13 @@ fn entries_are_aligned_in_whole_pages_that_hold_nothing_else() {
     let pool = Pool::builder(100).alignment(128).initial(3).domain(nic.clone()).build().unwrap();
     let entries = take(&pool, 3);
     let [(span, _)] = nic.log.lock().unwrap().registered[..] else { panic!("one registration") };
-    assert_eq!((span.as_ptr().addr() % page_size(), span.len()), (0, page_size()));
+    assert_eq!((span.address().addr() % page_size(), span.len()), (0, page_size()));
 
     let mut end = 0;
     for entry in &entries {
         assert_eq!((entry.address().addr() % 128, entry.len()), (0, 100));
-        assert_eq!(entry.address(), span.as_ptr().wrapping_add(entry.offset()));
-        assert_eq!(entry.descriptor(&*nic), Some(span.as_ptr().cast()));
+        assert_eq!(entry.address(), span.address().wrapping_add(entry.offset()));
+        assert_eq!(entry.descriptor(&*nic), Some(span.address().cast()));
         assert!(end <= entry.offset() && entry.offset() + 100 <= span.len());
         end = entry.offset() + 100;
     }
@@ -33,7 +33,7 @@ fn entries_are_aligned_in_whole_pages_that_hold_nothing_else() {
     drop(entries);
     if cfg!(not(feature = "poison")) {
         // SAFETY: the pool keeps the span mapped, and no entry is out.
-        let pages = unsafe { std::slice::from_raw_parts(span.as_ptr(), span.len()) };
+        let pages = unsafe { std::slice::from_raw_parts(span.address(), span.len()) };
         assert!(pages.iter().all(|&byte| byte == 0));
     }
 }
@@ -82,7 +82,7 @@ fn a_huge_page_pool_says_whether_it_fell_back() {
     let pool = Pool::builder(4096).memory_source(HugePages).initial(2).build().unwrap();
     let (entry, stats) = (pool.take().unwrap(), pool.stats());
     let expected = [PageKind::Huge, PageKind::HugeFallback][stats.huge_page_fallbacks];
-    assert_eq!((entry.region().page_kind(), stats.bytes), (expected, 2 << 20));
+    assert_eq!((entry.region().page_kind(), stats.reserved_bytes), (expected, 2 << 20));
     assert_eq!(entry.address().addr() % (2 << 20), 0);
 }
 

@@ -59,9 +59,9 @@ unsafe impl Domain for Nic {
         let hook = self.next_registration.lock().unwrap().take();
         hook.map_or(Ok(()), |hook| hook())?;
         self.log.lock().unwrap().registered.push((span, access));
-        let (base, len) = (span.as_ptr().addr() as u64, span.len() as u64);
+        let (base, len) = (span.address().addr() as u64, span.len() as u64);
         let key = RemoteKey::new(&self.info, b"key", base, len, access).unwrap();
-        let handle = span.as_ptr().cast();
+        let handle = span.address().cast();
         Ok(Registration::new(handle).with_descriptor(handle).with_key(key))
     }
 

@@ -39,7 +39,7 @@ fn a_leak_is_reported_by_name_and_its_memory_stays_registered() {
     let mut cache = pool.cache();
     std::mem::forget(take(&pool, 3));
     cache.put_many(take(&pool, 20));
-    let bytes = pool.stats().bytes;
+    let bytes = pool.stats().reserved_bytes;
     drop(pool);
     assert!(reports.try_recv().is_err(), "a cache keeps the pool open");
     drop(cache);
@@ -60,7 +60,7 @@ fn memory_stays_mapped_when_deregistration_fails() {
     let (span, _) = nic.log.lock().unwrap().registered[0];
     assert_eq!(leaked_bytes() - before, span.len());
     // SAFETY: a region that could not be deregistered is never unmapped.
-    assert_eq!(unsafe { span.as_ptr().read_volatile() }, 7);
+    assert_eq!(unsafe { span.address().read_volatile() }, 7);
 }
 
 #[test]

@@ -143,6 +143,6 @@ fn a_submitter_keeps_a_few_descriptors_of_its_own_engine_until_it_is_dropped() {
         let refused = submitter.submit(&foreign, Carry(0)).unwrap_err();
         assert!(matches!(refused.reason, Refusal::ForeignLane));
         drop(submitter);
-        assert_eq!(engine.audit(LONG).unwrap().free, 64);
+        assert_eq!(engine.audit(LONG).unwrap().available, 64);
     });
 }

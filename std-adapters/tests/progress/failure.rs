@@ -178,7 +178,7 @@ fn a_retained_op_resolves_at_once_and_is_counted_and_kept_until_it_is_released()
             send.released.raise();
             engine.drain(LONG).unwrap();
             assert!(!send.is_alive());
-            assert_eq!(engine.audit(LONG).unwrap().free, 1);
+            assert_eq!(engine.audit(LONG).unwrap().available, 1);
         });
     }
 }
@@ -254,7 +254,7 @@ fn a_panic_in_a_callback_a_drop_or_a_panics_payload_harms_nothing_else() {
         assert_returned!(payload, OpError::Panicked(_));
         done(lane.submit(Carry(())).unwrap());
         let counts = engine.audit(LONG).unwrap();
-        assert_eq!(counts.free, counts.capacity);
+        assert_eq!(counts.available, counts.capacity);
     });
 }
 

@@ -173,7 +173,7 @@ fn every_op_resolves_exactly_once_whatever_races_with_it() {
             let handle = engine.clone();
             drop(engine);
             let counts = handle.audit(LONG).unwrap();
-            assert_eq!(counts.free, counts.capacity);
+            assert_eq!(counts.available, counts.capacity);
             numbers.extend(dropped.try_iter());
             numbers.sort_unstable();
             assert!(numbers.into_iter().eq(0..4 * EACH));

@@ -28,7 +28,7 @@ fn an_abort_from_any_thread_resolves_ops_that_never_finish() {
         assert_eq!(refused.value.0.0, 5);
         counter.release(1);
         let counts = engine.audit(LONG).unwrap();
-        assert_eq!(counts.free, counts.capacity);
+        assert_eq!(counts.available, counts.capacity);
     });
 }
 

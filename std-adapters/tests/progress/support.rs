@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use pinlane::progress::{
-    Builder, Context, Custody, Engine, Failure, Handle, Idle, Op, OpError, Step, Ticket,
+    Context, Custody, Engine, EngineBuilder, Failure, Handle, Idle, Op, OpError, Step, Ticket,
 };
 
 /// For what must happen, however loaded the machine is.
@@ -15,11 +15,11 @@ pub(crate) const LONG: Duration = Duration::from_secs(60);
 pub(crate) const SHORT: Duration = Duration::from_millis(5);
 
 /// Engines that sleep at the first chance, which is when wake-ups get lost.
-pub(crate) fn sleepy() -> Builder {
+pub(crate) fn sleepy() -> EngineBuilder {
     Engine::builder().idle(Idle::Sleep { spin: Duration::ZERO }).grace(LONG)
 }
 
-pub(crate) fn in_both_modes(test: impl Fn(Builder)) {
+pub(crate) fn in_both_modes(test: impl Fn(EngineBuilder)) {
     test(sleepy());
     test(sleepy().inline());
 }

@@ -1,6 +1,6 @@
 //! The warm path leaves the heap alone, on every thread.
 
-use pinlane::progress::{Builder, Direction, Engine, Options, Step};
+use pinlane::progress::{Direction, Engine, EngineBuilder, Options, Step};
 use pinlane_test_support::Counting;
 
 use crate::support::*;
@@ -8,7 +8,7 @@ use crate::support::*;
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-fn assert_warm_rounds_allocate_nothing(builder: Builder, rounds: usize) {
+fn assert_warm_rounds_allocate_nothing(builder: EngineBuilder, rounds: usize) {
     let cold = Counting::on_every_thread();
     let engine = builder.build().unwrap();
     let lanes = [Direction::Send, Direction::Receive].map(|direction| engine.lane(direction));

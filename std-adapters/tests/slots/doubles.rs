@@ -87,20 +87,20 @@ unsafe impl Domain for Ledger {
     unsafe fn register(&self, span: Span, access: Access) -> Result<Registration, DomainError> {
         let hook = self.before_next.lock().unwrap().take();
         hook.map_or(Ok(()), |hook| hook())?;
-        let (start, len) = (span.as_ptr().addr(), span.len());
+        let (start, len) = (span.address().addr(), span.len());
         assert_eq!((start % page_size(), len % page_size()), (0, 0), "not whole pages");
         let mut books = self.books.lock().unwrap();
         assert_eq!(books.live.insert(start, len), None, "registered twice");
         books.registrations += 1;
         books.peak_bytes = books.peak_bytes.max(books.live.values().sum());
         let key = RemoteKey::new(&self.info, &[], start as u64, len as u64, access).unwrap();
-        Ok(Registration::new(ptr::null_mut()).with_descriptor(span.as_ptr().cast()).with_key(key))
+        Ok(Registration::new(ptr::null_mut()).with_descriptor(span.address().cast()).with_key(key))
     }
 
     unsafe fn deregister(&self, span: Span, _: &Registration) -> Result<(), DomainError> {
         let hook = self.before_next_deregistration.lock().unwrap().take();
         hook.map_or(Ok(()), |hook| hook())?;
-        let registered = self.books.lock().unwrap().live.remove(&span.as_ptr().addr());
+        let registered = self.books.lock().unwrap().live.remove(&span.address().addr());
         assert_eq!(registered, Some(span.len()));
         Ok(())
     }
@@ -117,7 +117,7 @@ struct Mirror {
 impl MemorySource for FakeDevice {
     fn allocate(&self, len: usize, align: usize) -> Result<Memory, MemoryError> {
         let addresses = HostMemory.allocate(len, align)?;
-        let start = NonNull::new(addresses.as_ptr()).unwrap();
+        let start = NonNull::new(addresses.address()).unwrap();
         let kind = MemoryKind::Device(DeviceId { vendor: Vendor::Cuda, ordinal: 0 });
         // SAFETY: the pages are our own, nothing reads them, and the mirror keeps them mapped.
         unsafe {
@@ -129,11 +129,11 @@ impl MemorySource for FakeDevice {
 
 impl Backing for Mirror {
     unsafe fn copy_in(&self, target: *mut u8, source: &[u8]) -> Result<(), MemoryError> {
-        self.bytes.copy_in(target.addr() - self.addresses.as_ptr().addr(), source)
+        self.bytes.copy_in(target.addr() - self.addresses.address().addr(), source)
     }
 
     unsafe fn copy_out(&self, source: *const u8, target: &mut [u8]) -> Result<(), MemoryError> {
-        self.bytes.copy_out(source.addr() - self.addresses.as_ptr().addr(), target)
+        self.bytes.copy_out(source.addr() - self.addresses.address().addr(), target)
     }
 }
 

@@ -146,6 +146,6 @@ fn a_bad_setting_is_named() {
         (six_slots().slot_size(usize::MAX), "slot_size"),
     ];
     for (builder, field) in cases {
-        assert_eq!(builder.build().unwrap_err().field(), field);
+        assert_eq!(builder.build().unwrap_err().field(), Some(field));
     }
 }

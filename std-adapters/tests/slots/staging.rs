@@ -62,7 +62,7 @@ fn a_bad_setting_is_named() {
         (Staging::builder().max_bytes(100), "max_bytes"),
     ];
     for (builder, field) in cases {
-        assert_eq!(builder.build().unwrap_err().field(), field);
+        assert_eq!(builder.build().unwrap_err().field(), Some(field));
     }
 }
 

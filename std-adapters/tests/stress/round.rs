@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use pinlane::Rank;
 use pinlane::buffer::{Entry, Exposed, Local, Pool};
-use pinlane::progress::{Builder, Direction, Engine, Lane, Outcome, Ticket, WaitError};
+use pinlane::progress::{Direction, Engine, EngineBuilder, Lane, Outcome, Ticket, WaitError};
 use pinlane::transport::embedded::{Faults, Network};
 use pinlane::transport::{Endpoint, Tag, Transport};
 
@@ -28,7 +28,7 @@ pub(crate) struct Crew {
 }
 
 impl Crew {
-    fn new(builder: Builder) -> Self {
+    fn new(builder: EngineBuilder) -> Self {
         let engine = builder.grace(PATIENCE).build().unwrap();
         let lanes = [
             engine.lane(Direction::Send),
@@ -95,7 +95,7 @@ pub(crate) fn run(number: u64, ops: u64, dice: &mut Dice, stores: &Stores, stead
     }
     steady.engine.drain(PATIENCE).unwrap();
     let counts = steady.engine.audit(PATIENCE).unwrap();
-    assert_eq!(counts.free, counts.capacity);
+    assert_eq!(counts.available, counts.capacity);
     done
 }
 

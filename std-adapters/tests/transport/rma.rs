@@ -110,7 +110,7 @@ fn beyond_the_message_limit_a_send_is_refused_and_rma_goes_in_pieces() {
     let ports = [(); 2].map(|()| network.open().unwrap().with_max_message_len(max).into());
     let [a, b] = join(ports, [threaded(), threaded()]);
     let refusal = a.refusal(a.endpoint.send(b.rank(), TAG, a.buffer([0; 1001])));
-    assert_eq!(refusal, TransportError::MessageTooLong { len: 1001, max: 1000 });
+    assert_eq!(refusal, TransportError::MessageTooLong { len: 1001, limit: 1000 });
 
     let (target, key) = b.expose(vec![0; 3500]);
     drop(done(

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use pinlane_core::pool::{Config, MAX_ENTRIES};
 
 use super::chunk::{EntryView, Geometry, Supplied};
-use super::error::BuildCause;
 use super::implicit::Switch;
 use super::poison::{self, GRANULE, RED_ZONE};
 use super::source::{ChunkSource, CorePool, FiniHook, InitHook, LeakHook, Supply};
-use super::{LeakReport, Pool, PoolBuildError};
-use crate::buffer::{Device, Exposed, Exposure, Local, Region};
+use super::{LeakReport, Pool};
+use crate::buffer::build_error::BuildCause;
+use crate::buffer::{BuildError, Device, Exposed, Exposure, Local, Region};
 use crate::domain::{Access, Domain};
 use crate::memory::{HostMemory, Memory, MemorySource};
 
@@ -217,12 +217,12 @@ impl<E: Exposure, S: Send + 'static> PoolBuilder<E, S> {
     /// # Errors
     ///
     /// Names the setting that is wrong, or says why the initial entries could not be made.
-    pub fn build(mut self) -> Result<Pool<E, S>, PoolBuildError> {
+    pub fn build(mut self) -> Result<Pool<E, S>, BuildError> {
         let plan = self.settings.plan();
         let supplied = self.settings.memory.take().map(Supplied::new);
         plan.and_then(|plan| self.start(plan, supplied.clone())).map_err(|cause| {
             let memory = supplied.and_then(|supplied| supplied.replace(None)).map(Box::new);
-            PoolBuildError { cause, memory }
+            BuildError { cause, memory }
         })
     }
 
@@ -242,7 +242,7 @@ impl<E: Exposure, S: Send + 'static> PoolBuilder<E, S> {
             counters: Default::default(),
             grower: Default::default(),
         };
-        let core = CorePool::new(source, plan.config).map_err(|error| BuildCause::Field {
+        let core = CorePool::new(source, plan.config).map_err(|error| BuildCause::PoolField {
             pool: settings.name,
             field: error.field,
             fault: format!("is {}, but must be from {} to {}", error.value, error.min, error.max),
@@ -261,7 +261,7 @@ struct Plan {
 
 impl Settings {
     fn wrong(&self, field: &'static str, fault: String) -> BuildCause {
-        BuildCause::Field { pool: self.name.clone(), field, fault }
+        BuildCause::PoolField { pool: self.name.clone(), field, fault }
     }
 
     fn geometry(&self) -> Result<Geometry, BuildCause> {
@@ -293,7 +293,8 @@ impl Settings {
             return Err(self.wrong("initial", format!("is {initial}, above the cap of {cap}")));
         }
         if let Some(memory) = &self.memory {
-            let room = memory.len().saturating_sub(geometry.first_offset(memory.as_ptr())) / stride;
+            let room =
+                memory.len().saturating_sub(geometry.first_offset(memory.address())) / stride;
             if room < initial.max(1) {
                 let (len, needed) = (memory.len(), initial.max(1));
                 let fault = format!("is {len} bytes, which hold {room} entries and not {needed}");

@@ -1,11 +1,11 @@
-//! Why a pool could not be built, or give an entry.
+//! Why a pool could not give an entry.
 
 use std::error::Error;
 use std::sync::Arc;
 
 use super::EntryIndex;
 use crate::domain::DomainError;
-use crate::memory::{Memory, MemoryError};
+use crate::memory::MemoryError;
 
 pub(super) type HookError = Box<dyn Error + Send + Sync>;
 
@@ -40,13 +40,13 @@ pub enum TakeError {
         cause: Box<MemoryError>,
     },
     /// A domain refused to register the new chunk.
-    #[error("cannot register {bytes} bytes for pool {pool:?}: {cause}")]
+    #[error("cannot register {len} bytes for pool {pool:?}: {cause}")]
     #[non_exhaustive]
     Registration {
         /// The pool's name.
         pool: Arc<str>,
-        /// The chunk's size.
-        bytes: usize,
+        /// The chunk's length in bytes.
+        len: usize,
         /// The domain's error.
         cause: Box<DomainError>,
     },
@@ -68,44 +68,4 @@ pub enum TakeError {
         /// The pool's name.
         pool: Arc<str>,
     },
-}
-
-/// Why [`PoolBuilder::build`](super::PoolBuilder::build) made no pool.
-#[derive(Debug, thiserror::Error)]
-#[error("{cause}")]
-pub struct PoolBuildError {
-    pub(super) cause: BuildCause,
-    pub(super) memory: Option<Box<Memory>>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub(super) enum BuildCause {
-    #[error("cannot build pool {pool:?}: `{field}` {fault}")]
-    Field { pool: Arc<str>, field: &'static str, fault: String },
-    #[error(transparent)]
-    Growth(#[from] TakeError),
-}
-
-impl PoolBuildError {
-    /// The setting that is wrong, by the name of its builder method; `None` if all were right.
-    pub fn field(&self) -> Option<&'static str> {
-        match self.cause {
-            BuildCause::Field { field, .. } => Some(field),
-            BuildCause::Growth(_) => None,
-        }
-    }
-
-    /// Why the initial entries could not be made; `None` if a setting was wrong.
-    pub fn growth_error(&self) -> Option<&TakeError> {
-        match &self.cause {
-            BuildCause::Field { .. } => None,
-            BuildCause::Growth(error) => Some(error),
-        }
-    }
-
-    /// Gives back what was passed to [`memory`](super::PoolBuilder::memory), unless a domain then
-    /// failed to deregister it.
-    pub fn into_memory(self) -> Option<Memory> {
-        self.memory.map(|memory| *memory)
-    }
 }

@@ -21,7 +21,7 @@ pub use self::builder::PoolBuilder;
 pub use self::cache::Cache;
 pub use self::chunk::EntryView;
 pub use self::entry::Entry;
-pub use self::error::{PoolBuildError, TakeError};
+pub use self::error::TakeError;
 use self::implicit::ThreadCache;
 pub use self::implicit::flush_implicit_caches;
 use self::source::{ChunkSource, CoreCache, CorePool, Descriptor};
@@ -224,7 +224,7 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
             available: self.core.available(),
             capacity: self.capacity(),
             chunks: counters.chunks.load(Ordering::Relaxed),
-            bytes: counters.bytes.load(Ordering::Relaxed),
+            reserved_bytes: counters.bytes.load(Ordering::Relaxed),
             huge_page_fallbacks: counters.huge_page_fallbacks.load(Ordering::Relaxed),
             failed_growths: counters.failed_growths.load(Ordering::Relaxed),
             refused_at_cap: counters.refused_at_cap.load(Ordering::Relaxed),

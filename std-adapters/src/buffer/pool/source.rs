@@ -169,9 +169,11 @@ impl<S: Send + 'static> Source for ChunkSource<S> {
         };
         let error = match &refusal.cause {
             Refusal::Memory(cause) => self.memory_error(cause.clone()),
-            Refusal::Domain(cause) => {
-                TakeError::Registration { pool: self.name.clone(), bytes, cause: cause.clone() }
-            }
+            Refusal::Domain(cause) => TakeError::Registration {
+                pool: self.name.clone(),
+                len: bytes,
+                cause: cause.clone(),
+            },
         };
         if let Some(supplied) = supplied {
             supplied.replace(refusal.into_memory());

@@ -16,7 +16,7 @@ pub struct PoolStats {
     /// The chunks, each registered once with each domain.
     pub chunks: usize,
     /// The bytes in those chunks.
-    pub bytes: usize,
+    pub reserved_bytes: usize,
     /// The chunks that were to be in huge pages and got ordinary ones.
     pub huge_page_fallbacks: usize,
     /// The times that growing failed, other than at the cap.

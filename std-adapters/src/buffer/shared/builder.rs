@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use super::{Inner, SharedBuffers};
 use crate::buffer::reentry::CalloutLock;
 use crate::buffer::supply::{Supply, supply_options, whole_pages};
-use crate::buffer::{ConfigError, Exposure, Local};
+use crate::buffer::{BuildError, Exposure, Local};
 
 /// The most slots in all pools together. Each has a descriptor on the heap.
 const MAX_SLOTS: usize = 1 << 20;
@@ -60,22 +60,22 @@ impl<E: Exposure> SharedBuffersBuilder<E> {
     /// # Errors
     ///
     /// An option is 0, there are too many slots, or the region's size overflows.
-    pub fn build(self) -> Result<SharedBuffers<E>, ConfigError> {
+    pub fn build(self) -> Result<SharedBuffers<E>, BuildError> {
         let Geometry { channels, slots, slot_size, .. } = self.config;
         let options = [("channels", channels), ("slots", slots), ("slot_size", slot_size)];
         if let Some((field, _)) = options.into_iter().find(|&(_, value)| value == 0) {
-            return Err(ConfigError::new(field, "it must be at least 1"));
+            return Err(BuildError::invalid(field, "it must be at least 1"));
         }
         let all_slots = channels.saturating_mul(2).saturating_mul(slots);
         if all_slots > MAX_SLOTS {
             let field = if channels > slots { "channels" } else { "slots" };
             let problem =
                 format!("{channels} channels of {slots} slots each way exceed {MAX_SLOTS}");
-            return Err(ConfigError::new(field, problem));
+            return Err(BuildError::invalid(field, problem));
         }
         let Some(region_len) = all_slots.checked_mul(slot_size).and_then(whole_pages) else {
             let problem = format!("the size of {all_slots} slots of {slot_size} bytes overflows");
-            return Err(ConfigError::new("slot_size", problem));
+            return Err(BuildError::invalid("slot_size", problem));
         };
         let inner = Inner {
             geometry: Geometry { region_len, ..self.config },

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use super::Staging;
 use super::store::{Limits, Store};
 use crate::buffer::supply::{Supply, supply_options, whole_pages};
-use crate::buffer::{ConfigError, Exposure, Local};
+use crate::buffer::{BuildError, Exposure, Local};
 use crate::memory::page_size;
 
 /// Configures a [`Staging`] allocator; start from [`Staging::builder`].
@@ -48,18 +48,18 @@ impl<E: Exposure> StagingBuilder<E> {
     /// # Errors
     ///
     /// The segment size is 0 or overflows, or the cap is less than a page.
-    pub fn build(self) -> Result<Staging<E>, ConfigError> {
+    pub fn build(self) -> Result<Staging<E>, BuildError> {
         let (Limits { segment_size, max_bytes }, page) = (self.config, page_size());
         if segment_size == 0 {
-            return Err(ConfigError::new("segment_size", "it must be at least 1"));
+            return Err(BuildError::invalid("segment_size", "it must be at least 1"));
         }
         let Some(segment_size) = whole_pages(segment_size) else {
             let problem = format!("{segment_size} bytes overflow when rounded to pages");
-            return Err(ConfigError::new("segment_size", problem));
+            return Err(BuildError::invalid("segment_size", problem));
         };
         if max_bytes < page {
             let problem = format!("{max_bytes} bytes are less than a page of {page}");
-            return Err(ConfigError::new("max_bytes", problem));
+            return Err(BuildError::invalid("max_bytes", problem));
         }
         let max_bytes = max_bytes.min(isize::MAX as usize) / page * page;
         let store = Store::new(Limits { segment_size, max_bytes }, self.supply);

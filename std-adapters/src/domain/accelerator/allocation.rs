@@ -47,14 +47,14 @@ impl Allocation {
 
     /// The bytes before the first one that is aligned.
     fn padding(&self, align: usize) -> usize {
-        self.span.as_ptr().addr().wrapping_neg() % align
+        self.span.address().addr().wrapping_neg() % align
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
         // SAFETY: the driver gave us this address, and the `Memory` that used it is going.
-        if let Err(error) = unsafe { self.driver.free(self.span.as_ptr()) } {
+        if let Err(error) = unsafe { self.driver.free(self.span.address()) } {
             let len = self.span.len();
             tracing::error!(%error, len, "device memory is leaked, and keeps its device open");
             std::mem::forget(Arc::clone(&self.driver));
@@ -78,10 +78,10 @@ pub(super) fn allocate_zeroed(
         allocation = Allocation::new(driver, len, align - 1)?;
     }
     let span = allocation.span;
-    let start = NonNull::new(span.as_ptr().wrapping_add(allocation.padding(align)))
+    let start = NonNull::new(span.address().wrapping_add(allocation.padding(align)))
         .ok_or(MemoryError::Unsuitable("the driver allocated a null address"))?;
     // SAFETY: this is the whole of our fresh allocation.
-    unsafe { driver.zero(span.as_ptr(), span.len())? };
+    unsafe { driver.zero(span.address(), span.len())? };
     let backing = OnDevice { _owner: allocation, driver: Arc::clone(driver) };
     // SAFETY: the padding is at most the slack, so these are zeroed bytes of the allocation, which
     // the backing owns and nobody else knows. The driver's copies work on any thread.

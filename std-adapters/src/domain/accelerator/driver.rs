@@ -127,7 +127,7 @@ impl Driver {
     pub(super) unsafe fn pin(&self, span: Span) -> Result<(), DomainError> {
         let flags = PIN_PORTABLE | PIN_MAPPED;
         // SAFETY: the caller vouches for the span.
-        self.call(self.calls.pin, |pin| unsafe { pin(span.as_ptr(), span.len(), flags) })
+        self.call(self.calls.pin, |pin| unsafe { pin(span.address(), span.len(), flags) })
     }
 
     /// # Safety
@@ -135,7 +135,7 @@ impl Driver {
     /// `span` is pinned, by our `pin`.
     pub(super) unsafe fn unpin(&self, span: Span) -> Result<(), DomainError> {
         // SAFETY: the caller vouches for the span.
-        self.call(self.calls.unpin, |unpin| unsafe { unpin(span.as_ptr()) })
+        self.call(self.calls.unpin, |unpin| unsafe { unpin(span.address()) })
     }
 
     /// Allocates `len` bytes that are not initialised.

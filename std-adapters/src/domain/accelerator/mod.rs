@@ -29,7 +29,7 @@ use crate::memory::{DeviceId, Memory, MemoryError, MemoryKind, MemorySource, Spa
 /// match Accelerator::open(Vendor::Cuda, 0) {
 ///     Ok(gpu) => {
 ///         let on_device = gpu.allocate(4096, 256)?;
-///         assert_eq!(gpu.classify(on_device.as_ptr())?, MemoryKind::Device(gpu.device()));
+///         assert_eq!(gpu.classify(on_device.address())?, MemoryKind::Device(gpu.device()));
 ///
 ///         let mut pinned = Registered::<Local>::new(Memory::host(4096)?, &[gpu])?;
 ///         on_device.copy_out(0, &mut pinned)?;

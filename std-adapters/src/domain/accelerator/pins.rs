@@ -21,7 +21,7 @@ struct Pin {
 
 impl Pin {
     fn overlaps(&self, driver: &Driver, span: Span) -> bool {
-        let (ours, theirs) = (self.span.as_ptr().addr(), span.as_ptr().addr());
+        let (ours, theirs) = (self.span.address().addr(), span.address().addr());
         self.driver.device.vendor == driver.device.vendor
             && ours < theirs + span.len()
             && theirs < ours + self.span.len()
@@ -37,7 +37,7 @@ pub(super) unsafe fn pin(driver: &Arc<Driver>, span: Span) -> Result<(), DomainE
         request: request.into(),
     };
     // A driver pins whole pages, and so whatever else lies in them.
-    if !(span.as_ptr().addr() | span.len()).is_multiple_of(page_size()) {
+    if !(span.address().addr() | span.len()).is_multiple_of(page_size()) {
         return Err(unsupported("pinning part of a page; `Memory::host` gives whole ones"));
     }
     let mut pins = PINS.lock().unwrap_or_else(PoisonError::into_inner);

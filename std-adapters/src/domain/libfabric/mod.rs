@@ -30,7 +30,7 @@ use super::{
 use crate::memory::Span;
 
 /// Software providers pin nothing: they enter the key in a table, whatever the size.
-const SOFTWARE_COST: RegistrationCost = RegistrationCost { fixed_ns: 400.0, per_byte_ns: 0.0 };
+const SOFTWARE_COST: RegistrationCost = RegistrationCost::new(400.0, 0.0);
 
 /// A libfabric domain: registers memory with one NIC, or with a software provider.
 ///

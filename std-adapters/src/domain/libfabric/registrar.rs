@@ -189,7 +189,7 @@ impl Registrar {
         access: Access,
         requested_key: u64,
     ) -> Result<Object<sys::fid_mr>, DomainError> {
-        let range = sys::iovec { iov_base: span.as_ptr().cast(), iov_len: span.len() };
+        let range = sys::iovec { iov_base: span.address().cast(), iov_len: span.len() };
         let (iface, device) = hmem_attributes(span.kind());
         let attr = sys::fi_mr_attr {
             mr_iov: &range,
@@ -237,7 +237,7 @@ impl Registrar {
         let key = unsafe { (*mr).key };
         let bytes = key.to_le_bytes();
         let (token, beyond) = bytes.split_at(self.key_size);
-        let base = if self.virtual_addresses { span.as_ptr().addr() as u64 } else { 0 };
+        let base = if self.virtual_addresses { span.address().addr() as u64 } else { 0 };
         let usable = key != sys::FI_KEY_NOTAVAIL && beyond.iter().all(|&byte| byte == 0);
         match RemoteKey::new(issuer, token, base, span.len() as u64, access) {
             Ok(key) if usable => Ok(Some(key)),

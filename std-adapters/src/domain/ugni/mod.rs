@@ -18,7 +18,7 @@ const NAME: &str = "ugni";
 const FAMILY: KeyFamily = KeyFamily::new(*b"ugni");
 const UCX_MAGIC: u64 = 0xdead_beef;
 /// UCX's estimate for an Aries NIC.
-const COST: RegistrationCost = RegistrationCost { fixed_ns: 1000.0, per_byte_ns: 0.007 };
+const COST: RegistrationCost = RegistrationCost::new(1000.0, 0.007);
 
 /// The process's domain while anyone holds it, and how many there have been.
 static SHARED: Mutex<(Weak<Ugni>, u32)> = Mutex::new((Weak::new(), 0));
@@ -157,7 +157,7 @@ unsafe impl Domain for Ugni {
         // SAFETY: our caller keeps the span allocated until `deregister` succeeds.
         unsafe { self.nic.register(span, is_writable, &mut handle)? };
         let key = access.intersects(Access::REMOTE).then(|| {
-            key(&self.info, *handle, span.as_ptr().addr() as u64, span.len() as u64, access)
+            key(&self.info, *handle, span.address().addr() as u64, span.len() as u64, access)
                 .expect("the token fits, and allocated memory does not wrap around")
         });
         let handle = Box::into_raw(handle).cast();

@@ -153,7 +153,7 @@ impl Nic {
         handle: &mut MemoryHandle,
     ) -> Result<(), DomainError> {
         let flags = MEM_RELAXED_PI_ORDERING | if is_writable { 0 } else { MEM_READ_ONLY };
-        let (address, len) = (span.as_ptr().expose_provenance() as u64, span.len() as u64);
+        let (address, len) = (span.address().expose_provenance() as u64, span.len() as u64);
         let (register, no_queue) = (self.calls.register, ptr::null_mut());
         let _turn = take_turn();
         // SAFETY: it is our turn, `nic` is attached while we live, and the caller keeps the span.

@@ -19,7 +19,7 @@ impl Bytes {
     /// The request is being posted, and the result is dropped before its completion is reported.
     pub(super) unsafe fn posted(request: &Request<'_>) -> Self {
         let whole = request.region.memory().span();
-        let offset = request.local.as_ptr().addr() - whole.as_ptr().addr();
+        let offset = request.local.address().addr() - whole.address().addr();
         Self { whole, offset, len: request.local.len(), exclusive: request.region.is_exclusive() }
     }
 
@@ -29,7 +29,7 @@ impl Bytes {
     ///
     /// `whole` is host memory that stays registered for remote access while the result lives.
     pub(super) unsafe fn exposed(whole: Span, address: u64, len: usize) -> Option<Self> {
-        let offset = usize::try_from(address).ok()?.checked_sub(whole.as_ptr().addr())?;
+        let offset = usize::try_from(address).ok()?.checked_sub(whole.address().addr())?;
         (offset.checked_add(len)? <= whole.len()).then_some(Self {
             whole,
             offset,
@@ -53,7 +53,7 @@ impl Bytes {
         // may reach them too, all of them copy through `racy` with this span.
         unsafe {
             if self.exclusive {
-                let source = self.whole.as_ptr().add(offset);
+                let source = self.whole.address().add(offset);
                 source.copy_to_nonoverlapping(target.as_mut_ptr(), target.len());
             } else {
                 racy::load(self.whole, offset, target);
@@ -66,7 +66,7 @@ impl Bytes {
         // SAFETY: as in `read`.
         unsafe {
             if self.exclusive {
-                let target = self.whole.as_ptr().add(offset);
+                let target = self.whole.address().add(offset);
                 target.copy_from_nonoverlapping(source.as_ptr(), source.len());
             } else {
                 racy::store(self.whole, offset, source);

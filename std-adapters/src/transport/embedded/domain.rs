@@ -84,7 +84,7 @@ unsafe impl Domain for EmbeddedDomain {
         let (number, handle) = (table.last_key as u64, ptr::without_provenance_mut(table.last_key));
         let mut registration = Registration::new(handle).with_descriptor(handle);
         if access.intersects(Access::REMOTE) {
-            let (base, len) = (span.as_ptr().addr() as u64, span.len() as u64);
+            let (base, len) = (span.address().addr() as u64, span.len() as u64);
             let key = RemoteKey::new(&self.info, &number.to_le_bytes(), base, len, access);
             registration =
                 registration.with_key(key.map_err(|error| unsupported(error.to_string()))?);

@@ -224,7 +224,7 @@ impl Open {
     #[inline]
     unsafe fn post(&self, request: &Request<'_>) -> (&'static str, isize, Posted) {
         let ep = self.objects.ep.as_ptr();
-        let (bytes, len) = (request.local.as_ptr().cast::<c_void>(), request.local.len());
+        let (bytes, len) = (request.local.address().cast::<c_void>(), request.local.len());
         let (mut descriptor, context) = (request.descriptor, request.context.as_ptr().cast());
         let local = sys::iovec { iov_base: bytes, iov_len: len };
         let on_host = request.local.kind() == MemoryKind::Host;
