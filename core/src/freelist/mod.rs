@@ -124,16 +124,19 @@ impl<T, const N: usize> Freelist<T, N> {
 
     /// Takes the node that was pushed last, if there is one. Lock-free; does not allocate.
     #[inline]
+    #[must_use = "dropping the slot pushes it back"]
     pub fn pop(&self) -> Option<Slot<'_, T, N>> {
         self.stack.pop(self).map(|index| Slot::new(self, index))
     }
 
     /// Takes `most` nodes with one CAS, or all if there are fewer. Lock-free; does not allocate.
+    #[must_use = "dropping the chain pushes it back"]
     pub fn pop_chain(&self, most: usize) -> Chain<'_, T, N> {
         Chain::new(self, self.stack.pop_run(self, || most.min(N)))
     }
 
     /// Takes every free node with one CAS. Lock-free; does not allocate.
+    #[must_use = "dropping the chain pushes it back"]
     pub fn pop_all(&self) -> Chain<'_, T, N> {
         Chain::new(self, self.stack.pop_all(self))
     }

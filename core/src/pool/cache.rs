@@ -57,6 +57,7 @@ impl<S: Source> Cache<S> {
 
     /// Takes an entry without growing the pool. Lock-free; does not allocate.
     #[inline]
+    #[must_use = "dropping the entry returns it"]
     pub fn try_take(&mut self) -> Option<Entry<S>> {
         self.pop().or_else(|| self.refill_and_take())
     }

@@ -182,6 +182,7 @@ impl<S: Source> Pool<S> {
     ///
     /// It never waits, so it can miss a magazine that another thread is unpacking at that moment.
     #[inline]
+    #[must_use = "dropping the entry returns it"]
     pub fn try_take(&self) -> Option<Entry<S>> {
         match self.shared().pop_loose() {
             // SAFETY: the pop made the node ours.

@@ -243,6 +243,7 @@ impl<H: Handle> Consumer<'_, H> {
     ///
     /// Lock-free; does not allocate. If there is no news it is one load, and writes nothing.
     #[inline]
+    #[must_use = "dropping a drain drops its nodes"]
     pub fn drain(&mut self) -> Drain<H> {
         let shared = &self.queue.head;
         // Ordering: missing a push is harmless, because `try_sleep` cannot miss it.
@@ -271,6 +272,7 @@ impl<H: Handle> Consumer<'_, H> {
     /// Every drain takes the queue's cache line from the producers, so a consumer that keeps up
     /// with them slows them down. This one first spins briefly, unless it is falling behind.
     #[inline]
+    #[must_use = "dropping a drain drops its nodes"]
     pub fn gather(&mut self) -> Drain<H> {
         const PAUSES: usize = 32;
         const PLENTY: usize = 256;

@@ -14,6 +14,22 @@ use crate::memory::{MemoryError, check_range};
 /// A buffer moves into an op, so safe code cannot touch it while a device does. The provided
 /// methods allocate nothing, and only copies to and from a device block.
 ///
+/// ```
+/// use pinlane::buffer::{Buffer, Pool, Staging};
+/// use pinlane::memory::MemoryError;
+///
+/// fn stamp(buffer: &mut impl Buffer, sequence: u32) -> Result<(), MemoryError> {
+///     buffer.copy_in(0, &sequence.to_le_bytes())
+/// }
+///
+/// let pool = Pool::builder(64).build()?;
+/// let mut entry = pool.take()?;
+/// stamp(&mut entry, 7)?;
+/// assert_eq!(entry[0], 7);
+/// assert!(stamp(&mut Staging::builder().build()?.take(3)?, 7).is_err());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
 /// # Safety
 ///
 /// - `range` lies within `region`, and no other buffer covers any of it.

@@ -22,6 +22,8 @@ pub fn leaked_bytes() -> usize {
 
 /// One range of memory, registered once with each of its domains: a pool's chunk, a staging
 /// segment, or the caller's own memory. Buffers are parts of a region; it gives no access itself.
+///
+/// Its methods are wait-free, and do not allocate.
 #[derive(Debug)]
 pub struct Region {
     /// Released by hand, and only once every domain has let go of it.

@@ -68,7 +68,7 @@ impl<E: Exposure> Registered<E> {
 }
 
 impl Registered<Exposed> {
-    /// The key with which peers reach this memory through `domain`. Wait-free.
+    /// The key with which peers reach this memory through `domain`. Wait-free; does not allocate.
     pub fn remote_key(&self, domain: &dyn Domain) -> Result<RemoteKey, KeyError> {
         self.region.remote_key(domain, self.range())
     }

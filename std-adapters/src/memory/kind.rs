@@ -47,7 +47,7 @@ pub enum PageKind {
 }
 
 /// An address range and its kind, as a domain is asked to register it. It owns nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Span {
     start: *mut u8,
     len: usize,

@@ -20,6 +20,28 @@ pub use shared::SharedName;
 /// Where a pool or an allocator gets its memory.
 ///
 /// Callers check the length, alignment and kind of what they get, so a wrong answer is an error.
+///
+/// ```
+/// use pinlane::buffer::{Pool, TakeError};
+/// use pinlane::memory::{HostMemory, Memory, MemoryError, MemorySource};
+///
+/// /// Host memory, in pieces of up to 1 MiB.
+/// struct Modest;
+///
+/// impl MemorySource for Modest {
+///     fn allocate(&self, len: usize, align: usize) -> Result<Memory, MemoryError> {
+///         if len > 1 << 20 {
+///             return Err(MemoryError::OutOfMemory { len });
+///         }
+///         HostMemory.allocate(len, align)
+///     }
+/// }
+///
+/// let pool = Pool::builder(4096).memory_source(Modest).build()?;
+/// pool.grow(16)?;
+/// assert!(matches!(pool.grow(1024), Err(TakeError::OutOfMemory { .. })));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub trait MemorySource: Send + Sync + 'static {
     /// Allocates at least `len` initialised bytes, aligned to `align`, a power of two. Blocking.
     fn allocate(&self, len: usize, align: usize) -> Result<Memory, MemoryError>;

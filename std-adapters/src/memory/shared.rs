@@ -17,7 +17,7 @@ const MAGIC: [u8; 4] = *b"PLSM";
 const VERSION: u32 = 1;
 
 /// What another process of the same host, user and PID namespace needs to open a shared segment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SharedName {
     process: u32,
     descriptor: u32,
@@ -29,7 +29,7 @@ impl SharedName {
     /// The length of a packed name.
     pub const PACKED_LEN: usize = 32;
 
-    /// The name in its versioned, little-endian form.
+    /// The name in its versioned, little-endian form. Wait-free; does not allocate.
     pub fn pack(&self) -> [u8; Self::PACKED_LEN] {
         let mut bytes = [0; Self::PACKED_LEN];
         Writer::new(&mut bytes)
@@ -42,7 +42,7 @@ impl SharedName {
         bytes
     }
 
-    /// Reads what [`pack`](Self::pack) wrote.
+    /// Reads what [`pack`](Self::pack) wrote. Wait-free; does not allocate.
     pub fn unpack(bytes: &[u8]) -> Result<Self, MemoryError> {
         let read = |mut from: Reader<'_>| {
             (from.array()? == MAGIC && from.u32()? == VERSION).then_some(())?;

@@ -8,11 +8,28 @@ use super::{BuildError, EngineBuilder, Handle, Report};
 
 /// Owns an engine, and stops it when dropped. All else is done through its [`Handle`].
 ///
-/// Dropping it [aborts](Handle::abort), and waits for the [grace period](EngineBuilder::grace) at most.
-/// A thread that is still blocked then is detached: it owns all that it touches, and finishes the
-/// abort if it ever returns. Dropped by one of its own ops or callbacks, it never waits.
+/// Dropping it [aborts](Handle::abort), and waits for the [grace period](EngineBuilder::grace) at
+/// most. A thread that is still blocked then is detached: it owns all that it touches, and finishes
+/// the abort if it ever returns. Dropped by one of its own ops or callbacks, it never waits.
 ///
-/// See the [module](super) for an example.
+/// ```
+/// use std::time::Duration;
+/// use pinlane::progress::{Context, Direction, Engine, Op, Refusal, Step};
+///
+/// struct Nothing;
+/// impl Op for Nothing {
+///     fn poll(&mut self, _: &mut Context<'_>) -> Step { Step::Done }
+/// }
+///
+/// let engine = Engine::spawn()?;
+/// let lane = engine.lane(Direction::Send);
+/// let ticket = lane.submit(Nothing)?;
+/// engine.shutdown(Duration::from_secs(60))?;
+///
+/// assert!(ticket.is_resolved());
+/// assert!(matches!(lane.submit(Nothing).unwrap_err().reason, Refusal::Stopped(_)));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Engine {
     pub(super) handle: Handle,
@@ -26,7 +43,7 @@ impl Engine {
         EngineBuilder::default()
     }
 
-    /// An engine on a thread of its own, which sleeps when idle.
+    /// An engine on a thread of its own, which sleeps when idle. Blocking; allocates.
     ///
     /// # Errors
     /// If the system has no thread, descriptor or memory to give.
@@ -34,7 +51,7 @@ impl Engine {
         Self::builder().build()
     }
 
-    /// An engine with no thread: see [`EngineBuilder::inline`].
+    /// An engine with no thread: see [`EngineBuilder::inline`]. Blocking; allocates.
     ///
     /// # Errors
     /// If the system has no descriptor or memory to give.

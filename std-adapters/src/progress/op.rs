@@ -98,6 +98,8 @@ pub enum Custody {
 }
 
 /// An op's view of the engine, for the length of one call.
+///
+/// Its methods never block or allocate.
 pub struct Context<'a> {
     pub(super) token: Token,
     pub(super) posted: bool,

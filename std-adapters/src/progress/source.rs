@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
 
@@ -13,6 +14,43 @@ use super::{OpError, Token};
 ///
 /// The engine owns its sources. An op reaches one through
 /// [`Context::source`](super::Context::source), with no lock in between.
+///
+/// ```
+/// use std::time::Duration;
+/// use pinlane::progress::{Activity, Context, Direction, Engine, Op, Source, SourceKey};
+/// use pinlane::progress::{Step, Token, Wakeups};
+///
+/// /// Stands for a completion queue: it finishes whatever was posted since its last poll.
+/// struct Device { posted: Vec<Token> }
+///
+/// impl Source for Device {
+///     fn poll(&mut self, wakeups: &mut Wakeups<'_>) -> Activity {
+///         let Some(token) = self.posted.pop() else { return Activity::Idle };
+///         wakeups.wake(token);
+///         Activity::Progressed
+///     }
+/// }
+///
+/// struct Request { device: SourceKey<Device>, is_posted: bool }
+///
+/// impl Op for Request {
+///     fn poll(&mut self, cx: &mut Context<'_>) -> Step {
+///         let token = cx.token();
+///         let device = cx.source(self.device).expect("the device never finishes");
+///         if !std::mem::replace(&mut self.is_posted, true) {
+///             device.posted.push(token);
+///         }
+///         // A wake can be spurious, so ask the device.
+///         if device.posted.contains(&token) { Step::Parked } else { Step::Done }
+///     }
+/// }
+///
+/// let engine = Engine::inline()?;
+/// let device = engine.attach(Device { posted: Vec::new() })?;
+/// let mut ticket = engine.lane(Direction::Send).submit(Request { device, is_posted: false })?;
+/// assert!(ticket.wait(Duration::from_secs(60))??.is_posted);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub trait Source: Send + 'static {
     /// Makes progress without blocking, and wakes the ops that it has news for.
     ///
@@ -108,6 +146,12 @@ impl<S> PartialEq for SourceKey<S> {
 }
 
 impl<S> Eq for SourceKey<S> {}
+
+impl<S> Hash for SourceKey<S> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id.hash(state);
+    }
+}
 
 impl<S> fmt::Debug for SourceKey<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -56,6 +56,7 @@ impl<O> Ticket<O> {
     ///
     /// It gives the outcome once, and `None` ever after. Lock-free; does not allocate.
     #[inline]
+    #[must_use = "the outcome, errors included, is given only once"]
     pub fn try_wait(&mut self) -> Option<Outcome<O>> {
         let stub = self.stub.as_ref()?;
         if !stub.is_resolved() {

@@ -21,7 +21,7 @@ pub(super) struct Contact {
 
 impl Transport {
     /// What every other rank needs in order to reach this one: a versioned record to pass to
-    /// [`Endpoint::with_addresses`](super::Endpoint::with_addresses).
+    /// [`Endpoint::with_addresses`](super::Endpoint::with_addresses). Allocates.
     pub fn address(&self) -> Vec<u8> {
         let mut record = vec![0; HEADER_LEN + self.address.len()];
         Writer::new(&mut record)

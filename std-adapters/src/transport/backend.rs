@@ -12,7 +12,8 @@ use crate::buffer::Region;
 use crate::domain::{Domain, RemoteKey};
 use crate::memory::Span;
 
-/// An open transport that does not know its peers yet. Give it to `Endpoint::connect`.
+/// An open transport that does not know its peers yet. Give it to
+/// [`Endpoint::connect`](super::Endpoint::connect).
 pub struct Transport {
     pub(super) backend: Box<dyn Backend>,
     pub(super) domain: Arc<dyn Domain>,

@@ -14,16 +14,41 @@ use crate::buffer::Buffer;
 use crate::domain::{Domain, RemoteKey};
 use crate::progress::{Handle, SourceKey};
 
-/// One rank's connection to its job. See [`embedded`](super::embedded) for an example.
+/// One rank's connection to its job.
 ///
-/// Making an op is wait-free, allocates nothing and cannot fail. The op checks its rank, tag, key,
-/// bounds and buffer when it starts, and fails with a [`TransportError`] before anything is posted.
+/// Making an op is wait-free, allocates nothing and cannot fail, and the same goes for each getter.
+/// The op checks its rank, tag, key, bounds and buffer when it starts, and fails with a
+/// [`TransportError`] before anything is posted.
 ///
 /// A peer that has died may never answer, and not every provider notices. So wait with a timeout,
 /// or give the op a [deadline](crate::progress::Options::timeout).
 ///
 /// Clones are the same endpoint. It closes when the last is dropped or its engine stops, and ops
 /// that have not finished by then fail.
+///
+/// ```
+/// use std::convert::Infallible;
+/// use std::time::Duration;
+/// use pinlane::Rank;
+/// use pinlane::buffer::{Buffer, Pool};
+/// use pinlane::progress::{Direction, Engine};
+/// use pinlane::transport::{Endpoint, embedded::Network};
+///
+/// let (engine, rank) = (Engine::inline()?, Rank::new(0));
+/// let all_gather = |own: &[u8]| Ok::<_, Infallible>(vec![own.to_vec()]);
+/// let endpoint = Endpoint::connect(&engine, Network::new().open()?, rank, 1, all_gather)?;
+///
+/// let pool = Pool::builder(4).exposed().domain(endpoint.domain().clone()).build()?;
+/// let (target, mut source) = (pool.take()?, pool.take()?);
+/// source.copy_in(0, b"ping")?;
+/// let write = endpoint.write(rank, &target.remote_key(&**endpoint.domain())?, source);
+/// engine.lane(Direction::Send).submit(write)?.wait(Duration::from_secs(60))??;
+///
+/// let mut bytes = [0; 4];
+/// target.copy_out(0, &mut bytes)?;
+/// assert_eq!(&bytes, b"ping");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
 pub struct Endpoint(Arc<Inner>);
 
@@ -41,7 +66,12 @@ impl Endpoint {
     ///
     /// `all_gather` is the runtime's own bootstrap: it is given this rank's address, and returns
     /// every rank's, in rank order. It is the only thing here that waits for peers, so it must
-    /// have a deadline. Allocates.
+    /// have a deadline. Blocking; allocates.
+    ///
+    /// # Errors
+    ///
+    /// `rank` is not below `ranks`, `all_gather` failed or gave bad addresses, or the engine has
+    /// stopped.
     pub fn connect<E: fmt::Display>(
         engine: &Handle,
         transport: impl Into<Transport>,

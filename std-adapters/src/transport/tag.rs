@@ -1,10 +1,12 @@
 //! Tags, and how they share the provider's tag bits with the source rank.
 
+use std::fmt;
+
 use super::TransportError;
 use crate::Rank;
 
 /// Tells apart the messages between two ranks. A receive matches on source and tag.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Tag {
     number: u32,
     /// The library's own messages have a space that users cannot name.
@@ -12,7 +14,7 @@ pub struct Tag {
 }
 
 impl Tag {
-    /// The tag with this number, which must be at most `Endpoint::max_tag`.
+    /// The tag with this number, which must be at most [`max_tag`](super::Endpoint::max_tag).
     #[inline]
     pub const fn new(number: u32) -> Self {
         Self { number, internal: false }
@@ -32,6 +34,18 @@ impl Tag {
 impl From<u32> for Tag {
     fn from(number: u32) -> Self {
         Self::new(number)
+    }
+}
+
+impl From<Tag> for u32 {
+    fn from(tag: Tag) -> Self {
+        tag.number
+    }
+}
+
+impl fmt::Display for Tag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.number.fmt(f)
     }
 }
 

@@ -21,6 +21,7 @@ pub struct Detached(Arc<Mutex<Option<Memory>>>);
 impl Detached {
     /// The memory, once a [`fence`](super::Window::fence) or [`close`](super::Window::close) that
     /// began after the detach has succeeded. Until then, it gives itself back.
+    /// Takes a brief lock; does not allocate.
     pub fn into_memory(self) -> Result<Memory, Self> {
         let memory = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
         memory.ok_or(self)

@@ -61,9 +61,10 @@ pub(crate) struct Round<'a> {
 
 /// Runs about `ops` operations, and returns how many there were.
 pub(crate) fn run(number: u64, ops: u64, dice: &mut Dice, stores: &Stores, steady: &Crew) -> u64 {
-    let second = if number % 2 == 0 { Engine::builder() } else { Engine::builder().inline() };
+    let second =
+        if number.is_multiple_of(2) { Engine::builder() } else { Engine::builder().inline() };
     let crews = [Engine::builder(), second].map(Crew::new);
-    let round = Round::new(stores, [&crews[0], &crews[1], steady], number % 3 != 0);
+    let round = Round::new(stores, [&crews[0], &crews[1], steady], !number.is_multiple_of(3));
     let orphans = Pool::builder(64).initial(0).growth_step(2).max_entries(64);
     let orphans: Pool<Local, Receipt> = orphans
         .domain(round.endpoints[0].domain().clone())

@@ -67,6 +67,7 @@ impl<E: Exposure, S: Send + 'static> Cache<E, S> {
 
     /// Takes an entry if one is free, and never grows the pool. Lock-free; does not allocate.
     #[inline]
+    #[must_use = "dropping the entry returns it"]
     pub fn try_take(&mut self) -> Option<Entry<E, S>> {
         self.core.try_take().map(Entry::taken)
     }

@@ -181,7 +181,8 @@ impl<'entry> EntryView<'entry> {
         self.extent.region()
     }
 
-    /// Copies `source` in, `offset` bytes into the entry.
+    /// Copies `source` in, `offset` bytes into the entry. Does not allocate, and blocks only for
+    /// device memory.
     ///
     /// # Errors
     ///

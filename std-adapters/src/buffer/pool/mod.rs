@@ -118,6 +118,7 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
     ///
     /// Since it does not wait, it can miss a magazine that another thread is unpacking just then.
     #[inline]
+    #[must_use = "dropping the entry returns it"]
     pub fn try_take(&self) -> Option<Entry<E, S>> {
         let entry = match self.thread_cache() {
             // SAFETY: a take that does not grow the pool runs no hook.

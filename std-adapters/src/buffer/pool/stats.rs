@@ -6,7 +6,7 @@ use std::sync::Arc;
 use pinlane_core::sync::AtomicUsize;
 
 /// A pool's counts at one moment. Taking and returning do nothing to keep them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PoolStats {
     /// The entries that exist.

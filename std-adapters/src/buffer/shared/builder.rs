@@ -55,7 +55,7 @@ impl<E: Exposure> SharedBuffersBuilder<E> {
         self
     }
 
-    /// Checks the options. The region is not made until it is first used.
+    /// Checks the options. The region is not made until it is first used. Allocates.
     ///
     /// # Errors
     ///

@@ -46,7 +46,7 @@ impl<E: Exposure> SlotRun<E> {
         Self { anchor: Arc::clone(anchor), slots, len, exposure: PhantomData }
     }
 
-    /// Which slots of its pool the run has.
+    /// Which slots of its pool the run has. Wait-free.
     #[inline]
     pub fn slots(&self) -> Range<usize> {
         self.anchor.slot..self.anchor.slot + self.slots

@@ -43,7 +43,7 @@ impl<E: Exposure> StagingBuilder<E> {
         self
     }
 
-    /// Makes the allocator, which reserves no segment until it is first used.
+    /// Makes the allocator, which reserves no segment until it is first used. Allocates.
     ///
     /// # Errors
     ///

@@ -20,6 +20,18 @@ pub(super) enum Fault {
 
 /// Makes one [`Port`](super::Port) misbehave, from any thread and at any time. Each count replaces
 /// the one before it. Every call is lock-free and allocates nothing.
+///
+/// ```
+/// use pinlane::buffer::{Pool, TakeError};
+/// use pinlane::transport::embedded::Network;
+///
+/// let port = Network::new().open()?;
+/// let pool = Pool::builder(4096).domain(port.domain().clone()).build()?;
+/// port.faults().fail_registrations(1);
+/// assert!(matches!(pool.take(), Err(TakeError::Registration { .. })));
+/// assert!(pool.take().is_ok());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
 pub struct Faults {
     /// How many more times each [`Fault`] strikes.

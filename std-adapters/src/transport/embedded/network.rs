@@ -38,7 +38,7 @@ impl Network {
         Self { id: crate::wire::unique_id(), ports: Arc::default() }
     }
 
-    /// Opens a port, with a domain of its own. It takes one file descriptor.
+    /// Opens a port, with a domain of its own. It takes one file descriptor. Blocking; allocates.
     pub fn open(&self) -> Result<Port, TransportError> {
         let mailbox = Arc::new(Mailbox::new().map_err(|errno| DomainError::Call {
             domain: NAME.into(),
@@ -66,6 +66,7 @@ impl Network {
     }
 
     /// Connects a whole job: rank `i` gets a new port, on `engines[i]`. Ranks may share an engine.
+    /// Blocking; allocates.
     pub fn connect_all(&self, engines: &[&Handle]) -> Result<Vec<Endpoint>, TransportError> {
         let ports = engines.iter().map(|_| self.open()).collect::<Result<Vec<_>, _>>()?;
         let addresses: Vec<_> = ports.iter().map(|port| port.transport.address()).collect();
