@@ -13,6 +13,7 @@ mod registered;
 mod shared;
 mod staging;
 mod supply;
+mod views;
 
 pub use build_error::BuildError;
 pub use exposure::{Device, Exposed, Exposure, Local};

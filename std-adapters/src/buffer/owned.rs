@@ -125,6 +125,7 @@ pub unsafe trait Buffer: Send + 'static {
 /// let whole = Registered::<Local>::new(b"header, body".to_vec().into(), &[])?;
 /// let body = whole.slice(8..)?;
 /// assert_eq!(&body[..], b"body");
+/// assert_eq!(body.get_ref().len(), 12);
 /// assert_eq!(body.into_inner().len(), 12);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```

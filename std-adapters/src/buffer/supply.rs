@@ -1,4 +1,4 @@
-//! What shared buffers and the staging allocator have in common: regions, options and views.
+//! Where shared buffers and the staging allocator get their regions, and the options that say so.
 
 use std::fmt;
 use std::sync::Arc;
@@ -54,48 +54,6 @@ impl fmt::Debug for Supply {
 pub(super) fn whole_pages(len: usize) -> Option<usize> {
     len.checked_next_multiple_of(page_size()).filter(|&bytes| isize::try_from(bytes).is_ok())
 }
-
-/// Gives a [`Buffer`](super::Buffer) what its exposure allows: slices, or a key. The type's
-/// parameter must be the exposure that its region was registered for.
-macro_rules! views {
-    ($buffer:ident) => {
-        impl std::ops::Deref for $buffer<$crate::buffer::Local> {
-            type Target = [u8];
-
-            #[inline]
-            fn deref(&self) -> &[u8] {
-                // SAFETY: a `Local` region is initialised, private host memory that no peer can
-                // reach, and `Buffer` promises that this range of it is ours alone.
-                unsafe { std::slice::from_raw_parts(self.address(), Buffer::len(self)) }
-            }
-        }
-
-        impl std::ops::DerefMut for $buffer<$crate::buffer::Local> {
-            #[inline]
-            fn deref_mut(&mut self) -> &mut [u8] {
-                // SAFETY: as in `deref`, and we are borrowed exclusively.
-                unsafe { std::slice::from_raw_parts_mut(self.address(), Buffer::len(self)) }
-            }
-        }
-
-        impl $buffer<$crate::buffer::Exposed> {
-            /// The key with which peers reach these bytes through `domain`. Wait-free; does not
-            /// allocate.
-            ///
-            /// # Errors
-            ///
-            /// The buffer is not registered with `domain`, or that has no keys.
-            pub fn remote_key(
-                &self,
-                domain: &dyn $crate::domain::Domain,
-            ) -> Result<$crate::domain::RemoteKey, $crate::domain::KeyError> {
-                self.region().remote_key(domain, self.range())
-            }
-        }
-    };
-}
-
-pub(super) use views;
 
 /// The builder methods that fill in a `supply` field and choose the exposure. The builder's other
 /// fields are in `config`.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use pinlane_core::bitmap::SlotIndex;
 
 use super::SlotPool;
-use crate::buffer::supply::views;
+use crate::buffer::views::views;
 use crate::buffer::{Buffer, Exposure, Local, Region};
 
 /// Keeps a pool alive for the run that starts at one slot. Each slot has its own, so the only

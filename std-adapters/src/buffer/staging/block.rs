@@ -5,7 +5,7 @@ use std::ops::Range;
 use pinlane_core::bins::Item;
 
 use super::heap::Piece;
-use crate::buffer::supply::views;
+use crate::buffer::views::views;
 use crate::buffer::{Buffer, Exposure, Local, Region};
 
 /// A [`Buffer`] from a [`Staging`](super::Staging) allocator, of the length that was asked for.
