@@ -13,4 +13,4 @@ pub use counting::Counting;
 pub use isolate::{isolated, isolated_rounds, library_path};
 pub use libfabric_double::LibfabricDouble;
 pub use stand_in::StandIn;
-pub use subscriber::with_a_panicking_subscriber;
+pub use subscriber::{error_log, listener, with_a_panicking_subscriber};

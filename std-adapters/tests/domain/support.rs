@@ -1,14 +1,11 @@
 //! What these tests share.
 
-use std::fmt::{Debug, Write};
-use std::sync::{Arc, Mutex};
+use std::fmt::Debug;
+use std::sync::Arc;
 
 use pinlane::domain::{Accelerator, DomainError};
 use pinlane::memory::Vendor;
-use pinlane_test_support::{StandIn, isolated, isolated_rounds};
-use tracing::field::Field;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Level, Metadata, Subscriber};
+use pinlane_test_support::{StandIn, error_log, isolated, isolated_rounds};
 
 pub(crate) type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
@@ -56,31 +53,7 @@ pub(crate) fn assert_missing(opened: Result<impl Debug, DomainError>, words: &[&
 
 /// Runs `body`, and gives the errors that it reported through `tracing` on this thread.
 pub(crate) fn reports_of<T>(body: impl FnOnce() -> T) -> (T, Vec<String>) {
-    let reports = Arc::new(Reports::default());
-    let result = tracing::subscriber::with_default(Arc::clone(&reports), body);
-    (result, std::mem::take(&mut reports.0.lock().unwrap()))
-}
-
-#[derive(Default)]
-struct Reports(Mutex<Vec<String>>);
-
-impl Subscriber for Reports {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        *metadata.level() == Level::ERROR
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        let mut text = String::new();
-        event.record(&mut |_: &Field, value: &dyn Debug| write!(text, "{value:?} ").unwrap());
-        self.0.lock().unwrap().push(text);
-    }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
+    let (subscriber, errors) = error_log();
+    let result = tracing::subscriber::with_default(subscriber, body);
+    (result, errors.try_iter().collect())
 }

@@ -7,7 +7,7 @@ use pinlane::domain::{DomainError, LibfabricOptions};
 use pinlane::progress::{Direction, Engine, Op, OpError};
 use pinlane::transport::TransportError;
 use pinlane_libfabric_sys as sys;
-use pinlane_test_support::{LibfabricDouble, isolated};
+use pinlane_test_support::{LibfabricDouble, error_log, isolated};
 
 use crate::job::{A, B, Fallible, Job, PATIENCE, TAG, cause, contents, finish, try_filled, zeroed};
 use crate::support::{call_and_code, on};
@@ -125,7 +125,8 @@ fn failing_each_call_in_turn_leaks_only_what_is_reported() {
     isolated(
         |_| {},
         || {
-            let errors = log::capture_errors();
+            let (subscriber, errors) = error_log();
+            tracing::subscriber::set_global_default(subscriber).unwrap();
             let mut failed = BTreeSet::new();
             for provider in ["verbs", "cxi"] {
                 for skip in 0.. {
@@ -133,7 +134,7 @@ fn failing_each_call_in_turn_leaks_only_what_is_reported() {
                     let leaked_before = leaked_bytes();
                     double.fail_after(skip, sys::FI_EIO);
                     let outcome = whole_life(&on(&double, provider));
-                    let logged = std::mem::take(&mut *errors.lock().unwrap());
+                    let logged: Vec<_> = errors.try_iter().collect();
                     let Some(call) = double.failed_call() else {
                         outcome.unwrap();
                         break;
@@ -179,41 +180,5 @@ fn check_report(call: &str, outcome: &Fallible, logged: &[String], place: &str) 
         // A fatal error refuses later work without repeating itself.
         ("fi_cq_read", Err(_)) => {}
         _ => panic!("not reported: {place}"),
-    }
-}
-
-mod log {
-    use std::fmt::{Debug, Write};
-    use std::sync::{Arc, Mutex};
-
-    use tracing::field::Field;
-    use tracing::span::{Attributes, Id, Record};
-    use tracing::{Event, Level, Metadata, Subscriber};
-
-    struct Errors(Arc<Mutex<Vec<String>>>);
-
-    /// Collects the text of this process's `tracing` errors.
-    pub(super) fn capture_errors() -> Arc<Mutex<Vec<String>>> {
-        let lines = Arc::default();
-        tracing::subscriber::set_global_default(Errors(Arc::clone(&lines))).unwrap();
-        lines
-    }
-
-    impl Subscriber for Errors {
-        fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-            *metadata.level() == Level::ERROR
-        }
-        fn event(&self, event: &Event<'_>) {
-            let mut line = String::new();
-            event.record(&mut |_: &Field, value: &dyn Debug| write!(line, "{value:?} ").unwrap());
-            self.0.lock().unwrap().push(line);
-        }
-        fn new_span(&self, _: &Attributes<'_>) -> Id {
-            Id::from_u64(1)
-        }
-        fn record(&self, _: &Id, _: &Record<'_>) {}
-        fn record_follows_from(&self, _: &Id, _: &Id) {}
-        fn enter(&self, _: &Id) {}
-        fn exit(&self, _: &Id) {}
     }
 }

@@ -4,7 +4,8 @@ use std::sync::mpsc;
 use std::thread;
 
 use pinlane::progress::{Direction, Engine, OpError, Options, Phase, Step};
-use tracing::{Event, Level, Metadata, Subscriber, span};
+use pinlane_test_support::listener;
+use tracing::Level;
 
 use crate::support::*;
 
@@ -55,27 +56,6 @@ fn an_audit_shows_a_forgotten_ticket_and_a_stopped_engine_still_answers() {
     });
 }
 
-struct Levels(mpsc::Sender<Level>);
-
-impl Subscriber for Levels {
-    fn enabled(&self, _: &Metadata<'_>) -> bool {
-        true
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        self.0.send(*event.metadata().level()).unwrap();
-    }
-
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
-}
-
 #[test]
 fn a_failure_is_traced_and_a_success_is_not() {
     // `tracing` caches, for the whole process, whether anybody listens.
@@ -83,7 +63,9 @@ fn a_failure_is_traced_and_a_success_is_not() {
         |_| {},
         || {
             let (sender, events) = mpsc::channel();
-            tracing::subscriber::set_global_default(Levels(sender)).unwrap();
+            let levels =
+                listener(|_| true, move |event| sender.send(*event.metadata().level()).unwrap());
+            tracing::subscriber::set_global_default(levels).unwrap();
             let engine = Engine::inline().unwrap();
             let lane = engine.lane(Direction::Send);
             done(lane.submit(Carry(())).unwrap());

@@ -109,6 +109,7 @@ fn beyond_the_message_limit_a_send_is_refused_and_rma_goes_in_pieces() {
     let (network, max) = (Network::new(), NonZeroUsize::new(1000).unwrap());
     let ports = [(); 2].map(|()| network.open().unwrap().with_max_message_len(max).into());
     let [a, b] = join(ports, [threaded(), threaded()]);
+    assert_eq!(a.endpoint.max_message_len(), 1000);
     let refusal = a.refusal(a.endpoint.send(b.rank(), TAG, a.buffer([0; 1001])));
     assert_eq!(refusal, TransportError::MessageTooLong { len: 1001, limit: 1000 });
 
