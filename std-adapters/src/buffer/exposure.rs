@@ -22,8 +22,8 @@ pub enum Local {}
 
 /// Memory that peers may read and write at any time. It gives keys and copies, never slices.
 ///
-/// A key does not keep it alive, and [not every provider](crate::domain::Libfabric) can stop a
-/// transfer that has begun. Free it, or take it back, only once peers have finished with it.
+/// [Not every domain](crate::domain::Libfabric) can stop a transfer that has begun. One that cannot
+/// keeps the addresses of freed memory reserved until it closes.
 #[derive(Clone, Copy, Debug)]
 pub enum Exposed {}
 

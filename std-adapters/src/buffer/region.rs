@@ -10,7 +10,7 @@ use pinlane_core::sync::{AtomicUsize, Ordering};
 
 use super::{Exposure, RegisterError};
 use crate::domain::{Access, Domain, DomainError, KeyError, Registration, RemoteKey};
-use crate::memory::{Memory, MemoryError, MemoryKind, PageKind, check_range};
+use crate::memory::{Memory, MemoryError, MemoryKind, PageKind, Retired, check_range};
 
 static LEAKED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
@@ -38,6 +38,30 @@ struct Binding {
     registration: Registration,
 }
 
+/// What is known about the peers' accesses to a region that is being released.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Peers {
+    Finished,
+    MayLinger,
+}
+
+/// What is left of a region. Its domains must outlive the memory.
+struct Unbound {
+    /// Shared with the domains that have retired it.
+    memory: Arc<Memory>,
+    bindings: Vec<Binding>,
+}
+
+/// A former region's `memory` if no domain has kept it, and otherwise what `salvage` makes of it.
+fn release<T>(memory: Arc<Memory>, salvage: impl FnOnce(&Memory) -> T) -> Result<Memory, T> {
+    Arc::try_unwrap(memory).map_err(|kept| {
+        let salvaged = salvage(&kept);
+        // SAFETY: the region has gone, and `Retired` gives no access to the bytes.
+        unsafe { kept.discard_pages() };
+        salvaged
+    })
+}
+
 impl Region {
     /// Registers `memory` with every domain or none, for those rights of `access` that `E` allows.
     pub(crate) fn with_access<E: Exposure>(
@@ -59,7 +83,9 @@ impl Region {
         for domain in domains {
             if let Err(cause) = region.bind(domain) {
                 let len = region.len();
-                return Err(RegisterError::refused(cause, len, region.into_memory().ok()));
+                // SAFETY: no key has left this function.
+                let memory = unsafe { region.into_memory_unchecked() };
+                return Err(RegisterError::refused(cause, len, memory.ok()));
             }
         }
         Ok(region)
@@ -98,14 +124,27 @@ impl Region {
     /// A domain that fails or panics is leaked, because its registration lives on.
     ///
     /// A panic goes on once every domain has been asked, unless that would abort the process.
-    fn unbind(&mut self) -> Result<Vec<Binding>, DomainError> {
-        let span = self.memory.span();
+    ///
+    /// # Safety
+    ///
+    /// This is the region's last use, apart from dropping its fields, and `peers` is true.
+    unsafe fn unbind(&mut self, peers: Peers) -> Result<Unbound, DomainError> {
+        let (span, may_linger) =
+            (self.memory.span(), peers == Peers::MayLinger && self.is_exposed());
+        // SAFETY: this is the field's last use. Unless every domain lets go, it is never dropped.
+        let memory = ManuallyDrop::new(Arc::new(unsafe { ManuallyDrop::take(&mut self.memory) }));
         let mut bindings = ManuallyDrop::new(std::mem::take(&mut self.bindings));
         let (mut outcome, mut first_panic) = (Ok(()), None);
         for Binding { domain, registration } in bindings.iter().rev().filter(|_| !span.is_empty()) {
-            // SAFETY: `bind` got this registration for this span, and we took it out of `self`, so
-            // it comes here once. An op owns its buffer, which keeps the region from being dropped.
-            let deregister = || unsafe { domain.deregister(span, registration) };
+            let deregister = || {
+                // SAFETY: `bind` got this registration for this span, and we took it out of `self`,
+                // so it comes here once. An op owns its buffer, which keeps the region alive.
+                unsafe { domain.deregister(span, registration)? };
+                if may_linger {
+                    domain.retire(Retired::new(&memory));
+                }
+                Ok(())
+            };
             let answer = catch_unwind(AssertUnwindSafe(deregister)).unwrap_or_else(|panic| {
                 first_panic.get_or_insert(panic);
                 let (domain, reason) = (domain.info().name.clone(), "it panicked".into());
@@ -123,16 +162,41 @@ impl Region {
         }
         match first_panic {
             Some(panic) if !thread::panicking() => resume_unwind(panic),
-            _ => outcome.map(|()| bindings),
+            _ => outcome.map(|()| Unbound { memory: ManuallyDrop::into_inner(memory), bindings }),
         }
     }
 
-    /// Deregisters, and gives the memory back. After an error it stays mapped for good.
+    /// Deregisters, and gives the memory back, or a copy if a domain keeps it for its peers' sake.
+    /// After a failure to deregister it stays mapped for good.
     pub(crate) fn into_memory(self) -> Result<Memory, DomainError> {
-        let mut region = ManuallyDrop::new(self);
-        region.unbind()?;
-        // SAFETY: `region` is never dropped or used again, and `unbind` emptied its other fields.
-        Ok(unsafe { ManuallyDrop::take(&mut region.memory) })
+        // SAFETY: this claims nothing about the peers.
+        unsafe { self.give_back(Peers::MayLinger) }
+    }
+
+    /// As [`into_memory`](Self::into_memory), but never a copy.
+    ///
+    /// # Safety
+    ///
+    /// No peer is accessing the memory, or will.
+    pub(crate) unsafe fn into_memory_unchecked(self) -> Result<Memory, DomainError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.give_back(Peers::Finished) }
+    }
+
+    /// # Safety
+    ///
+    /// `peers` is true.
+    unsafe fn give_back(self, peers: Peers) -> Result<Memory, DomainError> {
+        // SAFETY: the region is never dropped or used again, and `unbind` empties its fields.
+        let Unbound { memory, bindings } = unsafe { ManuallyDrop::new(self).unbind(peers)? };
+        release(memory, Memory::duplicate).or_else(|copy| copy).map_err(|cause| {
+            let names: Vec<_> = bindings.iter().map(|each| &*each.domain.info().name).collect();
+            let request = format!(
+                "giving back memory that peers may be using and that cannot be copied ({cause}); \
+                 once they have finished, use `into_memory_unchecked`"
+            );
+            DomainError::Unsupported { domain: names.join(" and "), request }
+        })
     }
 
     /// The length in bytes.
@@ -248,11 +312,11 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
+        // SAFETY: this is the last use, and it claims nothing about the peers.
+        let unbound = unsafe { self.unbind(Peers::MayLinger) };
         // `unbind` has reported any failure.
-        if let Ok(domains) = self.unbind() {
-            // SAFETY: this is the field's last use.
-            unsafe { ManuallyDrop::drop(&mut self.memory) };
-            drop(domains);
+        if let Ok(Unbound { memory, bindings: _domains }) = unbound {
+            drop(release(memory, |_| ()));
         }
     }
 }

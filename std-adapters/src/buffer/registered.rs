@@ -62,8 +62,25 @@ impl<E: Exposure> Registered<E> {
 
     /// Deregisters, and gives the memory back. If a domain refuses, the device may still reach the
     /// memory, so it stays mapped for good. Blocking.
+    ///
+    /// A domain that cannot stop peers, such as [libfabric](crate::domain::Libfabric), keeps memory
+    /// that had a remote right. The result is then a copy at another address: a vector if it came
+    /// from one. Device and shared memory cannot be replaced like that, so they are an error, and
+    /// are freed when the domain closes.
     pub fn into_memory(self) -> Result<Memory, DomainError> {
         self.region.into_memory()
+    }
+
+    /// As [`into_memory`](Self::into_memory), but it is always the original, and no domain keeps
+    /// anything. Use it to expose memory over and over.
+    ///
+    /// # Safety
+    ///
+    /// No peer is reading or writing the memory, and none will use its key again. A transfer that
+    /// timed out or was cancelled may still be under way.
+    pub unsafe fn into_memory_unchecked(self) -> Result<Memory, DomainError> {
+        // SAFETY: the same contract.
+        unsafe { self.region.into_memory_unchecked() }
     }
 }
 

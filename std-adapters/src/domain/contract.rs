@@ -5,7 +5,7 @@ use std::fmt;
 use std::ptr;
 
 use super::{DomainError, DomainInfo, KeyError, RemoteKey};
-use crate::memory::Span;
+use crate::memory::{Retired, Span};
 
 bitflags::bitflags! {
     /// What a device may do with registered memory.
@@ -64,7 +64,8 @@ bitflags::bitflags! {
 /// - Registering and deregistering leave the contents as they are.
 /// - Without a remote right in its access, a registration lets no peer reach the memory.
 /// - Once `deregister` has succeeded, or `register` has failed or panicked, the device no longer
-///   touches the memory on account of that registration.
+///   touches the memory on account of that registration. The one exception is a peer's access to
+///   memory that had a remote right, if [`retire`](Self::retire) keeps that until no access is left.
 pub unsafe trait Domain: Send + Sync + 'static {
     /// The domain's name, limits, memory kinds, key size and registration cost.
     fn info(&self) -> &DomainInfo;
@@ -85,6 +86,14 @@ pub unsafe trait Domain: Send + Sync + 'static {
     /// operation of this process is still using it.
     unsafe fn deregister(&self, span: Span, registration: &Registration)
     -> Result<(), DomainError>;
+
+    /// Follows a successful `deregister` of memory that peers may still be using.
+    ///
+    /// A domain that cannot stop their accesses keeps `memory` until it can, so that they reach
+    /// nothing else. The default, which lets go at once, suits all others.
+    fn retire(&self, memory: Retired) {
+        drop(memory);
+    }
 
     /// A key in the form to send to a peer. Wait-free; allocates nothing.
     fn pack_key(&self, key: &RemoteKey) -> [u8; RemoteKey::PACKED_LEN] {

@@ -7,6 +7,7 @@ mod kind;
 mod owned;
 mod pages;
 pub(crate) mod racy;
+mod retired;
 mod shared;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ pub use error::MemoryError;
 pub use kind::{DeviceId, MemoryKind, PageKind, Span, Vendor};
 pub use owned::{Backing, Memory};
 pub use pages::{HostMemory, HugePages, page_size};
+pub use retired::Retired;
 pub use shared::SharedName;
 
 /// Where a pool or an allocator gets its memory.

@@ -35,7 +35,7 @@ const NO_COPIES: MemoryError = MemoryError::Unsuitable("its backing cannot copy 
 /// For memory that outlives its [`Memory`] without anyone's help.
 impl Backing for () {}
 
-struct CallerBytes(Vec<u8>);
+pub(super) struct CallerBytes(Vec<u8>);
 
 impl Backing for CallerBytes {}
 

@@ -13,7 +13,7 @@ use rustix::mm::{self, Advice};
 
 use super::{Backing, Memory, MemoryError, MemoryKind, MemorySource, PageKind, Span};
 
-const HUGE_PAGE: usize = 2 << 20;
+pub(super) const HUGE_PAGE: usize = 2 << 20;
 const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 
 /// The size of the system's ordinary pages, in bytes.
@@ -59,7 +59,7 @@ impl Memory {
 }
 
 /// A mapping, which is unmapped on drop.
-struct Mapping {
+pub(super) struct Mapping {
     span: Span,
     /// Peers open a shared segment through its creator's descriptor, so that stays open.
     _file: Option<OwnedFd>,

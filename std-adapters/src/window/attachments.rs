@@ -94,11 +94,16 @@ impl Attachments {
         self.retired.len()
     }
 
-    /// Deregisters the `count` oldest retired regions, which no peer can be using any more.
-    pub(super) fn release(&mut self, count: usize) -> Result<(), WindowError> {
+    /// Deregisters the `count` oldest retired regions.
+    ///
+    /// # Safety
+    ///
+    /// No peer can be using them any more.
+    pub(super) unsafe fn release(&mut self, count: usize) -> Result<(), WindowError> {
         let mut outcome = Ok(());
         for (region, Detached(handle)) in self.retired.drain(..count) {
-            match region.into_memory() {
+            // SAFETY: the caller's promise.
+            match unsafe { region.into_memory_unchecked() } {
                 Ok(memory) => *handle.lock().unwrap_or_else(PoisonError::into_inner) = Some(memory),
                 Err(error) => outcome = outcome.and(Err(error.into())),
             }
@@ -106,11 +111,16 @@ impl Attachments {
         outcome
     }
 
-    /// Deregisters everything, which no peer can be using any more.
-    pub(super) fn release_all(mut self) -> Result<(), WindowError> {
+    /// Deregisters everything.
+    ///
+    /// # Safety
+    ///
+    /// No peer can be using any region any more.
+    pub(super) unsafe fn release_all(mut self) -> Result<(), WindowError> {
         let attached = std::mem::take(&mut self.attached).into_values();
         self.retired.extend(attached.map(|each| (each.region, Detached(Arc::default()))));
-        self.release(self.retired.len())
+        // SAFETY: the caller's promise.
+        unsafe { self.release(self.retired.len()) }
     }
 
     /// Writes the next edition of the list, and then its stamp.

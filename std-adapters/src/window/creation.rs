@@ -71,12 +71,17 @@ pub(super) fn create(options: WindowBuilder, content: Content) -> Result<Window,
     });
     match creation.agree(flavour, shape, node) {
         Ok((plan, node)) => creation.build(plan, node, shape, own),
-        Err(reason) => Err(ExposeError::new(reason, memory.or_else(|| take_back(own)))),
+        // SAFETY: no rank can finish without our part in the second round.
+        Err(reason) => Err(ExposeError::new(reason, memory.or_else(|| unsafe { take_back(own) }))),
     }
 }
 
-fn take_back(own: Option<KeyedRegion>) -> Option<Memory> {
-    own?.region.into_memory().ok()
+/// # Safety
+///
+/// No rank has seen the creation succeed.
+unsafe fn take_back(own: Option<KeyedRegion>) -> Option<Memory> {
+    // SAFETY: only a window's ops use its keys, and there is no window.
+    unsafe { own?.region.into_memory_unchecked() }.ok()
 }
 
 fn borrow<T>(result: &Result<T, WindowError>) -> Result<&T, WindowError> {
@@ -178,7 +183,8 @@ impl Creation {
                 Err(ExposeError::new(error, None))
             }
             (Err(Setback { error, .. }), ..) | (_, Err(error), _) | (.., Err(error)) => {
-                Err(ExposeError::new(error, take_back(own)))
+                // SAFETY: the setback is unanimous, or we told the others of our own failure.
+                Err(ExposeError::new(error, unsafe { take_back(own) }))
             }
         }
     }

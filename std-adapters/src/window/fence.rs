@@ -8,7 +8,6 @@ use super::message::{Barrier, Close, Fence};
 use super::messenger::{Clock, ENGINE_GRACE, Messenger};
 use super::shared::Shared;
 use super::{FlushOp, Window, WindowError};
-use crate::buffer::Region;
 use crate::memory::Memory;
 use crate::progress::{Op, Outcome};
 
@@ -45,7 +44,8 @@ impl Window {
             *messenger = Err(setback.error.clone());
             return Err(setback.error);
         }
-        let released = self.shared.attachments().release(retired);
+        // SAFETY: every rank has drained twice since these were unlisted.
+        let released = unsafe { self.shared.attachments().release(retired) };
         op_failure.map_or(released, Err)
     }
 
@@ -74,8 +74,11 @@ impl Window {
         let shared = Arc::into_inner(self.shared).expect("the ledger had the only other handle");
         let Shared { attachments, own, segment, .. } = shared;
         let attachments = attachments.into_inner().unwrap_or_else(PoisonError::into_inner);
-        let attachments = attachments.release_all();
-        let (own, segment) = (own.map(Region::into_memory).transpose(), segment.into_memory());
+        // SAFETY: every rank has drained, and admits no further op.
+        let (attachments, own, segment) = unsafe {
+            let own = own.map(|own| own.into_memory_unchecked()).transpose();
+            (attachments.release_all(), own, segment.into_memory_unchecked())
+        };
         attachments?;
         segment?;
         Ok(own?)

@@ -6,6 +6,7 @@ mod job;
 mod connect;
 mod custody;
 mod faults;
+mod lingering;
 mod messages;
 mod rma;
 mod warm;

@@ -27,7 +27,7 @@ pub(crate) use self::shm_files::{SHM_DIRECTORY, is_shm_name_of};
 use super::{
     Access, Domain, DomainError, DomainInfo, KeyFamily, MemoryKinds, Registration, RegistrationCost,
 };
-use crate::memory::Span;
+use crate::memory::{Retired, Span};
 
 /// Software providers pin nothing: they enter the key in a table, whatever the size.
 const SOFTWARE_COST: RegistrationCost = RegistrationCost::new(400.0, 0.0);
@@ -50,9 +50,10 @@ const SOFTWARE_COST: RegistrationCost = RegistrationCost::new(400.0, 0.0);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
-/// Deregistering does not wait for a peer's read or write that is under way, and a provider with a
-/// registration cache may go on honouring the key. Agree with peers before dropping exposed memory:
-/// on `tcp` and `sockets`, the rest of such a write lands in whatever is allocated there next.
+/// Deregistering does not stop a peer's read or write that is under way, and a provider with a
+/// registration cache may go on honouring the key. So exposed memory that is dropped keeps its
+/// addresses until the domain and its endpoint have closed, and gives back only its pages. To reuse
+/// it sooner, see [`into_memory_unchecked`](crate::buffer::Registered::into_memory_unchecked).
 #[derive(Debug)]
 pub struct Libfabric {
     info: DomainInfo,
@@ -86,6 +87,7 @@ impl Libfabric {
     ///
     /// - The description is true, and its domain and endpoint stay open until the result is
     ///   dropped. Pools and buffers keep it alive, and so does a failed deregistration.
+    /// - By then, no peer is still accessing memory that was exposed through it.
     /// - Below `FI_THREAD_SAFE`, the host makes its own calls on the domain inside
     ///   [`exclusively`](Self::exclusively), or while no thread registers or deregisters.
     pub unsafe fn from_raw(raw: RawDomain) -> Result<Arc<Self>, DomainError> {
@@ -173,8 +175,7 @@ impl Libfabric {
 
 // SAFETY: libfabric leaves registered bytes alone. A region gets a key only with a remote right,
 // and no remote access bit without one. `deregister` succeeds only if the region has closed.
-// That falls short of the contract in one case, which no call can detect: a software provider
-// finishes a peer's transfer that began before the close. The type's docs leave that to the user.
+// A peer's access may outlast that, so `retire` keeps the memory until the domain has closed.
 unsafe impl Domain for Libfabric {
     fn info(&self) -> &DomainInfo {
         &self.info
@@ -192,5 +193,9 @@ unsafe impl Domain for Libfabric {
     unsafe fn deregister(&self, _: Span, registration: &Registration) -> Result<(), DomainError> {
         // SAFETY: the same contract.
         unsafe { self.registrar.deregister(registration) }
+    }
+
+    fn retire(&self, memory: Retired) {
+        self.registrar.caller().keep(memory);
     }
 }

@@ -8,6 +8,7 @@ use std::{fmt, mem};
 use pinlane_libfabric_sys as sys;
 
 use crate::domain::DomainError;
+use crate::memory::Retired;
 
 /// What the objects of one domain share: a name for errors, and a lock if the provider needs one.
 #[derive(Debug)]
@@ -15,11 +16,19 @@ pub(crate) struct Caller {
     name: String,
     /// Below `FI_THREAD_SAFE`. One lock over the whole domain satisfies every weaker level.
     lock: Option<Mutex<()>>,
+    /// It is here because every object holds this, endpoints included, until it has closed.
+    retired: Mutex<Vec<Retired>>,
 }
 
 impl Caller {
     pub(super) fn new(name: String, threading: c_int) -> Arc<Self> {
-        Arc::new(Self { name, lock: (threading != sys::FI_THREAD_SAFE).then(Mutex::default) })
+        let lock = (threading != sys::FI_THREAD_SAFE).then(Mutex::default);
+        Arc::new(Self { name, lock, retired: Mutex::default() })
+    }
+
+    /// Keeps `memory` until the domain, and all that was opened on it, has closed.
+    pub(super) fn keep(&self, memory: Retired) {
+        self.retired.lock().unwrap_or_else(PoisonError::into_inner).push(memory);
     }
 
     pub(crate) fn name(&self) -> &str {
