@@ -219,7 +219,8 @@ impl<E: Exposure, S: Send + 'static> PoolBuilder<E, S> {
     /// Names the setting that is wrong, or says why the initial entries could not be made.
     pub fn build(mut self) -> Result<Pool<E, S>, BuildError> {
         let plan = self.settings.plan();
-        let supplied = self.settings.memory.take().map(Supplied::new);
+        let build = Arc::new(());
+        let supplied = self.settings.memory.take().map(|memory| Supplied::new(memory, &build));
         plan.and_then(|plan| self.start(plan, supplied.clone())).map_err(|cause| {
             let memory = supplied.and_then(|supplied| supplied.replace(None)).map(Box::new);
             BuildError { cause, memory }

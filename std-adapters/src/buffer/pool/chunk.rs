@@ -3,7 +3,7 @@
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use super::EntryIndex;
 use super::poison::{self, GRANULE, Mark};
@@ -33,15 +33,23 @@ impl Geometry {
 
 /// Holds the caller's memory whenever no chunk does, so that a failed build can hand it back.
 #[derive(Clone)]
-pub(super) struct Supplied(Arc<Mutex<Option<Memory>>>);
+pub(super) struct Supplied {
+    memory: Arc<Mutex<Option<Memory>>>,
+    /// Dangles once the build is over.
+    build: Weak<()>,
+}
 
 impl Supplied {
-    pub(super) fn new(memory: Memory) -> Self {
-        Self(Arc::new(Mutex::new(Some(memory))))
+    pub(super) fn new(memory: Memory, build: &Arc<()>) -> Self {
+        Self { memory: Arc::new(Mutex::new(Some(memory))), build: Arc::downgrade(build) }
+    }
+
+    fn is_wanted_back(&self) -> bool {
+        self.build.strong_count() > 0
     }
 
     pub(super) fn replace(&self, memory: Option<Memory>) -> Option<Memory> {
-        std::mem::replace(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner), memory)
+        std::mem::replace(&mut self.memory.lock().unwrap_or_else(PoisonError::into_inner), memory)
     }
 }
 
@@ -109,7 +117,9 @@ impl Drop for Chunk {
         }
         // SAFETY: this is the field's last use.
         let region = Arc::into_inner(unsafe { ManuallyDrop::take(&mut self.region) });
-        if let (Some(region), Some(supplied)) = (region, &self.supplied) {
+        // Taking exposed memory back can cost a copy of all of it.
+        let supplied = self.supplied.as_ref().filter(|supplied| supplied.is_wanted_back());
+        if let (Some(region), Some(supplied)) = (region, supplied) {
             supplied.replace(region.into_memory().ok());
         }
     }
