@@ -468,6 +468,7 @@ size_t pinlane_leaked_bytes(void);
 
 // Registers through a libfabric domain of yours, and obeys its mr_mode. Keep it and the endpoint
 // open until pinlane_domain_destroy succeeds; pinlane closes neither. Blocking.
+// That call frees the memory that was exposed through it, so let peers finish with that first.
 // -EOPNOTSUPP: the domain has raw keys, or the options lack what its modes need.
 int pinlane_domain_create_borrowed(const struct pinlane_borrowed_options *options,
                                    struct pinlane_domain **domain);

@@ -67,6 +67,7 @@ impl pinlane_borrowed_options {
 
 /// Registers through a libfabric domain of yours, and obeys its mr_mode. Keep it and the endpoint
 /// open until pinlane_domain_destroy succeeds; pinlane closes neither. Blocking.
+/// That call frees the memory that was exposed through it, so let peers finish with that first.
 /// -EOPNOTSUPP: the domain has raw keys, or the options lack what its modes need.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinlane_domain_create_borrowed(
