@@ -117,7 +117,10 @@ fn an_idle_thread_sleeps_on_tcps_descriptor() {
         let me = fs::canonicalize("/proc/thread-self").unwrap();
         let threads = fs::read_dir(me.parent().unwrap()).unwrap().map(|task| task.unwrap().path());
         let others = threads.filter(|thread| *thread != me);
-        others.map(|thread| fs::read(thread.join("status")).unwrap()).collect::<Vec<_>>()
+        // The rest of the file has the whole process's memory use, which our own reading can change.
+        let is_its_own = |line: &&str| line.starts_with("State") || line.contains("ctxt_switches");
+        let statuses = others.map(|thread| fs::read_to_string(thread.join("status")).unwrap());
+        statuses.map(|status| status.lines().filter(is_its_own).collect()).collect::<Vec<String>>()
     };
     isolated(
         |_| {},
@@ -127,9 +130,7 @@ fn an_idle_thread_sleeps_on_tcps_descriptor() {
             let is_asleep = || {
                 let before = others();
                 thread::sleep(Duration::from_millis(100));
-                let sleeps =
-                    |status: &Vec<u8>| String::from_utf8_lossy(status).contains("sleeping");
-                before.iter().all(sleeps) && others() == before
+                before.iter().all(|status| status.contains("sleeping")) && others() == before
             };
             assert!((0..300).any(|_| is_asleep()), "the thread kept waking");
             job.exchange(500_000).unwrap();
