@@ -134,6 +134,9 @@ pub(super) unsafe trait Backend: Send + 'static {
         false
     }
 
+    /// Called once all of those have been entered.
+    fn greet_early_peers(&mut self) {}
+
     /// Enters a peer in the address vector. Called once per peer, on first use, with bytes that
     /// came from that peer.
     fn add_peer(&mut self, address: &[u8]) -> Result<PeerAddress, TransportError>;

@@ -84,6 +84,7 @@ impl Driver {
             backend.is_wanted_early(address).then(|| backend.add_peer(address).ok())?
         };
         let peers = roster.contacts.iter().map(enter_early).collect();
+        backend.greet_early_peers();
         Self { backend: Some(backend), slots: Slots::new(), roster, peers, handles, fatal: None }
     }
 

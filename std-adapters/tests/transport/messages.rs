@@ -12,6 +12,7 @@ on_transports!({
     messages_with_one_tag_keep_their_order_whatever_their_size,
     an_early_message_from_a_stranger_waits_for_its_receive,
     a_rank_can_send_to_itself,
+    a_long_first_message_arrives_between_every_two_of_four_ranks,
     truncation_is_an_error_and_the_next_message_arrives,
     every_kind_of_buffer_can_be_sent_and_received,
     bad_requests_are_refused_with_their_buffers,
@@ -59,6 +60,15 @@ fn an_early_message_from_a_stranger_waits_for_its_receive(fabric: Fabric) {
     let [a, b] = fabric.job();
     done(a.send(&b, TAG, "early"));
     assert_eq!(b.receive(&a, TAG, 8), b"early");
+}
+
+fn a_long_first_message_arrives_between_every_two_of_four_ranks(fabric: Fabric) {
+    let ranks = fabric.job::<4>();
+    for (from, to) in ranks.iter().flat_map(|from| ranks.iter().map(move |to| (from, to))) {
+        let sent = from.send(to, TAG, pattern(10_000, 6));
+        assert!(to.receive(from, TAG, 10_000) == pattern(10_000, 6));
+        done(sent);
+    }
 }
 
 fn a_rank_can_send_to_itself(fabric: Fabric) {

@@ -90,6 +90,12 @@ unsafe impl Backend for LibfabricBackend {
         self.0.as_ref().is_some_and(Open::is_shm) && is_of_this_process(address)
     }
 
+    fn greet_early_peers(&mut self) {
+        if let Some(neighbours) = self.neighbours() {
+            neighbours.greet();
+        }
+    }
+
     fn add_peer(&mut self, address: &[u8]) -> Result<PeerAddress, TransportError> {
         let open = self.open()?;
         let refused = || {
@@ -109,7 +115,7 @@ unsafe impl Backend for LibfabricBackend {
             return Err(open.caller().error("fi_av_insert", sys::FI_EADDRNOTAVAIL).into());
         }
         if let Some(neighbours) = self.neighbours().filter(|_| is_of_this_process(address)) {
-            neighbours.greet(address, peer);
+            neighbours.entered(address, peer);
         }
         Ok(PeerAddress(peer))
     }

@@ -5,8 +5,9 @@
 //! that have met hold each other until both have finished.
 //!
 //! Also within one process, the shm of 2.6 learns where a peer's queues are only by answering that
-//! peer's handshake, and faults on a long message that comes sooner. So both start a handshake
-//! before they first poll, and neither transmits until both have been answered.
+//! peer's handshake, and faults on a long message that comes sooner. Having answered, it starts no
+//! handshake of its own. So an endpoint starts all of its handshakes before anyone polls it, and
+//! neither of a pair transmits until both have been answered.
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
@@ -44,6 +45,8 @@ fn residents() -> MutexGuard<'static, BTreeMap<Vec<u8>, Resident>> {
 #[derive(Debug)]
 pub(super) struct Neighbours {
     address: Vec<u8>,
+    /// Those that are in the address vector, and have yet to be greeted.
+    ungreeted: Vec<(Vec<u8>, sys::fi_addr_t)>,
     unanswered: Vec<(sys::fi_addr_t, Answered)>,
 }
 
@@ -52,22 +55,40 @@ impl Neighbours {
         let (own, cq) = (Arc::clone(&objects.ep), Arc::clone(&objects.cq));
         let resident = Resident { own, cq, met: BTreeMap::new(), awaited: BTreeMap::new() };
         residents().insert(address.to_vec(), resident);
-        Self { address: address.to_vec(), unanswered: Vec::new() }
+        Self { address: address.to_vec(), ungreeted: Vec::new(), unanswered: Vec::new() }
     }
 
-    /// Starts the handshake with a neighbour that is `entry` in the address vector. The second of
-    /// a pair to get here answers for both.
-    pub(super) fn greet(&mut self, peer: &[u8], entry: sys::fi_addr_t) {
-        let mut residents = residents();
-        let us = &residents[&self.address];
-        // The first post only sends the handshake, and answers `FI_EAGAIN`.
-        // SAFETY: the endpoint is enabled, the peer is in its address vector, and there are no bytes.
-        let _ = us.own.caller().call("fi_tinject", || unsafe {
-            sys::fi_tinject(us.own.as_ptr(), ptr::dangling(), 0, entry, UNUSED_TAG) as _
-        });
-        if peer == self.address {
-            return;
+    /// Notes that a neighbour is `entry` in the address vector.
+    pub(super) fn entered(&mut self, peer: &[u8], entry: sys::fi_addr_t) {
+        self.ungreeted.push((peer.to_vec(), entry));
+    }
+
+    /// Starts the handshake with every neighbour that has been entered.
+    pub(super) fn greet(&mut self) {
+        let (mut residents, peers) = (residents(), std::mem::take(&mut self.ungreeted));
+        let own = &residents[&self.address].own;
+        for &(_, entry) in &peers {
+            // The first post only sends the handshake, and answers `FI_EAGAIN`.
+            // SAFETY: the endpoint is enabled, the peer is in its address vector, and there are no
+            // bytes.
+            let _ = own.caller().call("fi_tinject", || unsafe {
+                sys::fi_tinject(own.as_ptr(), ptr::dangling(), 0, entry, UNUSED_TAG) as _
+            });
         }
+        for (peer, entry) in peers {
+            if peer != self.address {
+                self.answer_or_await(&mut residents, &peer, entry);
+            }
+        }
+    }
+
+    /// The second of a pair to get here answers for both.
+    fn answer_or_await(
+        &mut self,
+        residents: &mut BTreeMap<Vec<u8>, Resident>,
+        peer: &[u8],
+        entry: sys::fi_addr_t,
+    ) {
         match residents.get_mut(peer).and_then(|other| other.awaited.remove(&self.address)) {
             Some(answered) => {
                 for cq in [&residents[&self.address].cq, &residents[peer].cq] {
@@ -90,6 +111,9 @@ impl Neighbours {
     /// Whether transmitting to this entry of the address vector has to wait.
     #[inline]
     pub(super) fn must_wait_for(&mut self, peer: sys::fi_addr_t) -> bool {
+        if !self.ungreeted.is_empty() {
+            self.greet();
+        }
         self.unanswered.retain(|(_, answered)| answered.get().is_none());
         self.unanswered.iter().any(|(entry, _)| *entry == peer)
     }
