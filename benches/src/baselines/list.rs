@@ -1,7 +1,8 @@
-//! An intrusive singly linked list with a tail pointer. No operation allocates.
+//! An intrusive singly linked list with a tail pointer, of nodes that are never freed.
 
 use std::ptr::NonNull;
 
+#[derive(Default)]
 #[repr(C, align(64))]
 pub(crate) struct Node<T> {
     next: Option<NonNull<Node<T>>>,
@@ -11,14 +12,7 @@ pub(crate) struct Node<T> {
 // SAFETY: `next` is followed only by the list that owns both nodes.
 unsafe impl<T: Send> Send for Node<T> {}
 
-impl<T> Node<T> {
-    pub(crate) fn new(value: T) -> Box<Self> {
-        Box::new(Self { next: None, value })
-    }
-}
-
-/// Owns the nodes from `head` to `tail`, each of which came from a `Box`. `tail` means nothing
-/// while the list is empty.
+/// Owns the nodes from `head` to `tail`. `tail` means nothing while the list is empty.
 pub(crate) struct List<T> {
     head: Option<NonNull<Node<T>>>,
     tail: NonNull<Node<T>>,
@@ -35,16 +29,16 @@ impl<T> Default for List<T> {
 
 impl<T> List<T> {
     #[inline]
-    pub(crate) fn push_front(&mut self, mut node: Box<Node<T>>) {
+    pub(crate) fn push_front(&mut self, node: &'static mut Node<T>) {
         node.next = self.head;
-        let node = NonNull::from(Box::leak(node));
+        let node = NonNull::from(node);
         if self.head.replace(node).is_none() {
             self.tail = node;
         }
     }
 
     #[inline]
-    pub(crate) fn push_back(&mut self, node: Box<Node<T>>) {
+    pub(crate) fn push_back(&mut self, node: &'static mut Node<T>) {
         let mut single = Self::default();
         single.push_front(node);
         self.append(single);
@@ -62,26 +56,20 @@ impl<T> List<T> {
     }
 
     #[inline]
-    pub(crate) fn pop_front(&mut self) -> Option<Box<Node<T>>> {
-        // SAFETY: the list owns this node, which `push_front` leaked from a `Box`, and unlinks it.
-        let node = unsafe { Box::from_raw(self.head?.as_ptr()) };
+    pub(crate) fn pop_front(&mut self) -> Option<&'static mut Node<T>> {
+        // SAFETY: the list owns this node, which `push_front` was lent for good, and unlinks it.
+        let node = unsafe { self.head?.as_mut() };
         self.head = node.next;
         Some(node)
     }
 }
 
-impl<T> FromIterator<T> for List<T> {
+impl<T: 'static> FromIterator<T> for List<T> {
     fn from_iter<I: IntoIterator<Item = T>>(values: I) -> Self {
         let mut list = Self::default();
-        values.into_iter().for_each(|value| list.push_back(Node::new(value)));
+        let nodes = values.into_iter().map(|value| Box::new(Node { next: None, value }));
+        nodes.for_each(|node| list.push_back(Box::leak(node)));
         list
-    }
-}
-
-impl<T> Drop for List<T> {
-    #[inline]
-    fn drop(&mut self) {
-        while self.pop_front().is_some() {}
     }
 }
 
@@ -92,7 +80,7 @@ mod tests {
     #[test]
     fn nodes_come_out_in_order() {
         let mut list: List<u32> = (1..3).collect();
-        list.push_front(Node::new(0));
+        list.push_front(Box::leak(Box::default()));
         list.append(List::default());
         list.append((3..5).collect());
         let values: Vec<_> = std::iter::from_fn(|| list.pop_front()).map(|it| it.value).collect();

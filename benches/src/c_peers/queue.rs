@@ -1,12 +1,12 @@
 //! moodycamel's ConcurrentQueue.
 
+use std::convert::identity;
 use std::ffi::c_void;
-use std::mem::{self, MaybeUninit};
+use std::mem::MaybeUninit;
 use std::sync::Arc;
-use std::vec::Drain;
 
 use crate::harness::Case;
-use crate::workloads::messages::{self, Descriptor, Producer, Shape};
+use crate::workloads::messages::{self, Descriptor, Pace, Plain, Producer, Shape, Spares};
 
 type SendCall = unsafe extern "C" fn(*mut c_void, *const *mut Descriptor, usize, u64);
 
@@ -34,13 +34,16 @@ pub(crate) fn queues(case: &mut Case<'_>, shape: Shape) {
             // SAFETY: the queue is alive, and the token keeps it so.
             Token { raw: unsafe { moodycamel_join(queue.0) }, _queue: Arc::clone(&queue) }
         };
-        messages::start(contender, shape, Box::default, join, move |sink| {
-            let mut room = [const { MaybeUninit::<Box<Descriptor>>::uninit() }; 256];
+        messages::start(contender, shape, identity, join, move |sink| {
+            let mut room = [const { MaybeUninit::<Plain>::uninit() }; 256];
             // SAFETY: only this thread consumes, and `room` is as long as the call is told.
             let count =
                 unsafe { moodycamel_receive(consumer.0, room.as_mut_ptr().cast(), room.len()) };
+            if count < room.len() {
+                Pace::Paced.wait();
+            }
             for descriptor in &room[..count] {
-                // SAFETY: the call wrote `count` boxes that `Token::send` gave up; each is read once.
+                // SAFETY: the call wrote `count` handles that `Token::send` gave up; each is read once.
                 let descriptor = unsafe { descriptor.assume_init_read() };
                 sink.accept(descriptor.word, descriptor);
             }
@@ -68,22 +71,20 @@ struct Token {
 }
 
 impl Token {
-    fn send(&mut self, call: SendCall, descriptors: Drain<'_, Box<Descriptor>>, word: u64) {
-        let (first, count) = (descriptors.as_slice().as_ptr(), descriptors.len());
-        // The queue owns them from here on. Their pointers stay in the tray's spare capacity.
-        descriptors.for_each(mem::forget);
-        // SAFETY: the token is this thread's own, and the tray is still borrowed, so still there.
-        // A `Box` has the layout of a pointer.
-        unsafe { call(self.raw, first.cast(), count, word) };
+    fn send(&mut self, call: SendCall, descriptors: Spares<'_, Plain>, word: u64) {
+        let descriptors = descriptors.into_raw();
+        // SAFETY: the token is this thread's own, and the ring that holds the handles is still
+        // borrowed. A reference has the layout of a pointer.
+        unsafe { call(self.raw, descriptors.cast(), descriptors.len(), word) };
     }
 }
 
-impl Producer<Box<Descriptor>> for Token {
-    fn send_each(&mut self, descriptors: Drain<'_, Box<Descriptor>>, word: u64) {
+impl Producer<Plain> for Token {
+    fn send_each(&mut self, descriptors: Spares<'_, Plain>, word: u64) {
         self.send(moodycamel_send_each, descriptors, word);
     }
 
-    fn send_batch(&mut self, descriptors: Drain<'_, Box<Descriptor>>, word: u64) {
+    fn send_batch(&mut self, descriptors: Spares<'_, Plain>, word: u64) {
         self.send(moodycamel_send_batch, descriptors, word);
     }
 }

@@ -195,11 +195,11 @@ impl Singles for Arc<ArrayQueue<Box<Payload>>> {
 }
 
 impl Singles for Arc<Mutex<List<[u8; ENTRY_BYTES]>>> {
-    type Entry = Box<Node<[u8; ENTRY_BYTES]>>;
+    type Entry = &'static mut Node<[u8; ENTRY_BYTES]>;
 
     #[inline]
     fn take(&mut self, word: u64) -> Self::Entry {
-        let mut entry = self.lock().pop_front().expect("a free entry");
+        let entry = self.lock().pop_front().expect("a free entry");
         write_word(&mut entry.value, word);
         entry
     }

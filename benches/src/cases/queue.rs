@@ -1,9 +1,9 @@
 //! `queue/`: producers write a word in a descriptor and queue it; one consumer reads the word.
 
+use std::convert::identity;
 use std::mem;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::vec::Drain;
 
 use cordyceps::mpsc_queue::{Links, MpscQueue};
 use crossbeam_queue::ArrayQueue;
@@ -11,23 +11,27 @@ use pinlane_core::queue::{self, Queue};
 
 use crate::baselines::{List, Mutex, Node};
 use crate::harness::{Case, Contender, OURS, Suite, cpus};
-use crate::workloads::messages::{self, Descriptor, Producer, Shape};
+use crate::workloads::messages::{self, Order, Pace, Plain, Producer, Shape, Spares};
 
 pub(super) fn run(suite: &mut Suite<'_>) {
+    let usual = Shape { producers: 1, batch: 1, order: Order::Sequential };
     for producers in cpus::thread_counts().into_iter().map(|threads| threads - 1) {
         let plural = if producers == 1 { "" } else { "s" };
         let name = format!("queue/{producers}-producer{plural}");
-        suite.case(&name, |case| enter(case, Shape { producers, batch: 1 }));
+        suite.case(&name, |case| enter(case, Shape { producers, ..usual }));
     }
-    suite.case("queue/batch-32", |case| enter(case, Shape { producers: 1, batch: 32 }));
+    suite.case("queue/batch-32", |case| enter(case, Shape { batch: 32, ..usual }));
+    suite.case("queue/scattered", |case| enter(case, Shape { order: Order::Scattered, ..usual }));
 }
 
 fn enter(case: &mut Case<'_>, shape: Shape) {
     case.enter(OURS, |contender| ours(contender, shape));
     case.enter("ArrayQueue", |contender| array_queue(contender, shape));
     case.enter("crossbeam-channel", |contender| channel(contender, shape));
-    case.enter("cordyceps", |contender| cordyceps(contender, shape));
-    case.enter("mutex", |contender| mutex_list(contender, shape));
+    case.enter("cordyceps", |contender| cordyceps(contender, shape, Pace::Eager));
+    case.enter("cordyceps-paced", |contender| cordyceps(contender, shape, Pace::Paced));
+    case.enter("mutex", |contender| mutex_list(contender, shape, Pace::Eager));
+    case.enter("mutex-paced", |contender| mutex_list(contender, shape, Pace::Paced));
     #[cfg(feature = "c-peers")]
     crate::c_peers::queues(case, shape);
 }
@@ -40,14 +44,13 @@ struct OurNode(queue::Node<u64>);
 type OurHandle = &'static mut queue::Node<u64>;
 
 fn ours(contender: &mut Contender, shape: Shape) {
-    // A consumer borrows its queue, and a handle its node; both are small enough to leak.
+    // A consumer borrows its queue, which is small enough to leak.
     let queue: &'static _ = Box::leak(Box::new(Queue::<OurHandle>::new()));
     let mut consumer = queue.consumer().expect("the only consumer");
-    let descriptor = || &mut Box::leak(Box::<OurNode>::default()).0;
     messages::start(
         contender,
         shape,
-        descriptor,
+        |descriptor: &mut OurNode| &mut descriptor.0,
         move || queue,
         move |sink| {
             consumer.gather().for_each(|descriptor| sink.accept(*descriptor.get_mut(), descriptor));
@@ -57,7 +60,7 @@ fn ours(contender: &mut Contender, shape: Shape) {
 
 impl Producer<OurHandle> for &Queue<OurHandle> {
     #[inline]
-    fn send_each(&mut self, descriptors: Drain<'_, OurHandle>, word: u64) {
+    fn send_each(&mut self, descriptors: Spares<'_, OurHandle>, word: u64) {
         for descriptor in descriptors {
             *descriptor.get_mut() = word;
             assert!(self.push(descriptor).is_ok(), "the queue is open");
@@ -65,7 +68,7 @@ impl Producer<OurHandle> for &Queue<OurHandle> {
     }
 
     #[inline]
-    fn send_batch(&mut self, descriptors: Drain<'_, OurHandle>, word: u64) {
+    fn send_batch(&mut self, descriptors: Spares<'_, OurHandle>, word: u64) {
         let mut chain = queue::Chain::new();
         for descriptor in descriptors {
             *descriptor.get_mut() = word;
@@ -76,25 +79,25 @@ impl Producer<OurHandle> for &Queue<OurHandle> {
 }
 
 fn array_queue(contender: &mut Contender, shape: Shape) {
-    let queue = Arc::new(ArrayQueue::<Box<Descriptor>>::new(shape.descriptors()));
+    let queue = Arc::new(ArrayQueue::<Plain>::new(shape.descriptors()));
     let consumer = Arc::clone(&queue);
     messages::start(
         contender,
         shape,
-        Box::default,
+        identity,
         move || Arc::clone(&queue),
         move |sink| {
-            while let Some(descriptor) = consumer.pop() {
-                sink.accept(descriptor.word, descriptor);
-            }
+            Pace::Paced.wait();
+            let waiting = std::iter::from_fn(|| consumer.pop()).take(consumer.len());
+            waiting.for_each(|descriptor| sink.accept(descriptor.word, descriptor));
         },
     );
 }
 
-impl Producer<Box<Descriptor>> for Arc<ArrayQueue<Box<Descriptor>>> {
+impl Producer<Plain> for Arc<ArrayQueue<Plain>> {
     #[inline]
-    fn send_each(&mut self, descriptors: Drain<'_, Box<Descriptor>>, word: u64) {
-        for mut descriptor in descriptors {
+    fn send_each(&mut self, descriptors: Spares<'_, Plain>, word: u64) {
+        for descriptor in descriptors {
             descriptor.word = word;
             assert!(self.push(descriptor).is_ok(), "the queue has room for every descriptor");
         }
@@ -102,22 +105,24 @@ impl Producer<Box<Descriptor>> for Arc<ArrayQueue<Box<Descriptor>>> {
 }
 
 fn channel(contender: &mut Contender, shape: Shape) {
-    let (sender, receiver) = crossbeam_channel::bounded::<Box<Descriptor>>(shape.descriptors());
+    let (sender, receiver) = crossbeam_channel::bounded::<Plain>(shape.descriptors());
     messages::start(
         contender,
         shape,
-        Box::default,
+        identity,
         move || sender.clone(),
         move |sink| {
-            receiver.try_iter().for_each(|descriptor| sink.accept(descriptor.word, descriptor));
+            Pace::Paced.wait();
+            let waiting = receiver.try_iter().take(receiver.len());
+            waiting.for_each(|descriptor| sink.accept(descriptor.word, descriptor));
         },
     );
 }
 
-impl Producer<Box<Descriptor>> for crossbeam_channel::Sender<Box<Descriptor>> {
+impl Producer<Plain> for crossbeam_channel::Sender<Plain> {
     #[inline]
-    fn send_each(&mut self, descriptors: Drain<'_, Box<Descriptor>>, word: u64) {
-        for mut descriptor in descriptors {
+    fn send_each(&mut self, descriptors: Spares<'_, Plain>, word: u64) {
+        for descriptor in descriptors {
             descriptor.word = word;
             assert!(self.try_send(descriptor).is_ok(), "the channel has room for every descriptor");
         }
@@ -131,17 +136,17 @@ struct Linked {
     word: u64,
 }
 
-// SAFETY: a boxed node stays where it is while the queue owns it, and `links` is its first field.
+// SAFETY: a borrowed node stays where it is while the queue owns it, and `links` is its first field.
 unsafe impl cordyceps::Linked<Links<Self>> for Linked {
-    type Handle = Box<Self>;
+    type Handle = &'static mut Self;
 
-    fn into_ptr(handle: Box<Self>) -> NonNull<Self> {
-        NonNull::from(Box::leak(handle))
+    fn into_ptr(handle: &'static mut Self) -> NonNull<Self> {
+        NonNull::from(handle)
     }
 
-    unsafe fn from_ptr(node: NonNull<Self>) -> Box<Self> {
+    unsafe fn from_ptr(mut node: NonNull<Self>) -> &'static mut Self {
         // SAFETY: the queue passes each pointer from `into_ptr` here once.
-        unsafe { Box::from_raw(node.as_ptr()) }
+        unsafe { node.as_mut() }
     }
 
     unsafe fn links(node: NonNull<Self>) -> NonNull<Links<Self>> {
@@ -149,15 +154,16 @@ unsafe impl cordyceps::Linked<Links<Self>> for Linked {
     }
 }
 
-fn cordyceps(contender: &mut Contender, shape: Shape) {
-    let queue = Arc::new(MpscQueue::<Linked>::new());
+fn cordyceps(contender: &mut Contender, shape: Shape, pace: Pace) {
+    let queue = Arc::new(MpscQueue::<Linked>::new_with_stub(Box::leak(Box::default())));
     let consumer = Arc::clone(&queue).consume_owned();
     messages::start(
         contender,
         shape,
-        Box::default,
+        identity,
         move || Arc::clone(&queue),
         move |sink| {
+            pace.wait();
             while let Ok(descriptor) = consumer.try_dequeue() {
                 sink.accept(descriptor.word, descriptor);
             }
@@ -165,10 +171,10 @@ fn cordyceps(contender: &mut Contender, shape: Shape) {
     );
 }
 
-impl Producer<Box<Linked>> for Arc<MpscQueue<Linked>> {
+impl Producer<&'static mut Linked> for Arc<MpscQueue<Linked>> {
     #[inline]
-    fn send_each(&mut self, descriptors: Drain<'_, Box<Linked>>, word: u64) {
-        for mut descriptor in descriptors {
+    fn send_each(&mut self, descriptors: Spares<'_, &'static mut Linked>, word: u64) {
+        for descriptor in descriptors {
             descriptor.word = word;
             self.enqueue(descriptor);
         }
@@ -176,15 +182,16 @@ impl Producer<Box<Linked>> for Arc<MpscQueue<Linked>> {
 }
 
 /// The consumer detaches the whole list under the lock, and walks it outside.
-fn mutex_list(contender: &mut Contender, shape: Shape) {
+fn mutex_list(contender: &mut Contender, shape: Shape, pace: Pace) {
     let queue = Arc::new(Mutex::new(List::<u64>::default()));
     let consumer = Arc::clone(&queue);
     messages::start(
         contender,
         shape,
-        || Node::new(0),
+        identity,
         move || Arc::clone(&queue),
         move |sink| {
+            pace.wait();
             let mut list = mem::take(&mut *consumer.lock());
             while let Some(descriptor) = list.pop_front() {
                 sink.accept(descriptor.value, descriptor);
@@ -193,19 +200,19 @@ fn mutex_list(contender: &mut Contender, shape: Shape) {
     );
 }
 
-impl Producer<Box<Node<u64>>> for Arc<Mutex<List<u64>>> {
+impl Producer<&'static mut Node<u64>> for Arc<Mutex<List<u64>>> {
     #[inline]
-    fn send_each(&mut self, descriptors: Drain<'_, Box<Node<u64>>>, word: u64) {
-        for mut descriptor in descriptors {
+    fn send_each(&mut self, descriptors: Spares<'_, &'static mut Node<u64>>, word: u64) {
+        for descriptor in descriptors {
             descriptor.value = word;
             self.lock().push_back(descriptor);
         }
     }
 
     #[inline]
-    fn send_batch(&mut self, descriptors: Drain<'_, Box<Node<u64>>>, word: u64) {
+    fn send_batch(&mut self, descriptors: Spares<'_, &'static mut Node<u64>>, word: u64) {
         let mut batch = List::default();
-        for mut descriptor in descriptors {
+        for descriptor in descriptors {
             descriptor.value = word;
             batch.push_back(descriptor);
         }

@@ -6,7 +6,7 @@ use core::marker::PhantomData;
 use core::mem;
 use core::ptr::{self, NonNull};
 
-use super::prefetch::prefetch;
+use super::prefetch::{prefetch, prefetch_to_read};
 use super::{Handle, Link};
 
 /// Nodes staged privately, to be pushed in one step. Dropping it drops them.
@@ -33,6 +33,37 @@ pub struct Chain<H: Handle> {
 pub(super) struct Ends {
     pub(super) oldest: NonNull<Link>,
     pub(super) newest: NonNull<Link>,
+}
+
+impl Ends {
+    /// If these nodes lie evenly spaced, and right after the run at `earlier`, fetches as many
+    /// again beyond them. A producer that goes round an array is about to write those, and would
+    /// not start to fetch them until its CAS had finished.
+    ///
+    /// # Safety
+    /// The caller owns the nodes.
+    #[inline]
+    pub(super) unsafe fn prefetch_successors(self, earlier: *mut Link) {
+        /// About as many misses as a core can have in flight.
+        const MOST: usize = 32;
+        if self.oldest == self.newest {
+            return;
+        }
+        let (first, last) = (self.oldest.addr().get(), self.newest.addr().get());
+        // SAFETY: the caller owns the node, which is not the last and so has a link.
+        let stride = unsafe { Link::read(self.oldest) }.next.addr().wrapping_sub(first);
+        let (mut next, period) = (last.wrapping_add(stride), first.wrapping_sub(earlier.addr()));
+        if next == first.wrapping_add(period) {
+            let end = next.wrapping_add(period);
+            for _ in 0..MOST {
+                prefetch(next);
+                next = next.wrapping_add(stride);
+                if next == end {
+                    break;
+                }
+            }
+        }
+    }
 }
 
 // SAFETY: a chain owns its handles, which are `Send`.
@@ -167,7 +198,7 @@ impl<H: Handle> Drain<H> {
     #[inline]
     pub(super) unsafe fn reversing(mut newest: *mut Link) -> Self {
         /// Enough misses in flight to hide the latency of one.
-        const RUNS_AHEAD: usize = 8;
+        const RUNS_AHEAD: usize = 16;
         let (mut later, mut runs, mut last_stride) = (ptr::null_mut(), 0, 0);
         while let Some(link) = NonNull::new(newest) {
             // SAFETY: the caller gave us every node on the list, and their pushes exposed them.
@@ -177,7 +208,7 @@ impl<H: Handle> Drain<H> {
             }
             let stride = newest.addr().wrapping_sub(link.addr().get());
             // A short list would only fetch nodes that are no longer on it.
-            if stride == last_stride && runs >= RUNS_AHEAD {
+            if stride == last_stride && runs >= RUNS_AHEAD / 2 {
                 prefetch(newest.addr().wrapping_add(stride.wrapping_mul(RUNS_AHEAD)));
             }
             (later, runs, last_stride) = (link.as_ptr(), runs + 1, stride);
@@ -234,7 +265,7 @@ impl<H: Handle> Iterator for Drain<H> {
             let offset = self.later.addr().wrapping_sub(first.addr().get());
             let mut cursor = Some(first);
             while let Some(link) = cursor {
-                prefetch(link.addr().get().wrapping_add(offset));
+                prefetch_to_read(link.addr().get().wrapping_add(offset));
                 // SAFETY: as in `next`.
                 let next = unsafe { Link::read(link).next };
                 // If `visit` panics, our drop goes on from here.
