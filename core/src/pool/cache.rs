@@ -18,8 +18,10 @@ pub struct Cache<S: Source> {
     pool: Pool<S>,
     /// Two magazines, so that a thread at either edge does not visit the depot on every call.
     limit: usize,
-    nodes: heapless::Vec<NodePtr<S>, { 2 * MAX_MAGAZINE_SIZE }>,
+    nodes: Parked<S>,
 }
+
+type Parked<S> = heapless::Vec<NodePtr<S>, { 2 * MAX_MAGAZINE_SIZE }>;
 
 // SAFETY: it holds a pool handle and free entries, and both may change threads.
 unsafe impl<S: Source> Send for Cache<S> {}
@@ -118,21 +120,41 @@ impl<S: Source> Cache<S> {
     /// Returns each of `entries`, as [`put`](Self::put) does.
     #[inline]
     pub fn put_many(&mut self, entries: impl IntoIterator<Item = Entry<S>>) {
-        // In locals, because the compiler cannot tell that storing a node leaves them alone.
-        let (home, limit, mut len) = (self.pool.shared, self.limit, self.nodes.len());
-        for entry in entries {
-            if entry.home() == home && len < limit {
-                // SAFETY: `Config` keeps `limit` within the array, and `len` nodes are in it.
-                unsafe {
-                    self.nodes.as_mut_ptr().add(len).write(entry.into_node());
-                    len += 1;
-                    self.nodes.set_len(len);
-                }
-            } else {
-                self.spill_and_put(entry);
-                len = self.nodes.len();
+        let mut entries = entries.into_iter();
+        while let Some(entry) = self.put_while_they_fit(&mut entries) {
+            self.spill_and_put(entry);
+        }
+    }
+
+    /// Stops at the first entry that is foreign or finds no room. The loop makes no call, so its
+    /// counts stay in registers and each entry costs one store.
+    #[inline]
+    fn put_while_they_fit(
+        &mut self,
+        entries: &mut impl Iterator<Item = Entry<S>>,
+    ) -> Option<Entry<S>> {
+        /// Sets the length even if the iterator panics.
+        struct Filling<'a, S: Source>(&'a mut Parked<S>, usize);
+
+        impl<S: Source> Drop for Filling<'_, S> {
+            #[inline]
+            fn drop(&mut self) {
+                // SAFETY: the loop below has filled the array this far.
+                unsafe { self.0.set_len(self.1) };
             }
         }
+
+        let (home, limit, len) = (self.pool.shared, self.limit, self.nodes.len());
+        let mut filling = Filling(&mut self.nodes, len);
+        for entry in entries {
+            if filling.1 >= limit || entry.home() != home {
+                return Some(entry);
+            }
+            // SAFETY: `Config` keeps `limit` within the array.
+            unsafe { filling.0.as_mut_ptr().add(filling.1).write(entry.into_node()) };
+            filling.1 += 1;
+        }
+        None
     }
 
     /// Gives every parked entry back to the pool with one CAS. Lock-free; does not allocate.

@@ -159,11 +159,19 @@ impl<S: Send + 'static> ThreadCache<S> {
 pub(super) fn give_back<S: Send + 'static>(entry: CoreEntry<S>) {
     // Nothing here unwinds, and a landing pad would cost a stack frame.
     let entry = ManuallyDrop::new(entry);
-    let source = CoreEntry::source(&entry);
-    if !source.implicit.is_on() {
-        return drop(ManuallyDrop::into_inner(entry));
+    if CoreEntry::source(&entry).implicit.is_on() {
+        give_to_cache(entry);
+    } else {
+        drop(ManuallyDrop::into_inner(entry));
     }
-    let (cache, entry) = (ThreadCache::last(source), ManuallyDrop::into_inner(entry));
+}
+
+/// Apart, because reaching a thread-local saves registers, which the uncached return's CAS would
+/// have to wait for; see `freelist/1-thread`.
+#[inline(never)]
+fn give_to_cache<S: Send + 'static>(entry: ManuallyDrop<CoreEntry<S>>) {
+    let cache = ThreadCache::last(CoreEntry::source(&entry));
+    let entry = ManuallyDrop::into_inner(entry);
     match cache {
         // SAFETY: the cache is of the entry's pool, so the return tears nothing down.
         Some(cache) => unsafe { cache.with(|cache| cache.put(entry)) },
