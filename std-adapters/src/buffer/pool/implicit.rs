@@ -159,17 +159,9 @@ impl<S: Send + 'static> ThreadCache<S> {
 pub(super) fn give_back<S: Send + 'static>(entry: CoreEntry<S>) {
     // Nothing here unwinds, and a landing pad would cost a stack frame.
     let entry = ManuallyDrop::new(entry);
-    if CoreEntry::source(&entry).implicit.is_on() {
-        give_to_cache(entry);
-    } else {
-        drop(ManuallyDrop::into_inner(entry));
+    if !CoreEntry::source(&entry).implicit.is_on() {
+        return give_to_pool(ManuallyDrop::into_inner(entry));
     }
-}
-
-/// Apart, because reaching a thread-local saves registers, which the uncached return's CAS would
-/// have to wait for; see `freelist/1-thread`.
-#[inline(never)]
-fn give_to_cache<S: Send + 'static>(entry: ManuallyDrop<CoreEntry<S>>) {
     let cache = ThreadCache::last(CoreEntry::source(&entry));
     let entry = ManuallyDrop::into_inner(entry);
     match cache {
@@ -177,6 +169,13 @@ fn give_to_cache<S: Send + 'static>(entry: ManuallyDrop<CoreEntry<S>>) {
         Some(cache) => unsafe { cache.with(|cache| cache.put(entry)) },
         None => find_and_give_back(entry),
     }
+}
+
+/// Apart, because reaching a thread-local saves registers, which this CAS would have to wait for;
+/// see `freelist/1-thread`.
+#[inline(never)]
+fn give_to_pool<S: Send + 'static>(entry: CoreEntry<S>) {
+    drop(entry);
 }
 
 #[cold]
