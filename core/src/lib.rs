@@ -20,6 +20,8 @@ pub mod lanes;
 pub mod pattern;
 #[cfg(feature = "alloc")]
 pub mod pool;
+#[doc(hidden)]
+pub mod prefetch;
 pub mod queue;
 mod rank;
 #[cfg(feature = "alloc")]

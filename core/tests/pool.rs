@@ -26,6 +26,35 @@ fn items_keep_their_address_and_index_as_the_pool_grows() {
 }
 
 #[test]
+fn items_are_found_whatever_the_size_of_the_first_growth() {
+    for (first, cap) in [(1, 1), (1, 70), (2, 3), (3, 3), (5, 6), (16, 17), (17, 70)] {
+        let pool = pool(1, cap, 2);
+        pool.grow(first).unwrap();
+        let entries: Vec<_> = (0..cap).map(|_| pool.take().unwrap()).collect();
+        for entry in entries {
+            assert_eq!(Entry::index(&entry).get(), entry.value);
+            assert_eq!(pool.item_ptr(Entry::index(&entry)), Some((&*entry).into()));
+        }
+        assert_all_free(&pool, cap as u32);
+    }
+}
+
+#[test]
+fn a_panic_in_the_middle_of_a_bulk_return_loses_no_entry() {
+    let pool = pool(8, 8, 4);
+    let (mut cache, entries) = (pool.cache(), [(); 8].map(|()| pool.take().unwrap()));
+    let mut count = 0;
+    let entries = entries.into_iter().inspect(|_| {
+        count += 1;
+        assert!(count < 6, "the sixth is one too many");
+    });
+    assert!(catch_unwind(AssertUnwindSafe(|| cache.put_many(entries))).is_err());
+    assert_eq!(cache.parked(), 5);
+    drop(cache);
+    assert_all_free(&pool, 8);
+}
+
+#[test]
 fn a_raw_entry_cannot_be_reclaimed_by_its_index() {
     let pool = pool(1, 1, 0);
     let entry = pool.reclaim(Entry::detach(pool.take().unwrap())).unwrap();

@@ -97,6 +97,7 @@ enum Action {
     /// Two chains of these lengths, appended and pushed.
     PushChains(usize, usize),
     Drain,
+    DrainBackwards,
     Sleep,
     Nudge,
     Close,
@@ -106,7 +107,8 @@ fn action() -> impl Strategy<Value = Action> {
     prop_oneof![
         20 => Just(Action::Push),
         20 => (0..4usize, 0..4usize).prop_map(|(first, second)| Action::PushChains(first, second)),
-        20 => Just(Action::Drain),
+        10 => Just(Action::Drain),
+        10 => Just(Action::DrainBackwards),
         20 => Just(Action::Sleep),
         5 => Just(Action::Nudge),
         1 => Just(Action::Close),
@@ -156,6 +158,14 @@ proptest! {
                     prop_assert_eq!((drain.was_nudged(), drain.is_final()), (is_nudged, is_closed));
                     prop_assert_eq!(drain.is_empty(), expected.is_empty());
                     prop_assert!(drain.map(value).eq(expected.drain(..)));
+                    (is_asleep, is_nudged) = (false, false);
+                    None
+                }
+                Action::DrainBackwards => {
+                    let mut seen = Vec::new();
+                    let drain = consumer.drain_backwards(|node| seen.push(value(node)));
+                    prop_assert_eq!((drain.was_nudged(), drain.is_final()), (is_nudged, is_closed));
+                    prop_assert!(drain.is_empty() && seen.into_iter().rev().eq(expected.drain(..)));
                     (is_asleep, is_nudged) = (false, false);
                     None
                 }

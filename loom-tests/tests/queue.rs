@@ -5,7 +5,7 @@
 use loom::cell::UnsafeCell;
 use loom::sync::{Arc, Notify};
 use loom::thread;
-use pinlane_core::queue::{Chain, Closed, Drain, Node, Queue, Wake};
+use pinlane_core::queue::{Chain, Closed, Consumer, Drain, Node, Queue, Wake};
 use pinlane_loom_tests::{check, check_outcomes};
 
 type Item = Box<Node<u32>>;
@@ -73,7 +73,20 @@ fn spawn<T: 'static>(
 
 #[test]
 fn nodes_arrive_once_and_a_chain_stays_whole() {
-    check_outcomes(3, [vec![1, 2, 3, 4], vec![1, 3, 4, 2], vec![3, 4, 1, 2]], || {
+    race_pushes_against(|consumer| values(consumer.drain()).collect());
+}
+
+#[test]
+fn nodes_arrive_once_when_drained_backwards() {
+    race_pushes_against(|consumer| {
+        let mut seen = Vec::new();
+        consumer.drain_backwards(|mut node| seen.insert(0, *node.get_mut()));
+        seen
+    });
+}
+
+fn race_pushes_against(drain: fn(&mut Consumer<'_, Item>) -> Vec<u32>) {
+    check_outcomes(3, [vec![1, 2, 3, 4], vec![1, 3, 4, 2], vec![3, 4, 1, 2]], move || {
         let mailbox = Arc::new(Mailbox::default());
         let singles = spawn(&mailbox, |mailbox| {
             for value in [1, 2] {
@@ -85,10 +98,10 @@ fn nodes_arrive_once_and_a_chain_stays_whole() {
         });
         let mut consumer = mailbox.queue.consumer().unwrap();
         thread::yield_now();
-        let mut seen: Vec<_> = values(consumer.drain()).collect();
+        let mut seen = drain(&mut consumer);
         singles.join().unwrap();
         chain.join().unwrap();
-        seen.extend(values(consumer.drain()));
+        seen.extend(drain(&mut consumer));
         seen
     });
 }

@@ -2,14 +2,15 @@
 //!
 //! A submitter keeps a fixed number in flight: it waits for the oldest before each new one.
 
-use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::hint::black_box;
 use std::thread;
 use std::time::Duration;
 
 use crossbeam_channel::bounded;
-use pinlane::progress::{Context, Direction, Engine, Op, Outcome, Step, Ticket, WaitError};
+use pinlane::progress::{
+    Context, Direction, Engine, Op, Outcome, Step, Submitter, Ticket, WaitError,
+};
 
 use crate::baselines::Proxy;
 use crate::harness::{Case, Contender, OURS, Suite, Worker, cpus};
@@ -56,8 +57,8 @@ fn enter(case: &mut Case<'_>, shape: Shape) {
     case.enter("mutex", |contender| {
         let proxy = Proxy::start(shape.ops(), move || cpus::pin(shape.submitters));
         contender.threads(shape.submitters, move |worker| {
-            let submit = |word| proxy.submit(black_box, word).expect("a free descriptor");
-            keep_in_flight(worker, shape.in_flight, submit, |ticket| ticket.wait());
+            let submit = |(): &mut _, word| proxy.submit(black_box, word).expect("a descriptor");
+            keep_in_flight(worker, shape.in_flight, (), submit, |(), ticket| ticket.wait());
         });
     });
     case.enter("crossbeam-channel", |contender| channels(contender, shape));
@@ -94,14 +95,14 @@ fn ours(case: &mut Case<'_>, shape: Shape) {
         contender.threads(shape.submitters, move |worker| {
             let lanes: Vec<_> = (0..shape.lanes).map(|_| engine.lane(Direction::Send)).collect();
             let mut lanes = lanes.iter().cycle();
-            let submitter = RefCell::new(engine.submitter());
-            let submit = |word| {
-                let lane = lanes.next().expect("a lane");
-                let submitted = submitter.borrow_mut().submit(lane, Empty(word));
+            let submit = move |submitter: &mut Submitter, word| {
+                let submitted = submitter.submit(lanes.next().expect("a lane"), Empty(word));
                 submitted.unwrap_or_else(|refused| panic!("{}", refused.reason))
             };
-            let wait = |mut ticket| word_of(submitter.borrow_mut().wait(&mut ticket, DEADLINE));
-            keep_in_flight(worker, shape.in_flight, submit, wait);
+            let wait = |submitter: &mut Submitter, mut ticket| {
+                word_of(submitter.wait(&mut ticket, DEADLINE))
+            };
+            keep_in_flight(worker, shape.in_flight, engine.submitter(), submit, wait);
         });
     });
 }
@@ -125,22 +126,23 @@ fn queue_then_run(contender: &mut Contender, depth: usize) {
 }
 
 /// Each op carries a word there and back. `wait` returns it, and it is checked.
-fn keep_in_flight<T>(
+fn keep_in_flight<S, T>(
     worker: Worker,
     in_flight: usize,
-    mut submit: impl FnMut(u64) -> T,
-    mut wait: impl FnMut(T) -> u64,
+    mut state: S,
+    mut submit: impl FnMut(&mut S, u64) -> T,
+    mut wait: impl FnMut(&mut S, T) -> u64,
 ) {
-    let mut tickets: VecDeque<_> = (0..in_flight as u64).map(&mut submit).collect();
-    let mut oldest = 0;
+    let first_tickets = (0..in_flight as u64).map(|word| submit(&mut state, word));
+    let (mut tickets, mut oldest): (VecDeque<_>, _) = (first_tickets.collect(), 0);
     worker.repeat(|count| {
-        for _ in 0..count {
-            assert_eq!(wait(tickets.pop_front().expect("ops in flight")), oldest);
-            tickets.push_back(submit(oldest + in_flight as u64));
-            oldest += 1;
+        for word in oldest..oldest + count {
+            assert!(wait(&mut state, tickets.pop_front().expect("ops in flight")) == word);
+            tickets.push_back(submit(&mut state, word + in_flight as u64));
         }
+        oldest += count;
     });
-    tickets.into_iter().for_each(|ticket| _ = wait(ticket));
+    tickets.into_iter().for_each(|ticket| _ = wait(&mut state, ticket));
 }
 
 trait BoxedOp: Send {
@@ -173,8 +175,10 @@ fn channels(contender: &mut Contender, shape: Shape) {
     });
     contender.threads(shape.submitters, move |worker| {
         let (submitter, completed) = (worker.index(), &completed[worker.index()]);
-        let submit = |word| submissions.send((submitter, Box::new(Empty(word)))).expect("a thread");
-        let wait = |()| completed.recv().expect("a thread").word();
-        keep_in_flight(worker, shape.in_flight, submit, wait);
+        let submit = |(): &mut _, word| {
+            submissions.send((submitter, Box::new(Empty(word)))).expect("a thread")
+        };
+        let wait = |(): &mut _, ()| completed.recv().expect("a thread").word();
+        keep_in_flight(worker, shape.in_flight, (), submit, wait);
     });
 }

@@ -142,23 +142,64 @@ impl Lanes {
         state.len += 1;
         self.len += 1;
         let slot = &mut self.slots[op.index()];
-        *slot = Slot {
-            lane: lane.0,
-            group: state.last_group,
-            epoch: state.epoch,
-            place: Place::Waiting,
-            direction,
-            held: placement.held,
-            started: false,
-            retained: false,
-            blocking: false,
-            ..*slot
-        };
+        (slot.lane, slot.direction) = (lane.0, direction);
+        (slot.group, slot.epoch, slot.place) = (state.last_group, state.epoch, Place::Waiting);
+        (slot.held, slot.started, slot.retained) = (placement.held, false, false);
+        slot.blocking = false;
         let is_first = state.waiting.is_empty();
         state.waiting.push_back(&mut self.slots, op.0);
         if is_first {
             self.advance(lane.0);
         }
+    }
+
+    /// Whether a lone op appended to `lane` now would be the next to be polled.
+    ///
+    /// If so it may be polled at once *on trial*, which spares one that finishes all the lists.
+    /// Only [`token`](Self::token) and [`wake`](Self::wake) may be called during a trial. This stays
+    /// true across those that are [dismissed](Self::dismiss).
+    #[inline]
+    #[doc(hidden)]
+    pub fn allows_trial(&self, lane: LaneId) -> bool {
+        let is_clear = |it: &Lane| {
+            it.waiting.is_empty() && it.blockers == 0 && it.epoch >= it.first_sound_epoch
+        };
+        self.is_round_over() && self.lanes.get(lane.0 as usize).is_some_and(is_clear)
+    }
+
+    /// Begins `op`'s trial.
+    ///
+    /// # Panics
+    /// If the slot is in use.
+    #[inline]
+    #[doc(hidden)]
+    pub fn begin_trial(&mut self, op: OpId) {
+        let slot = &mut self.slots[op.index()];
+        assert!(slot.place == Place::Vacant, "the slot is in use");
+        slot.place = Place::Current;
+    }
+
+    /// Ends the trial of an op that has finished, and frees its slot.
+    #[inline]
+    #[doc(hidden)]
+    pub fn dismiss(&mut self, op: OpId) {
+        let slot = &mut self.slots[op.index()];
+        (slot.place, slot.generation) = (Place::Vacant, slot.generation.wrapping_add(1));
+    }
+
+    /// Ends the trial of an op that has not finished. It is then as if it had been appended, and
+    /// had its turn from [`next_turn`](Self::next_turn).
+    #[inline]
+    #[doc(hidden)]
+    pub fn keep(&mut self, op: OpId, lane: LaneId, direction: Direction) {
+        let (slot, state) = (&mut self.slots[op.index()], &mut self.lanes[lane.0 as usize]);
+        let group = state.last_group + 1;
+        (state.last_group, state.running_group, state.last_group_number) = (group, group, None);
+        (state.blockers, state.len) = (1, state.len + 1);
+        self.len += 1;
+        (slot.lane, slot.direction, slot.group, slot.epoch) =
+            (lane.0, direction, group, state.epoch);
+        (slot.held, slot.started, slot.retained, slot.blocking) = (false, true, false, true);
     }
 
     #[cold]
@@ -203,10 +244,15 @@ impl Lanes {
     /// stream of new ops keeps that round going, and starves the ops that wait for the next.
     #[inline]
     pub fn begin_round(&mut self) {
-        let round = self.round as usize & 2;
-        if self.ready[round].is_empty() && self.ready[round + 1].is_empty() {
+        if self.is_round_over() {
             self.round ^= 2;
         }
+    }
+
+    #[inline]
+    fn is_round_over(&self) -> bool {
+        let round = self.round as usize & 2;
+        self.ready[round].is_empty() && self.ready[round + 1].is_empty()
     }
 
     /// The next op of this round, receives first. Follow it with [`requeue`](Self::requeue),
@@ -343,7 +389,9 @@ impl Lanes {
         if !retained {
             state.len -= 1;
             state.blockers -= u32::from(blocking);
-            self.advance(lane);
+            if !state.waiting.is_empty() {
+                self.advance(lane);
+            }
         }
     }
 

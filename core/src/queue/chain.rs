@@ -6,8 +6,8 @@ use core::marker::PhantomData;
 use core::mem;
 use core::ptr::{self, NonNull};
 
-use super::prefetch::{prefetch, prefetch_to_read};
 use super::{Handle, Link};
+use crate::prefetch::{self, Scout};
 
 /// Nodes staged privately, to be pushed in one step. Dropping it drops them.
 ///
@@ -56,7 +56,7 @@ impl Ends {
         if next == first.wrapping_add(period) {
             let end = next.wrapping_add(period);
             for _ in 0..MOST {
-                prefetch(next);
+                prefetch::to_write(next);
                 next = next.wrapping_add(stride);
                 if next == end {
                     break;
@@ -197,24 +197,47 @@ impl<H: Handle> Drain<H> {
     /// The caller owns the `H`s of the null-terminated list of runs at `newest`, and gives them up.
     #[inline]
     pub(super) unsafe fn reversing(mut newest: *mut Link) -> Self {
-        /// Enough misses in flight to hide the latency of one.
-        const RUNS_AHEAD: usize = 16;
-        let (mut later, mut runs, mut last_stride) = (ptr::null_mut(), 0, 0);
+        let (mut later, mut runs, mut scout) = (ptr::null_mut(), 0, Scout::default());
         while let Some(link) = NonNull::new(newest) {
+            scout.visit(link.addr().get());
             // SAFETY: the caller gave us every node on the list, and their pushes exposed them.
             unsafe {
                 newest = ptr::with_exposed_provenance_mut(Link::read(link).run.addr());
                 Link::set_run(link, later);
             }
-            let stride = newest.addr().wrapping_sub(link.addr().get());
-            // A short list would only fetch nodes that are no longer on it.
-            if stride == last_stride && runs >= RUNS_AHEAD / 2 {
-                prefetch(newest.addr().wrapping_add(stride.wrapping_mul(RUNS_AHEAD)));
-            }
-            (later, runs, last_stride) = (link.as_ptr(), runs + 1, stride);
+            (later, runs) = (link.as_ptr(), runs + 1);
         }
         let next = ptr::null_mut();
         Self { next, later, runs, nudged: false, closed: false, handles: PhantomData }
+    }
+
+    /// Visits the nodes newest first, and returns an empty drain.
+    ///
+    /// # Safety
+    /// As for [`reversing`](Self::reversing).
+    #[inline]
+    pub(super) unsafe fn backwards(mut newest: *mut Link, mut visit: impl FnMut(H)) -> Self {
+        let mut scout = Scout::default();
+        while let Some(mut link) = NonNull::new(newest) {
+            scout.visit(link.addr().get());
+            // SAFETY: the caller gave us every node on the list, and their pushes exposed them. We
+            // are done with each link before we give its node away.
+            unsafe {
+                let first = link;
+                newest = ptr::with_exposed_provenance_mut(Link::read(first).run.addr());
+                while let Some(next) = NonNull::new(Link::read(link).next) {
+                    Link::set_run(next, link.as_ptr());
+                    link = next;
+                }
+                while link != first {
+                    let earlier = NonNull::new_unchecked(Link::read(link).run);
+                    visit(H::from_link(mem::replace(&mut link, earlier)));
+                }
+                visit(H::from_link(first));
+            }
+        }
+        // SAFETY: the list is empty.
+        unsafe { Self::reversing(ptr::null_mut()) }
     }
 
     #[inline]
@@ -265,7 +288,7 @@ impl<H: Handle> Iterator for Drain<H> {
             let offset = self.later.addr().wrapping_sub(first.addr().get());
             let mut cursor = Some(first);
             while let Some(link) = cursor {
-                prefetch_to_read(link.addr().get().wrapping_add(offset));
+                prefetch::to_read(link.addr().get().wrapping_add(offset));
                 // SAFETY: as in `next`.
                 let next = unsafe { Link::read(link).next };
                 // If `visit` panics, our drop goes on from here.

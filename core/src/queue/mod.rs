@@ -39,7 +39,6 @@
 mod chain;
 mod mpsc;
 mod node;
-mod prefetch;
 
 pub use chain::{Chain, Drain};
 pub use mpsc::{Closed, Consumer, Queue, Wake};

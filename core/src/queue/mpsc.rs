@@ -5,8 +5,8 @@ use core::marker::PhantomData;
 use core::{hint, ptr};
 
 use super::chain::Ends;
-use super::prefetch::prefetch;
 use super::{Chain, Drain, Handle, Link};
+use crate::prefetch;
 use crate::sync::{AtomicPtr, AtomicU8, Backoff, CachePadded, Ordering};
 
 /// Pushes are refused. Never cleared.
@@ -87,6 +87,12 @@ fn newest(head: *mut Link) -> *mut Link {
     head.map_addr(|address| address & !FLAGS)
 }
 
+#[inline]
+fn with_flags<H: Handle>(mut drain: Drain<H>, head: *mut Link) -> Drain<H> {
+    (drain.nudged, drain.closed) = (head.addr() & NUDGED != 0, head.addr() & CLOSED != 0);
+    drain
+}
+
 impl<H: Handle> Queue<H> {
     const_unless_loom! {
         /// An open, empty queue.
@@ -121,7 +127,7 @@ impl<H: Handle> Queue<H> {
     pub fn push_chain(&self, chain: Chain<H>) -> Result<Wake, Closed<Chain<H>>> {
         let Some(ends) = chain.into_ends() else { return Ok(Wake::NotNeeded) };
         // The consumer has usually had this line since the last chain; fetch it once, not twice.
-        prefetch(ptr::from_ref(&self.head).addr());
+        prefetch::to_write(ptr::from_ref(&self.head).addr());
         // SAFETY: the chain gave up its nodes, and they are ours again if they are refused.
         unsafe {
             ends.prefetch_successors(newest(self.head.load(Ordering::Relaxed)));
@@ -147,7 +153,7 @@ impl<H: Handle> Queue<H> {
             // SAFETY: the nodes are the caller's until the CAS succeeds.
             unsafe { Link::set_run(ends.oldest, newest(head)) };
             let new = ends.oldest.as_ptr().map_addr(|address| address | (head.addr() & NUDGED));
-            // Ordering: Release publishes the nodes; pairs with the Acquire CAS in `drain`, also
+            // Ordering: Release publishes the nodes; pairs with the Acquire CAS in `unlink`, also
             // through later pushes, which continue the release sequence.
             match self.head.compare_exchange_weak(head, new, Ordering::Release, Ordering::Relaxed) {
                 Ok(_) => return Some(Wake::after_replacing(head)),
@@ -182,7 +188,7 @@ impl<H: Handle> Queue<H> {
         loop {
             let new = head.map_addr(|address| (address | flags) & !ASLEEP);
             // Ordering: Release publishes the caller's news, so this writes even if the flags
-            // are up already; pairs with the Acquire CAS in `drain`.
+            // are up already; pairs with the Acquire CAS in `unlink`.
             match self.head.compare_exchange_weak(head, new, Ordering::Release, Ordering::Relaxed) {
                 Ok(_) => return Wake::after_replacing(head),
                 Err(current) => head = current,
@@ -248,6 +254,24 @@ impl<H: Handle> Consumer<'_, H> {
     #[inline]
     #[must_use = "dropping a drain drops its nodes"]
     pub fn drain(&mut self) -> Drain<H> {
+        let head = self.unlink();
+        // SAFETY: the list is empty, or our CAS unlinked it, and producers follow no links.
+        with_flags(unsafe { Drain::reversing(newest(head)) }, head)
+    }
+
+    /// As [`drain`](Self::drain), but gives the nodes to `visit`, newest first, which saves a pass
+    /// over them. The result is empty. If `visit` panics, the rest are leaked.
+    #[inline]
+    #[doc(hidden)]
+    pub fn drain_backwards(&mut self, visit: impl FnMut(H)) -> Drain<H> {
+        let head = self.unlink();
+        // SAFETY: as in `drain`.
+        with_flags(unsafe { Drain::backwards(newest(head), visit) }, head)
+    }
+
+    /// Empties the queue, and returns the head that it had.
+    #[inline]
+    fn unlink(&mut self) -> *mut Link {
         let shared = &self.queue.head;
         // Ordering: missing a push is harmless, because `try_sleep` cannot miss it.
         let mut head = shared.load(Ordering::Relaxed);
@@ -263,11 +287,7 @@ impl<H: Handle> Consumer<'_, H> {
                 Err(current) => head = current,
             }
         }
-        // SAFETY: the list is empty, or our CAS unlinked it, and producers follow no links.
-        let mut drain = unsafe { Drain::reversing(newest(head)) };
-        drain.nudged = head.addr() & NUDGED != 0;
-        drain.closed = head.addr() & CLOSED != 0;
-        drain
+        head
     }
 
     /// As [`drain`](Self::drain), for throughput at the price of up to a microsecond of latency.

@@ -106,8 +106,13 @@ impl Completion {
     /// The op is resolved only once, and `slot` is used with this completion alone.
     #[inline]
     pub unsafe fn resolve<W>(&self, slot: &WakerSlot<W>) -> (Option<W>, Departure) {
+        let bits = RESOLVED | ENGINE_LEFT;
+        // Ordering: Release publishes the outcome; pairs with `is_resolved` and `ticket_leaves`.
+        if self.state.compare_exchange_weak(0, bits, Ordering::Release, Ordering::Relaxed).is_ok() {
+            return (None, Departure::First);
+        }
         // SAFETY: the caller's promises are those of `publish`.
-        let (waker, state) = unsafe { self.publish(slot, RESOLVED | ENGINE_LEFT) };
+        let (waker, state) = unsafe { self.publish(slot, bits) };
         (waker, Departure::given(state, TICKET_LEFT))
     }
 
@@ -122,11 +127,10 @@ impl Completion {
 
     /// # Safety
     /// As for `resolve`.
-    #[inline]
+    #[inline(never)]
     unsafe fn publish<W>(&self, slot: &WakerSlot<W>, bits: u8) -> (Option<W>, u8) {
         let mut waker = None;
-        // A guess, and usually right.
-        let mut state = 0;
+        let mut state = self.state.load(Ordering::Relaxed);
         loop {
             // The waker comes out first: once resolved, the slot may belong to the next op.
             let is_waiting = state & WAITING != 0;

@@ -14,16 +14,17 @@ use std::ptr::{self, NonNull};
 
 use pinlane_core::lanes::OpId;
 use pinlane_core::pool::{Entry, Index, Pool};
+use pinlane_core::prefetch;
 use pinlane_core::queue::{self, Link};
 use pinlane_core::sync::{AtomicU8, Ordering};
 use pinlane_core::ticket::{Completion, Departure, Signal, WakerSlot};
 
-use super::erased::{Kind, Storage, WithCallback};
+use super::erased::{Brief, Kind, Storage, WithCallback};
 use super::lane::Route;
 use super::options::Extras;
 use super::shared::Shared;
 use super::wait::Waiter;
-use super::{Context, Failure, Op, OpError, Outcome, Step, contain};
+use super::{Context, Failure, Op, OpError, Outcome, contain};
 
 /// A small op and all that the engine needs to run it share the first cache line.
 #[repr(C, align(64))]
@@ -250,16 +251,26 @@ impl Job {
     }
 
     #[inline]
-    pub(super) fn take_extras(&mut self) -> Option<Extras> {
-        let descriptor = self.0.get();
-        // SAFETY: the cells are the job's until it resolves.
-        unsafe { (*descriptor.has_extras.get()).then(|| (*descriptor.extras.get()).take())? }
+    pub(super) fn prefetch(&self) {
+        prefetch::to_write(self.0.0.addr().get());
     }
 
     #[inline]
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Step {
+    pub(super) fn has_extras(&self) -> bool {
+        // SAFETY: the cells are the job's until it resolves.
+        unsafe { *self.0.get().has_extras.get() }
+    }
+
+    #[inline]
+    pub(super) fn take_extras(&mut self) -> Option<Extras> {
+        // SAFETY: the cells are the job's until it resolves.
+        self.has_extras().then(|| unsafe { (*self.0.get().extras.get()).take() })?
+    }
+
+    #[inline]
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>, error: &mut Option<OpError>) -> Brief {
         // SAFETY: the storage holds the op that this kind was made for, and it is the job's.
-        unsafe { (self.kind().poll)(self.0.storage(), cx) }
+        unsafe { (self.kind().poll)(self.0.storage(), cx, error) }
     }
 
     pub(super) fn op(&mut self) -> &mut dyn Op {
@@ -268,20 +279,34 @@ impl Job {
     }
 
     /// Hands the op to its ticket or callback.
-    #[inline]
+    #[inline(always)]
     pub(super) fn resolve(self, error: Option<OpError>) {
-        let (raw, descriptor) = (self.0, self.0.get());
+        match error {
+            None if self.kind().call_back.is_none() => self.resolve_ticket(Verdict::Done),
+            error => self.resolve_with(error),
+        }
+    }
+
+    #[inline(never)]
+    fn resolve_with(self, error: Option<OpError>) {
+        let raw = self.0;
         if let Some(call_back) = self.kind().call_back {
             // SAFETY: a job with a callback has no stub, so it is the last owner.
             return contain(|| unsafe { call_back(raw.storage(), Some(raw.into_entry()), error) });
         }
+        let verdict = error.as_ref().map_or(Verdict::Done, |_| Verdict::Failed);
+        // SAFETY: the cells are the job's until it resolves.
+        unsafe { raw.get().error.get().write(error) };
+        self.resolve_ticket(verdict);
+    }
+
+    #[inline(always)]
+    fn resolve_ticket(self, verdict: Verdict) {
+        let (raw, descriptor) = (self.0, self.0.get());
         descriptor.pass_to(Owner::Ticket);
         // SAFETY: the cells are ours until `resolve`, which runs once because it takes the job.
         let (waiter, departure) = unsafe {
-            *descriptor.verdict.get() = error.as_ref().map_or(Verdict::Done, |_| Verdict::Failed);
-            if error.is_some() {
-                descriptor.error.get().write(error);
-            }
+            *descriptor.verdict.get() = verdict;
             descriptor.completion.resolve(&descriptor.waker)
         };
         if departure == Departure::Last {
@@ -377,6 +402,11 @@ impl<O> Stub<O> {
         // SAFETY: the descriptor is out, and this entry is never dropped and lends no item. The
         // source lives until the descriptor is back, which the borrow of the stub rules out.
         unsafe { &*ptr::from_ref(Entry::source(&ManuallyDrop::new(Entry::from_raw(self.raw.0)))) }
+    }
+
+    #[inline]
+    pub(super) fn id(&self) -> OpId {
+        self.raw.get().id
     }
 
     #[inline]

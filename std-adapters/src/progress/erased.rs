@@ -8,7 +8,7 @@ use pinlane_core::pool::Entry;
 use pinlane_core::sync::{AtomicPtr, Ordering};
 
 use super::shared::Shared;
-use super::{Context, Failure, MAX_OP_ALIGN, MAX_OP_SIZE, Op, OpError, Outcome, Step};
+use super::{Context, Failure, MAX_OP_ALIGN, MAX_OP_SIZE, Op, OpError, Outcome, Step, attempt};
 
 #[repr(C, align(16))]
 pub(super) struct Storage(MaybeUninit<[u8; MAX_OP_SIZE]>);
@@ -36,11 +36,21 @@ pub(super) struct WithCallback<O, F> {
     pub(super) callback: F,
 }
 
+/// A [`Step`] whose error is kept elsewhere.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Brief {
+    Idle,
+    Progressed,
+    Parked,
+    Done,
+    Failed,
+}
+
 type CallBack = unsafe fn(*mut Storage, Option<Entry<Shared>>, Option<OpError>);
 
 /// What the engine knows of one type of op. Each function needs storage that holds that type.
 pub(super) struct Kind {
-    pub(super) poll: unsafe fn(*mut Storage, &mut Context<'_>) -> Step,
+    pub(super) poll: unsafe fn(*mut Storage, &mut Context<'_>, &mut Option<OpError>) -> Brief,
     pub(super) call_back: Option<CallBack>,
     pub(super) as_op: fn(*mut Storage) -> *mut dyn Op,
     pub(super) name: fn() -> &'static str,
@@ -62,11 +72,27 @@ impl Kind {
     }
 }
 
+/// Polls an op, and leaves its error, or its panic, in `error`.
+///
 /// # Safety
 /// `storage` holds an `O`, which the caller has to itself.
-unsafe fn poll<O: Op>(storage: *mut Storage, cx: &mut Context<'_>) -> Step {
+unsafe fn poll<O: Op>(
+    storage: *mut Storage,
+    cx: &mut Context<'_>,
+    error: &mut Option<OpError>,
+) -> Brief {
     // SAFETY: the caller's promise.
-    unsafe { (*storage.cast::<O>()).poll(cx) }
+    let op = unsafe { &mut *storage.cast::<O>() };
+    match attempt(|| op.poll(cx)) {
+        Ok(Step::Idle) => Brief::Idle,
+        Ok(Step::Progressed) => Brief::Progressed,
+        Ok(Step::Parked) => Brief::Parked,
+        Ok(Step::Done) => Brief::Done,
+        Ok(Step::Failed(cause)) | Err(cause) => {
+            *error = Some(cause);
+            Brief::Failed
+        }
+    }
 }
 
 /// Moves the callback out and calls it. With the descriptor's `entry` the op moves out too, and

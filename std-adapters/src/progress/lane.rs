@@ -57,7 +57,7 @@ struct LaneState {
 }
 
 /// Where an op is going: a lane, what kind of lane that is, and how often it had been reset.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Route {
     /// ```text
     /// | lane number | is independent | is for sends |

@@ -5,11 +5,12 @@ use std::task::{self, Poll};
 use std::time::Duration;
 use std::{fmt, thread};
 
+use pinlane_core::lanes::OpId;
 use pinlane_core::pool::Entry;
 
 use super::descriptor::Stub;
 use super::shared::Shared;
-use super::wait::Waiter;
+use super::wait::{HeadStart, Waiter};
 use super::{Outcome, WaitError};
 
 /// The claim to one op's outcome: poll it, wait for it, or `.await` it on any executor.
@@ -46,6 +47,12 @@ impl<O> Ticket<O> {
         Self { stub: Some(stub) }
     }
 
+    /// Its op's slot, until the outcome has been taken.
+    #[inline]
+    pub(super) fn id(&self) -> Option<OpId> {
+        self.stub.as_ref().map(Stub::id)
+    }
+
     /// Whether the op has ended. It makes no progress. Wait-free; does not allocate.
     #[inline]
     pub fn is_resolved(&self) -> bool {
@@ -74,7 +81,7 @@ impl<O> Ticket<O> {
     /// thread; or if the outcome has been taken.
     #[inline]
     pub fn wait(&mut self, timeout: Duration) -> Result<Outcome<O>, WaitError> {
-        self.wait_and_recycle(timeout, drop)
+        self.wait_and_recycle(timeout, HeadStart::Brief, drop)
     }
 
     /// As `wait`, and gives the descriptor to `recycle` if it is free.
@@ -82,13 +89,14 @@ impl<O> Ticket<O> {
     pub(super) fn wait_and_recycle(
         &mut self,
         timeout: Duration,
+        head_start: HeadStart,
         recycle: impl FnOnce(Entry<Shared>),
     ) -> Result<Outcome<O>, WaitError> {
         let stub = self.stub.as_ref().ok_or(WaitError::Taken)?;
         if !stub.is_resolved() {
             // SAFETY: we have borrowed the ticket exclusively.
             let register = || unsafe { stub.register(Waiter::Thread(thread::current())) };
-            stub.shared().wait_for(stub.completion(), timeout, &register)?;
+            stub.shared().wait_for(stub.completion(), timeout, head_start, &register)?;
         }
         Stub::take_outcome(&mut self.stub, recycle).ok_or(WaitError::Taken)
     }

@@ -14,8 +14,15 @@ use super::idle::Pacer;
 use super::shared::Shared;
 use super::{WaitError, attempt};
 
-/// About as long as an op's trip to the progress thread and back.
-const PAUSES_BEFORE_LOOKING: u32 = 16;
+/// How many pauses a waiter makes before it looks again. Each look takes the op's cache line,
+/// and those of the ops after it, from the thread that is about to resolve them.
+#[derive(Clone, Copy)]
+pub(super) enum HeadStart {
+    /// About as long as an op's trip to the progress thread and back.
+    Brief = 16,
+    /// For a caller with many ops in flight: long enough for dozens of them to resolve.
+    Long = 48,
+}
 
 /// Who waits for a ticket.
 pub(super) enum Waiter {
@@ -213,14 +220,14 @@ impl Shared {
         &self,
         completion: &Completion,
         timeout: Duration,
+        head_start: HeadStart,
         register: Register<'_>,
     ) -> Result<(), WaitError> {
         if self.is_driven_by_caller() {
             return Err(WaitError::OnProgressThread);
         }
         if !self.settings.is_inline {
-            // Each look takes the op's cache line from the thread that is about to resolve it.
-            (0..PAUSES_BEFORE_LOOKING).for_each(|_| hint::spin_loop());
+            (0..head_start as u32).for_each(|_| hint::spin_loop());
         }
         let (mut vigil, mut turn, mut has_given_up) = (Vigil::new(self, timeout), None, false);
         while !completion.is_resolved() {

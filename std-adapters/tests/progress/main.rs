@@ -1,5 +1,6 @@
 //! The progress engine, with ops and sources of the tests' own.
 
+mod arrival;
 mod batches;
 mod completion;
 mod diagnosis;

@@ -171,6 +171,7 @@ impl Driver {
         };
         drop(requests);
         self.take_sources();
+        self.admit_arrivals();
         let jobs = self.inbox.drain();
         self.admit_all(jobs);
         report.stuck = self.describe_ops();

@@ -3,6 +3,7 @@
 mod ending;
 mod inspect;
 mod news;
+mod trial;
 
 use std::collections::TryReserveError;
 use std::sync::{Arc, OnceLock};
@@ -12,14 +13,16 @@ use std::time::Duration;
 use pinlane_core::lanes::{Lanes, OpId, Turn};
 use pinlane_core::queue::Consumer;
 
+use self::news::News;
 use super::clock::{Time, Watch};
 use super::counter::{CounterState, Released};
 use super::descriptor::{Job, Retained, Signalled};
+use super::erased::Brief;
 use super::heap::{Heaps, Root};
 use super::shared::Shared;
 use super::sleep::Watchlist;
 use super::source::Sources;
-use super::{Activity, Context, Direction, OpError, Sleep, Step, Wakeups, attempt, contain};
+use super::{Activity, Context, Direction, OpError, Sleep, Wakeups, attempt, contain};
 
 pub(super) struct Driver {
     /// Not really `'static`: see [`Driver::install`].
@@ -30,6 +33,10 @@ pub(super) struct Driver {
     /// A nudge was taken from the inbox, and is yet to be acted on.
     is_nudged: bool,
     must_stop: bool,
+    /// Ops out of the inbox and not yet admitted, the oldest last. It has room for every op.
+    arrivals: Vec<Job>,
+    /// Where a poll leaves its error.
+    failure: Option<OpError>,
 
     lanes: Lanes,
     /// By op id, as are the nodes of the heaps.
@@ -95,6 +102,8 @@ impl Driver {
         let mut ops = Vec::new();
         ops.try_reserve_exact(capacity)?;
         ops.resize_with(capacity, OpRecord::default);
+        let mut arrivals = Vec::new();
+        arrivals.try_reserve_exact(capacity)?;
         let mut watchlist = Watchlist::default();
         watchlist.make_room_for(0);
         let unused = "the engine is new";
@@ -105,6 +114,8 @@ impl Driver {
             releases: shared.releases.consumer().expect(unused),
             is_nudged: false,
             must_stop: false,
+            arrivals,
+            failure: None,
             lanes: Lanes::new(capacity as u32)?,
             ops,
             lane_records: Vec::new(),
@@ -136,7 +147,8 @@ impl Driver {
     pub(super) fn pass(&mut self) -> bool {
         // New ops join the round that is current, so a stream of them would never let it end.
         self.lanes.begin_round();
-        let mut progressed = self.take_news();
+        let news = self.take_news();
+        let mut progressed = news != News::Nothing;
         if self.must_stop {
             return true;
         }
@@ -148,11 +160,15 @@ impl Driver {
         // Ops go first, so that a new one is posted without delay, and again after the sources,
         // so that a completion resolves its ticket in the pass that finds it.
         if self.lanes.has_turns() {
+            if news != News::Started {
+                self.lanes.begin_round();
+            }
             progressed |= self.run_round();
         }
         if !self.sources.0.is_empty() {
             progressed |= self.poll_sources();
             if self.lanes.has_turns() && !self.must_stop {
+                self.lanes.begin_round();
                 progressed |= self.run_round();
             }
         }
@@ -164,7 +180,6 @@ impl Driver {
 
     fn run_round(&mut self) -> bool {
         let mut progressed = false;
-        self.lanes.begin_round();
         while let Some((op, turn)) = self.lanes.next_turn() {
             progressed |= match turn {
                 Turn::Poll => self.poll_op(op),
@@ -181,28 +196,33 @@ impl Driver {
         let Occupant::Job(job) = &mut self.ops[op.index()].occupant else {
             unreachable!("an op that has a turn has a job");
         };
-        self.shared.busy.set(Some(job.kind()));
-        let mut cx = context(&mut self.lanes, &mut self.sources, op, None);
-        let step = attempt(|| job.poll(&mut cx)).unwrap_or_else(Step::Failed);
-        let (posted, woke) = (cx.posted, cx.wakeups.woke);
+        let polled =
+            Polled::of(job, self.shared, &mut self.lanes, &mut self.sources, &mut self.failure);
+        self.end_turn(op, polled)
+    }
+
+    /// Acts on what a poll said, and returns whether that was progress.
+    #[inline]
+    fn end_turn(&mut self, op: OpId, Polled { step, posted, woke }: Polled) -> bool {
         let progressed = match step {
-            Step::Done => {
+            Brief::Done => {
                 self.finish(op, None);
                 return true;
             }
-            Step::Failed(error) => {
+            Brief::Failed => {
+                let error = self.failure.take().expect("a failed poll leaves its error");
                 self.end_early(op, error);
                 return true;
             }
-            Step::Idle => {
+            Brief::Idle => {
                 self.lanes.requeue(op);
                 woke
             }
-            Step::Progressed => {
+            Brief::Progressed => {
                 self.lanes.requeue(op);
                 true
             }
-            Step::Parked => {
+            Brief::Parked => {
                 self.lanes.park(op);
                 true
             }
@@ -289,6 +309,30 @@ impl Driver {
             Err(panic) => self.fail(panic),
         }
         false
+    }
+}
+
+/// What one poll of an op said. It fits in a register, where a `Step` is copied about in memory.
+#[derive(Clone, Copy)]
+struct Polled {
+    step: Brief,
+    posted: bool,
+    woke: bool,
+}
+
+impl Polled {
+    #[inline(always)]
+    fn of(
+        job: &mut Job,
+        shared: &Shared,
+        lanes: &mut Lanes,
+        sources: &mut Sources,
+        error: &mut Option<OpError>,
+    ) -> Self {
+        shared.busy.set(Some(job.kind()));
+        let mut cx = context(lanes, sources, job.id(), None);
+        let step = job.poll(&mut cx, error);
+        Self { step, posted: cx.posted, woke: cx.wakeups.woke }
     }
 }
 

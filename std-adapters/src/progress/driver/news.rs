@@ -1,10 +1,12 @@
 //! Taking in what other threads have sent: ops, signals and requests.
 
+use std::cell::LazyCell;
 use std::mem;
 
 use pinlane_core::lanes::{LaneId, OpId, Placement};
 use pinlane_core::queue::Drain;
 
+use super::trial::Likeness;
 use super::{Driver, LaneRecord, Occupant};
 use crate::progress::clock::Time;
 use crate::progress::descriptor::Job;
@@ -12,22 +14,39 @@ use crate::progress::options::Extras;
 use crate::progress::shared::Request;
 use crate::progress::{OpError, contain};
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum News {
+    Nothing,
+    Admitted,
+    /// Some of the new ops have had their turn of this round already.
+    Started,
+}
+
 impl Driver {
-    /// Returns whether there was any.
     #[inline]
-    pub(super) fn take_news(&mut self) -> bool {
-        let jobs = self.inbox.drain();
-        if jobs.was_nudged() || self.is_nudged {
-            self.take_nudge(jobs);
-        } else if jobs.is_empty() {
-            return false;
-        } else {
-            self.admit_all(jobs);
+    pub(super) fn take_news(&mut self) -> News {
+        let (arrivals, mut likeness) = (&mut self.arrivals, Likeness::default());
+        let flags = self.inbox.drain_backwards(|job| {
+            likeness.add(&job);
+            arrivals.push(job);
+        });
+        let count = arrivals.len();
+        if flags.was_nudged() || self.is_nudged {
+            self.take_nudge();
+            return News::Admitted;
         }
-        true
+        if count == 0 {
+            return News::Nothing;
+        }
+        if let Some(route) = likeness.route() {
+            self.start_arrivals(route);
+        }
+        let news = if self.arrivals.len() < count { News::Started } else { News::Admitted };
+        self.admit_arrivals();
+        news
     }
 
-    fn take_nudge(&mut self, jobs: Drain<Job>) {
+    fn take_nudge(&mut self) {
         // A request must follow the ops submitted before it, and an op must follow the sources
         // attached before it. Hence: requests, the inbox once more, and then sources.
         let requests = mem::take(&mut self.shared.mailbox().requests);
@@ -35,7 +54,7 @@ impl Driver {
         self.is_nudged = later_jobs.was_nudged();
         self.must_stop = later_jobs.is_final() && self.shared.stop_reason.get().is_some();
         self.take_sources();
-        self.admit_all(jobs);
+        self.admit_arrivals();
         self.admit_all(later_jobs);
 
         for signalled in self.signals.drain() {
@@ -72,11 +91,16 @@ impl Driver {
         self.watchlist.make_room_for(self.sources.0.len());
     }
 
+    pub(super) fn admit_arrivals(&mut self) {
+        let now = LazyCell::new(Time::coarse);
+        while let Some(job) = self.arrivals.pop() {
+            self.admit(job, *now);
+        }
+    }
+
     pub(super) fn admit_all(&mut self, jobs: Drain<Job>) {
         let now = Time::coarse();
-        for job in jobs {
-            self.admit(job, now);
-        }
+        jobs.for_each(|job| self.admit(job, now));
     }
 
     #[inline]
