@@ -25,6 +25,12 @@ impl List {
         self.head == NONE
     }
 
+    /// Word by word, because one wide load of heads that were just stored has to wait for them.
+    #[inline]
+    pub(super) fn are_all_empty([first, second, third, fourth]: &[Self; 4]) -> bool {
+        first.head & second.head & third.head & fourth.head == NONE
+    }
+
     #[inline]
     pub(super) fn push_back(&mut self, slots: &mut [Slot], index: u32) {
         let slot = &mut slots[index as usize];

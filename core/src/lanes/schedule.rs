@@ -458,7 +458,7 @@ impl Lanes {
     /// Whether any op has a turn coming, in this round or the next.
     #[inline]
     pub fn has_turns(&self) -> bool {
-        self.ready.iter().any(|list| !list.is_empty())
+        !List::are_all_empty(&self.ready)
     }
 
     /// Every slot in use. Costs O(capacity).

@@ -98,6 +98,7 @@ impl Driver {
     ///
     /// The caller owns `range` of `region`. On `Pending` it leaves those bytes alive and untouched
     /// until it has collected the slot.
+    #[inline(always)]
     pub(super) unsafe fn post(
         &mut self,
         intent: Intent<'_>,

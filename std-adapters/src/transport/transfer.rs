@@ -72,13 +72,21 @@ impl<B: Buffer> Transfer<B> {
         pipelined: bool,
         cx: &mut Context<'_>,
     ) -> Step {
-        self.advance(intent, pipelined, cx).unwrap_or_else(|error| {
-            (self.done, self.moved) = (0, 0);
-            Step::Failed(OpError::new(error))
-        })
+        match self.advance(intent, pipelined, cx) {
+            Ok(step) => step,
+            Err(error) => Step::Failed(self.fail(error)),
+        }
     }
 
-    #[inline]
+    #[cold]
+    #[inline(never)]
+    fn fail(&mut self, error: TransportError) -> OpError {
+        (self.done, self.moved) = (0, 0);
+        OpError::new(error)
+    }
+
+    /// Inlined, so that the intent is a constant and the step is not copied through memory.
+    #[inline(always)]
     fn advance(
         &mut self,
         intent: Intent<'_>,

@@ -237,11 +237,14 @@ impl Driver {
         let mut wakeups = Wakeups { lanes: &mut self.lanes, woke: false };
         let (mut progressed, mut finished, mut fatal) = (false, None, None);
         for (index, attached) in self.sources.0.iter_mut().enumerate() {
-            match attempt(|| attached.source.poll(&mut wakeups)).unwrap_or_else(Activity::Fatal) {
-                Activity::Idle => continue,
+            let polled = attempt(|| match attached.source.poll(&mut wakeups) {
+                Activity::Idle => {}
                 Activity::Progressed => progressed = true,
                 Activity::Finished => finished = Some(index),
                 Activity::Fatal(error) => fatal = Some(error),
+            });
+            if let Err(panic) = polled {
+                fatal = Some(panic);
             }
             if finished.is_some() || fatal.is_some() {
                 break;
