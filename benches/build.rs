@@ -9,6 +9,8 @@ fn main() {
 
 #[cfg(feature = "c-peers")]
 mod c_peers {
+    use std::env;
+    use std::path::PathBuf;
     use std::process::{Command, exit};
 
     /// Static, because a shared DPDK loads every device driver that is installed.
@@ -21,7 +23,11 @@ mod c_peers {
             .flags(pkg_config("--cflags", "libdpdk").split_whitespace());
         dpdk.compile("peer_dpdk");
         optimised("c/ucx.c").compile("peer_ucx");
-        optimised("c/from_c.c").include("../std-adapters/capi/include").compile("peer_from_c");
+        let mut ours = optimised("c/pinlane.c");
+        ours.include("../std-adapters/capi/include").compile("peer_pinlane");
+        ours.define("SHARED", None).compile("peer_pinlane_shared");
+        link_our_c_library();
+        optimised("c/mimalloc.c").compile("peer_mimalloc");
         optimised("c/ck.c").compile("peer_ck");
         optimised("c/moodycamel.cpp").cpp(true).std("c++17").compile("peer_moodycamel");
 
@@ -33,6 +39,19 @@ mod c_peers {
         for library in ["bsd", "numa", "ucs"] {
             println!("cargo::rustc-link-lib={library}");
         }
+    }
+
+    /// Cargo cannot make one crate depend on another's C library, so `scripts/bench` builds it first.
+    fn link_our_c_library() {
+        let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it"));
+        let profile = out.ancestors().nth(3).expect("it is PROFILE/build/CRATE/out");
+        let archive = profile.join("libpinlane.a");
+        if !archive.exists() {
+            println!("cargo::warning=run `cargo build -p pinlane-capi` with this profile first");
+        }
+        println!("cargo::rerun-if-changed={}", archive.display());
+        println!("cargo::rustc-link-search=native={}", profile.display());
+        println!("cargo::rustc-link-lib=static:-bundle=pinlane");
     }
 
     fn optimised(file: &str) -> cc::Build {

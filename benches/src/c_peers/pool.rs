@@ -27,6 +27,7 @@ unsafe extern "C" {
     safe static peer_dpdk_bulk: PoolPeer;
     safe static peer_mimalloc: PoolPeer;
     safe static peer_pinlane: PoolPeer;
+    safe static peer_pinlane_shared: PoolPeer;
     safe static peer_ucx: PoolPeer;
     safe static peer_ucx_inlined: PoolPeer;
 }
@@ -44,10 +45,10 @@ pub(crate) fn from_c(case: &mut Case<'_>, shape: Shape) {
     static LOADED: Once = Once::new();
     LOADED.call_once(load_our_c_library);
     enter(case, OURS, &peer_pinlane, shape);
+    enter(case, "pinlane-shared", &peer_pinlane_shared, shape);
     enter(case, "mimalloc", &peer_mimalloc, shape);
 }
 
-/// Cargo cannot make one crate depend on another's C library, so `scripts/bench` builds it first.
 fn load_our_c_library() {
     unsafe extern "C" {
         fn peer_pinlane_load(path: *const c_char) -> *const c_char;
@@ -55,7 +56,7 @@ fn load_our_c_library() {
 
     let path = std::env::current_exe().expect("our own path").with_file_name("libpinlane.so");
     let path = CString::new(path.as_os_str().as_bytes()).expect("a path has no zero byte");
-    // SAFETY: `c/from_c.c` takes a C string, and gives null or another.
+    // SAFETY: `c/pinlane.c` takes a C string, and gives null or another.
     let cause = unsafe {
         let cause = peer_pinlane_load(path.as_ptr());
         (!cause.is_null()).then(|| CStr::from_ptr(cause))
