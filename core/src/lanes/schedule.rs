@@ -37,7 +37,10 @@ pub(super) struct Slot {
     blocking: bool,
 }
 
+/// In this order, so that `last_group` and `epoch` are apart: one wide load of both would have to
+/// wait for the store that has just counted the group.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 struct Lane {
     waiting: List,
     len: u32,
@@ -276,6 +279,16 @@ impl Lanes {
             Turn::Reject
         };
         Some((OpId(index), turn))
+    }
+
+    /// An op whose turn is a few away, so that the caller can start to fetch it.
+    #[inline]
+    #[doc(hidden)]
+    pub fn upcoming(&self) -> Option<OpId> {
+        let round = self.round as usize & 2;
+        let list = &self.ready[round + usize::from(self.ready[round].is_empty())];
+        let after = |index: u32| self.slots.get(index as usize).map(|slot| slot.next);
+        after(after(after(list.front()?)?)?).filter(|&index| index != NONE).map(OpId)
     }
 
     /// Ends `op`'s turn, and gives it one in the next round.

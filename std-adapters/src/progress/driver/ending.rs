@@ -28,7 +28,7 @@ impl Occupant {
 impl Driver {
     /// Takes `op` out of everything that knows of it.
     #[inline]
-    fn vacate(&mut self, op: OpId) -> Occupant {
+    pub(super) fn vacate(&mut self, op: OpId) -> Occupant {
         self.clear_timer(op);
         self.clear_hold(op);
         self.lanes.remove(op);
@@ -39,7 +39,6 @@ impl Driver {
     }
 
     /// Ends an op that no device holds.
-    #[inline]
     pub(super) fn finish(&mut self, op: OpId, error: Option<OpError>) {
         match self.vacate(op) {
             Occupant::Job(job) => job.resolve(error),

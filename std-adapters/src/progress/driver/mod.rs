@@ -181,6 +181,12 @@ impl Driver {
     fn run_round(&mut self) -> bool {
         let mut progressed = false;
         while let Some((op, turn)) = self.lanes.next_turn() {
+            // A waiter may have taken its line: see `trial::OPS_AHEAD`.
+            if let Some(later) = self.lanes.upcoming()
+                && let Occupant::Job(job) = &self.ops[later.index()].occupant
+            {
+                job.prefetch();
+            }
             progressed |= match turn {
                 Turn::Poll => self.poll_op(op),
                 Turn::Reject => self.reject(op),
@@ -206,7 +212,9 @@ impl Driver {
     fn end_turn(&mut self, op: OpId, Polled { step, posted, woke }: Polled) -> bool {
         let progressed = match step {
             Brief::Done => {
-                self.finish(op, None);
+                if let Occupant::Job(job) = self.vacate(op) {
+                    job.resolve(None);
+                }
                 return true;
             }
             Brief::Failed => {
