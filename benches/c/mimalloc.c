@@ -2,7 +2,7 @@
 #include "peer.h"
 
 /* The `mimalloc` crate builds these, and installs no header. */
-void *mi_malloc(size_t size);
+void *mi_malloc_small(size_t size);
 void mi_free(void *block);
 
 static void *create_nothing(size_t entries) {
@@ -10,7 +10,7 @@ static void *create_nothing(size_t entries) {
     return NULL;
 }
 
-#define MI_TAKE(way) ((void)(way), mi_malloc(ENTRY_BYTES))
+#define MI_TAKE(way) ((void)(way), mi_malloc_small(ENTRY_BYTES))
 #define MI_PUT(way, block) ((void)(way), mi_free(block))
 DEFINE_LOOPS(mi, MI_TAKE, MI_PUT)
 

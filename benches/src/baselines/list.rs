@@ -1,4 +1,4 @@
-//! An intrusive singly linked list with a tail pointer, of nodes that are never freed.
+//! An intrusive singly linked list with a tail pointer. No operation allocates.
 
 use std::ptr::NonNull;
 
@@ -64,12 +64,34 @@ impl<T> List<T> {
     }
 }
 
-impl<T: 'static> FromIterator<T> for List<T> {
+/// A list of boxed nodes.
+pub(crate) struct Stock<T: 'static>(List<T>);
+
+impl<T> Stock<T> {
+    #[inline]
+    pub(crate) fn pop(&mut self) -> Option<Box<Node<T>>> {
+        // SAFETY: `push` leaked every node of the list from a `Box`.
+        self.0.pop_front().map(|node| unsafe { Box::from_raw(node) })
+    }
+
+    #[inline]
+    pub(crate) fn push(&mut self, node: Box<Node<T>>) {
+        self.0.push_front(Box::leak(node));
+    }
+}
+
+impl<T> FromIterator<T> for Stock<T> {
     fn from_iter<I: IntoIterator<Item = T>>(values: I) -> Self {
-        let mut list = Self::default();
+        let mut list = List::default();
         let nodes = values.into_iter().map(|value| Box::new(Node { next: None, value }));
         nodes.for_each(|node| list.push_back(Box::leak(node)));
-        list
+        Self(list)
+    }
+}
+
+impl<T> Drop for Stock<T> {
+    fn drop(&mut self) {
+        while self.pop().is_some() {}
     }
 }
 
@@ -79,11 +101,11 @@ mod tests {
 
     #[test]
     fn nodes_come_out_in_order() {
-        let mut list: List<u32> = (1..3).collect();
-        list.push_front(Box::leak(Box::default()));
-        list.append(List::default());
-        list.append((3..5).collect());
-        let values: Vec<_> = std::iter::from_fn(|| list.pop_front()).map(|it| it.value).collect();
+        let [mut stock, mut later]: [Stock<u32>; 2] = [(1..3).collect(), (3..5).collect()];
+        stock.push(Box::default());
+        stock.0.append(List::default());
+        stock.0.append(std::mem::take(&mut later.0));
+        let values: Vec<_> = std::iter::from_fn(|| stock.pop()).map(|it| it.value).collect();
         assert_eq!(values, [0, 1, 2, 3, 4]);
     }
 }

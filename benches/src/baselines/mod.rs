@@ -6,7 +6,7 @@ mod mutex;
 mod proxy;
 
 pub(crate) use first_fit::FirstFit;
-pub(crate) use list::{List, Node};
+pub(crate) use list::{List, Node, Stock};
 use mutex::Condvar;
 pub(crate) use mutex::Mutex;
 pub(crate) use proxy::Proxy;

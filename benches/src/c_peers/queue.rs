@@ -34,20 +34,24 @@ pub(crate) fn queues(case: &mut Case<'_>, shape: Shape) {
             // SAFETY: the queue is alive, and the token keeps it so.
             Token { raw: unsafe { moodycamel_join(queue.0) }, _queue: Arc::clone(&queue) }
         };
-        messages::start(contender, shape, identity, join, move |sink| {
-            let mut room = [const { MaybeUninit::<Plain>::uninit() }; 256];
-            // SAFETY: only this thread consumes, and `room` is as long as the call is told.
-            let count =
-                unsafe { moodycamel_receive(consumer.0, room.as_mut_ptr().cast(), room.len()) };
-            if count < room.len() {
-                Pace::Paced.wait();
-            }
-            for descriptor in &room[..count] {
-                // SAFETY: the call wrote `count` handles that `Token::send` gave up; each is read once.
-                let descriptor = unsafe { descriptor.assume_init_read() };
-                sink.accept(descriptor.word, descriptor);
-            }
-        });
+        messages::start(
+            contender,
+            shape,
+            identity,
+            join,
+            Pace::Paced.apply(move |sink| {
+                let mut room = [const { MaybeUninit::<Plain>::uninit() }; 256];
+                // SAFETY: only this thread consumes, and `room` is as long as the call is told.
+                let count =
+                    unsafe { moodycamel_receive(consumer.0, room.as_mut_ptr().cast(), room.len()) };
+                for descriptor in &room[..count] {
+                    // SAFETY: the call wrote `count` handles that `Token::send` gave up; each is read once.
+                    let descriptor = unsafe { descriptor.assume_init_read() };
+                    sink.accept(descriptor.word, descriptor);
+                }
+                count
+            }),
+        );
     });
 }
 

@@ -9,7 +9,7 @@ use mimalloc::MiMalloc;
 use pinlane::buffer::{Cache, Entry, Pool, PoolBuilder};
 use pinlane::domain::Host;
 
-use crate::baselines::{List, Mutex, Node};
+use crate::baselines::{Mutex, Node, Stock};
 use crate::harness::{Case, OURS, Suite, cpus};
 use crate::workloads::entries::{self, ENTRIES, ENTRY_BYTES, Loops, Shape, Singles, write_word};
 
@@ -194,18 +194,18 @@ impl Singles for Arc<ArrayQueue<Box<Payload>>> {
     }
 }
 
-impl Singles for Arc<Mutex<List<[u8; ENTRY_BYTES]>>> {
-    type Entry = &'static mut Node<[u8; ENTRY_BYTES]>;
+impl Singles for Arc<Mutex<Stock<[u8; ENTRY_BYTES]>>> {
+    type Entry = Box<Node<[u8; ENTRY_BYTES]>>;
 
     #[inline]
     fn take(&mut self, word: u64) -> Self::Entry {
-        let entry = self.lock().pop_front().expect("a free entry");
+        let mut entry = self.lock().pop().expect("a free entry");
         write_word(&mut entry.value, word);
         entry
     }
 
     #[inline]
     fn put(&mut self, entry: Self::Entry) {
-        self.lock().push_front(entry);
+        self.lock().push(entry);
     }
 }

@@ -1,9 +1,9 @@
 //! `queue/`: producers write a word in a descriptor and queue it; one consumer reads the word.
 
 use std::convert::identity;
-use std::mem;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::{iter, mem};
 
 use cordyceps::mpsc_queue::{Links, MpscQueue};
 use crossbeam_queue::ArrayQueue;
@@ -21,7 +21,9 @@ pub(super) fn run(suite: &mut Suite<'_>) {
         suite.case(&name, |case| enter(case, Shape { producers, ..usual }));
     }
     suite.case("queue/batch-32", |case| enter(case, Shape { batch: 32, ..usual }));
-    suite.case("queue/scattered", |case| enter(case, Shape { order: Order::Scattered, ..usual }));
+    let scattered = Shape { order: Order::Scattered, ..usual };
+    suite.case("queue/scattered", |case| enter(case, scattered));
+    suite.case("queue/scattered-batches", |case| enter(case, Shape { batch: 32, ..scattered }));
 }
 
 fn enter(case: &mut Case<'_>, shape: Shape) {
@@ -86,11 +88,10 @@ fn array_queue(contender: &mut Contender, shape: Shape) {
         shape,
         identity,
         move || Arc::clone(&queue),
-        move |sink| {
-            Pace::Paced.wait();
-            let waiting = std::iter::from_fn(|| consumer.pop()).take(consumer.len());
-            waiting.for_each(|descriptor| sink.accept(descriptor.word, descriptor));
-        },
+        Pace::Paced.apply(move |sink| {
+            let waiting = iter::from_fn(|| consumer.pop()).take(consumer.len());
+            waiting.map(|descriptor| sink.accept(descriptor.word, descriptor)).count()
+        }),
     );
 }
 
@@ -111,11 +112,10 @@ fn channel(contender: &mut Contender, shape: Shape) {
         shape,
         identity,
         move || sender.clone(),
-        move |sink| {
-            Pace::Paced.wait();
+        Pace::Paced.apply(move |sink| {
             let waiting = receiver.try_iter().take(receiver.len());
-            waiting.for_each(|descriptor| sink.accept(descriptor.word, descriptor));
-        },
+            waiting.map(|descriptor| sink.accept(descriptor.word, descriptor)).count()
+        }),
     );
 }
 
@@ -162,12 +162,10 @@ fn cordyceps(contender: &mut Contender, shape: Shape, pace: Pace) {
         shape,
         identity,
         move || Arc::clone(&queue),
-        move |sink| {
-            pace.wait();
-            while let Ok(descriptor) = consumer.try_dequeue() {
-                sink.accept(descriptor.word, descriptor);
-            }
-        },
+        pace.apply(move |sink| {
+            let waiting = iter::from_fn(|| consumer.try_dequeue().ok());
+            waiting.map(|descriptor| sink.accept(descriptor.word, descriptor)).count()
+        }),
     );
 }
 
@@ -190,13 +188,11 @@ fn mutex_list(contender: &mut Contender, shape: Shape, pace: Pace) {
         shape,
         identity,
         move || Arc::clone(&queue),
-        move |sink| {
-            pace.wait();
+        pace.apply(move |sink| {
             let mut list = mem::take(&mut *consumer.lock());
-            while let Some(descriptor) = list.pop_front() {
-                sink.accept(descriptor.value, descriptor);
-            }
-        },
+            let waiting = iter::from_fn(|| list.pop_front());
+            waiting.map(|descriptor| sink.accept(descriptor.value, descriptor)).count()
+        }),
     );
 }
 

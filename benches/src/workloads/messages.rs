@@ -40,16 +40,24 @@ pub(crate) enum Order {
 pub(crate) enum Pace {
     /// Without a break.
     Eager,
-    /// After the pause that `Consumer::gather` makes. The array queues always do, since a consumer
-    /// on their producer's heels shares its cache line, and slows it severalfold.
+    /// As `Consumer::gather` does: after a pause, unless the last poll found plenty. The array
+    /// queues always do, since a consumer on their producer's heels shares its cache line, and
+    /// slows it severalfold.
     Paced,
 }
 
 impl Pace {
-    #[inline]
-    pub(crate) fn wait(self) {
-        if let Self::Paced = self {
-            (0..32).for_each(|_| std::hint::spin_loop());
+    /// Makes a consumer of `receive`, which says how many descriptors it found.
+    pub(crate) fn apply<M>(
+        self,
+        mut receive: impl FnMut(&mut Sink<M>) -> usize + Send,
+    ) -> impl FnMut(&mut Sink<M>) + Send {
+        let mut found = 0;
+        move |sink| {
+            if matches!(self, Self::Paced) && found < 256 {
+                (0..32).for_each(|_| std::hint::spin_loop());
+            }
+            found = receive(sink);
         }
     }
 }

@@ -156,18 +156,19 @@ impl Lanes {
         }
     }
 
-    /// Whether a lone op appended to `lane` now would be the next to be polled.
+    /// Ends `lane`'s last group, for a lone op that is to follow, and says whether that op would be
+    /// the next to be polled.
     ///
     /// If so it may be polled at once *on trial*, which spares one that finishes all the lists.
-    /// Only [`token`](Self::token) and [`wake`](Self::wake) may be called during a trial. This stays
-    /// true across those that are [dismissed](Self::dismiss).
+    /// Only [`token`](Self::token) and [`wake`](Self::wake) may be called during a trial. The answer
+    /// holds across those that are [dismissed](Self::dismiss).
     #[inline]
     #[doc(hidden)]
-    pub fn allows_trial(&self, lane: LaneId) -> bool {
-        let is_clear = |it: &Lane| {
-            it.waiting.is_empty() && it.blockers == 0 && it.epoch >= it.first_sound_epoch
-        };
-        self.is_round_over() && self.lanes.get(lane.0 as usize).is_some_and(is_clear)
+    pub fn prepare_trial(&mut self, lane: LaneId) -> bool {
+        let Some(state) = self.lanes.get_mut(lane.0 as usize) else { return false };
+        state.last_group_number = None;
+        let is_sound = state.epoch >= state.first_sound_epoch;
+        is_sound && state.waiting.is_empty() && state.blockers == 0 && self.is_round_over()
     }
 
     /// Begins `op`'s trial.
@@ -197,7 +198,7 @@ impl Lanes {
     pub fn keep(&mut self, op: OpId, lane: LaneId, direction: Direction) {
         let (slot, state) = (&mut self.slots[op.index()], &mut self.lanes[lane.0 as usize]);
         let group = state.last_group + 1;
-        (state.last_group, state.running_group, state.last_group_number) = (group, group, None);
+        (state.last_group, state.running_group) = (group, group);
         (state.blockers, state.len) = (1, state.len + 1);
         self.len += 1;
         (slot.lane, slot.direction, slot.group, slot.epoch) =

@@ -248,6 +248,20 @@ impl<H: Handle> Drain<H> {
         Some(first)
     }
 
+    /// From a node of the run at `first` to the one in the same place in the next run, if they
+    /// begin alike, and otherwise 0.
+    ///
+    /// # Safety
+    /// The caller owns `first`.
+    #[inline]
+    unsafe fn offset_of_next_run(&self, first: NonNull<Link>) -> usize {
+        let Some(later) = NonNull::new(self.later) else { return 0 };
+        // SAFETY: we own every node on the list, and the caller owns `first`.
+        let [ours, theirs] = [first, later].map(|link| unsafe { Link::read(link) }.next.addr());
+        let offset = later.addr().get().wrapping_sub(first.addr().get());
+        if theirs.wrapping_sub(ours) == offset { offset } else { 0 }
+    }
+
     /// Whether no nodes are left.
     #[inline]
     pub fn is_empty(&self) -> bool {
@@ -284,8 +298,8 @@ impl<H: Handle> Iterator for Drain<H> {
     #[inline]
     fn fold<B, F: FnMut(B, H) -> B>(mut self, mut folded: B, mut visit: F) -> B {
         while let Some(first) = NonNull::new(self.next).or_else(|| self.next_run()) {
-            // From a node to the one in the same place in the next run, if they are laid out alike.
-            let offset = self.later.addr().wrapping_sub(first.addr().get());
+            // SAFETY: we own the node.
+            let offset = unsafe { self.offset_of_next_run(first) };
             let mut cursor = Some(first);
             while let Some(link) = cursor {
                 prefetch::to_read(link.addr().get().wrapping_add(offset));

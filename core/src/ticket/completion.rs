@@ -108,6 +108,7 @@ impl Completion {
     pub unsafe fn resolve<W>(&self, slot: &WakerSlot<W>) -> (Option<W>, Departure) {
         let bits = RESOLVED | ENGINE_LEFT;
         // Ordering: Release publishes the outcome; pairs with `is_resolved` and `ticket_leaves`.
+        // From 0 there is nothing to acquire: no waker, and the ticket has not left.
         if self.state.compare_exchange_weak(0, bits, Ordering::Release, Ordering::Relaxed).is_ok() {
             return (None, Departure::First);
         }
@@ -170,7 +171,7 @@ impl Completion {
     /// For the ticket: whether the outcome can be read. Wait-free.
     #[inline]
     pub fn is_resolved(&self) -> bool {
-        // Ordering: Acquire receives the outcome; pairs with the CAS in `publish`.
+        // Ordering: Acquire receives the outcome; pairs with the CASes in `resolve` and `publish`.
         self.state.load(Ordering::Acquire) & RESOLVED != 0
     }
 
@@ -206,7 +207,7 @@ impl Completion {
     /// For the ticket: leaves, whether or not the op is resolved. Wait-free.
     #[inline]
     pub fn ticket_leaves(&self) -> Departure {
-        // Ordering: Acquire takes the memory from the engine; pairs with `publish` and
+        // Ordering: Acquire takes the memory from the engine; pairs with `resolve`, `publish` and
         // `engine_leaves`.
         if self.state.load(Ordering::Acquire) & ENGINE_LEFT != 0 {
             return Departure::Last;

@@ -1,6 +1,8 @@
 //! An op that starts as it arrives must be treated as one that goes through its lane.
 
-use pinlane::progress::{Direction, Engine, Op, Options, Step};
+use std::time::Duration;
+
+use pinlane::progress::{Direction, Engine, Op, OpError, Options, Step};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -122,4 +124,38 @@ fn the_token_of_an_op_that_finished_on_arrival_is_not_given_out_again() {
         );
     }
     assert_eq!(received.try_iter().collect::<std::collections::HashSet<_>>().len(), 4);
+}
+
+/// Waits as a send does, without holding back its lane.
+fn posted() -> impl Op + std::fmt::Debug {
+    op(|cx| {
+        cx.mark_posted();
+        Step::Parked
+    })
+}
+
+#[test]
+fn an_overdue_op_fails_its_lane_before_a_new_one_starts() {
+    let (engine, log) = (Engine::inline().unwrap(), Log::default());
+    let (lane, timeout) = (engine.lane(Direction::Send), Duration::from_millis(300));
+    let overdue = lane.submit_with(posted(), Options::new().timeout(timeout)).unwrap();
+    settle(&engine);
+    std::thread::sleep(timeout);
+    let late = lane.submit(log.op(0)).unwrap();
+    assert_returned!(late, OpError::LaneFailed(_));
+    assert_returned!(overdue, OpError::TimedOut);
+    assert_eq!(log.get(), []);
+}
+
+#[test]
+fn an_op_that_finished_on_arrival_still_parts_two_groups() {
+    let engine = Engine::inline().unwrap();
+    let lane = engine.lane(Direction::Send);
+    let _tickets = [(); 2].map(|()| {
+        let member = lane.submit_with(posted(), Options::new().group(7)).unwrap();
+        settle(&engine);
+        done(lane.submit(Carry(())).unwrap());
+        member
+    });
+    assert_eq!(engine.snapshot(LONG).unwrap().lanes[0].groups.len(), 2);
 }

@@ -135,7 +135,7 @@ impl Driver {
     /// Returns whether any op timed out.
     pub(super) fn expire_timers(&mut self, now: Time) -> bool {
         let mut any_timed_out = false;
-        while let Some((op, _)) = self.timers.least(self.first_timer).filter(|t| t.1 <= now.0) {
+        while let Some(op) = self.first_due(now) {
             self.clear_timer(op);
             if matches!(self.ops[op.index()].occupant, Occupant::Job(_)) {
                 self.end_early(op, OpError::TimedOut);

@@ -147,14 +147,15 @@ impl Driver {
     pub(super) fn pass(&mut self) -> bool {
         // New ops join the round that is current, so a stream of them would never let it end.
         self.lanes.begin_round();
-        let news = self.take_news();
+        // An op that is overdue must fail its lane before another starts there.
+        let now = self.glance();
+        let news = self.take_news(now.is_some_and(|now| self.first_due(now).is_some()));
         let mut progressed = news != News::Nothing;
         if self.must_stop {
             return true;
         }
-        if self.first_timer != Root::EMPTY
-            && let Some(now) = self.watch.glance()
-        {
+        // The news may have brought the first timer.
+        if let Some(now) = now.or_else(|| progressed.then(|| self.glance())?) {
             progressed |= self.expire_timers(now);
         }
         // Ops go first, so that a new one is posted without delay, and again after the sources,
@@ -176,6 +177,18 @@ impl Driver {
             self.answer_drains();
         }
         progressed
+    }
+
+    /// The time, now and then, if any timer needs it.
+    #[inline]
+    fn glance(&mut self) -> Option<Time> {
+        (self.first_timer != Root::EMPTY).then(|| self.watch.glance())?
+    }
+
+    /// The op whose timer was due first, if any is by `now`.
+    #[inline]
+    fn first_due(&self, now: Time) -> Option<OpId> {
+        self.timers.least(self.first_timer).filter(|&(_, due)| due <= now.0).map(|(op, _)| op)
     }
 
     fn run_round(&mut self) -> bool {

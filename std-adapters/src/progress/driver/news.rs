@@ -24,7 +24,7 @@ pub(super) enum News {
 
 impl Driver {
     #[inline]
-    pub(super) fn take_news(&mut self) -> News {
+    pub(super) fn take_news(&mut self, is_timer_due: bool) -> News {
         let (arrivals, mut likeness) = (&mut self.arrivals, Likeness::default());
         let flags = self.inbox.drain_backwards(|job| {
             likeness.add(&job);
@@ -38,7 +38,7 @@ impl Driver {
         if count == 0 {
             return News::Nothing;
         }
-        if let Some(route) = likeness.route() {
+        if let Some(route) = likeness.route().filter(|_| !is_timer_due) {
             self.start_arrivals(route);
         }
         let news = if self.arrivals.len() < count { News::Started } else { News::Admitted };

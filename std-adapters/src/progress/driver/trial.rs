@@ -45,7 +45,7 @@ impl Driver {
             return;
         }
         let now = LazyCell::new(Time::coarse);
-        let mut is_allowed = self.lanes.allows_trial(lane);
+        let mut is_allowed = self.lanes.prepare_trial(lane);
         while is_allowed && let Some(mut job) = self.arrivals.pop_if(|job| !job.is_cancelled()) {
             if let Some(later) = self.arrivals.iter().nth_back(OPS_AHEAD) {
                 later.prefetch();
@@ -63,7 +63,7 @@ impl Driver {
                 let record = &mut self.ops[op.index()];
                 (record.occupant, record.admitted) = (Occupant::Job(job), *now);
                 self.end_turn(op, polled);
-                is_allowed = self.lanes.allows_trial(lane);
+                is_allowed = self.lanes.prepare_trial(lane);
             }
         }
         self.shared.busy.set(None);
