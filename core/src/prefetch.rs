@@ -23,26 +23,6 @@ pub fn to_write(address: usize) {
     let _ = address;
 }
 
-/// As [`to_write`], for reading.
-#[inline(always)]
-pub(crate) fn to_read(address: usize) {
-    #[cfg(all(target_arch = "x86_64", not(miri)))]
-    // SAFETY: as in `to_write`.
-    unsafe {
-        core::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
-    }
-    #[cfg(all(target_arch = "aarch64", not(miri)))]
-    // SAFETY: as in `to_write`.
-    unsafe {
-        core::arch::asm!(
-            "prfm pldl1keep, [{}]",
-            in(reg) address,
-            options(nomem, nostack, preserves_flags),
-        );
-    }
-    let _ = address;
-}
-
 /// Fetches ahead of a walk, for writing, for as long as its steps are all of one length.
 #[derive(Default)]
 pub(crate) struct Scout {

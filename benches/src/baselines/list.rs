@@ -12,6 +12,14 @@ pub(crate) struct Node<T> {
 // SAFETY: `next` is followed only by the list that owns both nodes.
 unsafe impl<T: Send> Send for Node<T> {}
 
+impl<T> Node<T> {
+    /// Writes to the node, as our queue's consumer does.
+    #[inline]
+    pub(crate) fn clear_link(&mut self) {
+        self.next = None;
+    }
+}
+
 /// Owns the nodes from `head` to `tail`. `tail` means nothing while the list is empty.
 pub(crate) struct List<T> {
     head: Option<NonNull<Node<T>>>,

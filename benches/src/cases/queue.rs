@@ -32,8 +32,8 @@ fn enter(case: &mut Case<'_>, shape: Shape) {
     case.enter("crossbeam-channel", |contender| channel(contender, shape));
     case.enter("cordyceps", |contender| cordyceps(contender, shape, Pace::Eager));
     case.enter("cordyceps-paced", |contender| cordyceps(contender, shape, Pace::Paced));
-    case.enter("mutex", |contender| mutex_list(contender, shape, Pace::Eager));
-    case.enter("mutex-paced", |contender| mutex_list(contender, shape, Pace::Paced));
+    case.enter("mutex", |contender| mutex_list::<false>(contender, shape));
+    case.enter("mutex-tuned", |contender| mutex_list::<true>(contender, shape));
     #[cfg(feature = "c-peers")]
     crate::c_peers::queues(case, shape);
 }
@@ -179,8 +179,10 @@ impl Producer<&'static mut Linked> for Arc<MpscQueue<Linked>> {
     }
 }
 
-/// The consumer detaches the whole list under the lock, and walks it outside.
-fn mutex_list(contender: &mut Contender, shape: Shape, pace: Pace) {
+/// The consumer detaches the whole list under the lock, and walks it outside. If tuned, it borrows
+/// both of our consumer's devices: the pause, and a write to each node.
+fn mutex_list<const IS_TUNED: bool>(contender: &mut Contender, shape: Shape) {
+    let pace = if IS_TUNED { Pace::Paced } else { Pace::Eager };
     let queue = Arc::new(Mutex::new(List::<u64>::default()));
     let consumer = Arc::clone(&queue);
     messages::start(
@@ -191,7 +193,13 @@ fn mutex_list(contender: &mut Contender, shape: Shape, pace: Pace) {
         pace.apply(move |sink| {
             let mut list = mem::take(&mut *consumer.lock());
             let waiting = iter::from_fn(|| list.pop_front());
-            waiting.map(|descriptor| sink.accept(descriptor.value, descriptor)).count()
+            let accept = |descriptor: &'static mut Node<u64>| {
+                if IS_TUNED {
+                    descriptor.clear_link();
+                }
+                sink.accept(descriptor.value, descriptor);
+            };
+            waiting.map(accept).count()
         }),
     );
 }

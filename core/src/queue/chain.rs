@@ -35,37 +35,6 @@ pub(super) struct Ends {
     pub(super) newest: NonNull<Link>,
 }
 
-impl Ends {
-    /// If these nodes lie evenly spaced, and right after the run at `earlier`, fetches as many
-    /// again beyond them. A producer that goes round an array is about to write those, and would
-    /// not start to fetch them until its CAS had finished.
-    ///
-    /// # Safety
-    /// The caller owns the nodes.
-    #[inline]
-    pub(super) unsafe fn prefetch_successors(self, earlier: *mut Link) {
-        /// About as many misses as a core can have in flight.
-        const MOST: usize = 32;
-        if self.oldest == self.newest {
-            return;
-        }
-        let (first, last) = (self.oldest.addr().get(), self.newest.addr().get());
-        // SAFETY: the caller owns the node, which is not the last and so has a link.
-        let stride = unsafe { Link::read(self.oldest) }.next.addr().wrapping_sub(first);
-        let (mut next, period) = (last.wrapping_add(stride), first.wrapping_sub(earlier.addr()));
-        if next == first.wrapping_add(period) {
-            let end = next.wrapping_add(period);
-            for _ in 0..MOST {
-                prefetch::to_write(next);
-                next = next.wrapping_add(stride);
-                if next == end {
-                    break;
-                }
-            }
-        }
-    }
-}
-
 // SAFETY: a chain owns its handles, which are `Send`.
 unsafe impl<H: Handle> Send for Chain<H> {}
 // SAFETY: a shared reference reaches no node.
@@ -289,7 +258,7 @@ impl<H: Handle> Iterator for Drain<H> {
         let link = NonNull::new(self.next).or_else(|| self.next_run())?;
         // SAFETY: we own the node, and are done with its link before we give it away.
         unsafe {
-            self.next = Link::read(link).next;
+            self.next = Link::take_next(link);
             Some(H::from_link(link))
         }
     }
@@ -302,9 +271,9 @@ impl<H: Handle> Iterator for Drain<H> {
             let offset = unsafe { self.offset_of_next_run(first) };
             let mut cursor = Some(first);
             while let Some(link) = cursor {
-                prefetch::to_read(link.addr().get().wrapping_add(offset));
+                prefetch::to_write(link.addr().get().wrapping_add(offset));
                 // SAFETY: as in `next`.
-                let next = unsafe { Link::read(link).next };
+                let next = unsafe { Link::take_next(link) };
                 // If `visit` panics, our drop goes on from here.
                 self.next = next;
                 cursor = NonNull::new(next);

@@ -129,10 +129,7 @@ impl<H: Handle> Queue<H> {
         // The consumer has usually had this line since the last chain; fetch it once, not twice.
         prefetch::to_write(ptr::from_ref(&self.head).addr());
         // SAFETY: the chain gave up its nodes, and they are ours again if they are refused.
-        unsafe {
-            ends.prefetch_successors(newest(self.head.load(Ordering::Relaxed)));
-            self.publish(ends).ok_or_else(|| Closed(Chain::from_ends(ends)))
-        }
+        unsafe { self.publish(ends).ok_or_else(|| Closed(Chain::from_ends(ends))) }
     }
 
     /// # Safety

@@ -1,7 +1,7 @@
 //! What can be queued.
 
 use core::fmt;
-use core::mem::ManuallyDrop;
+use core::mem::{self, ManuallyDrop};
 use core::ops::{Deref, DerefMut};
 use core::ptr::{self, NonNull};
 
@@ -52,6 +52,17 @@ impl Link {
     pub(super) unsafe fn set_next(link: NonNull<Self>, to: *mut Self) {
         // SAFETY: as in `read`.
         unsafe { link.as_ref().pointers.with_mut(|pointers| (*pointers).next = to) }
+    }
+
+    /// Reads `next` and clears it. Only the processor needs the write: a producer gets back a line
+    /// that was written about twice as fast as one that was only read; see `queue/batch-32`.
+    ///
+    /// # Safety
+    /// As for [`Link::read`].
+    #[inline(always)]
+    pub(super) unsafe fn take_next(link: NonNull<Self>) -> *mut Self {
+        // SAFETY: as in `read`.
+        unsafe { link.as_ref().pointers.with_mut(|pointers| mem::take(&mut (*pointers).next)) }
     }
 
     /// # Safety
