@@ -22,6 +22,9 @@
 //! assert!(consumer.drain().map(|node| *node).eq([10, 20, 30]));
 //! ```
 //!
+//! A drain is several times faster when consecutive nodes are evenly spaced in memory, as the slots
+//! of a ring are, because it can then fetch ahead of the links.
+//!
 //! # Sleeping
 //!
 //! The consumer calls [`Consumer::try_sleep`], and sleeps only if that succeeds. The first push,
