@@ -1,5 +1,4 @@
-//! Carries handles between threads a tray at a time, which costs next to nothing per handle and
-//! the same for every contender.
+//! Carries handles between threads a tray at a time, which costs every contender the same.
 
 use std::mem;
 

@@ -148,14 +148,14 @@ impl Driver {
         // New ops join the round that is current, so a stream of them would never let it end.
         self.lanes.begin_round();
         // An op that is overdue must fail its lane before another starts there.
-        let now = self.glance();
+        let (had_timer, now) = (self.first_timer != Root::EMPTY, self.glance());
         let news = self.take_news(now.is_some_and(|now| self.first_due(now).is_some()));
         let mut progressed = news != News::Nothing;
         if self.must_stop {
             return true;
         }
         // The news may have brought the first timer.
-        if let Some(now) = now.or_else(|| progressed.then(|| self.glance())?) {
+        if let Some(now) = if had_timer { now } else { self.glance() } {
             progressed |= self.expire_timers(now);
         }
         // Ops go first, so that a new one is posted without delay, and again after the sources,

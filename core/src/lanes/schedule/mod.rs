@@ -1,8 +1,11 @@
+mod inspect;
+mod trial;
+
 use alloc::collections::TryReserveError;
 use alloc::vec::Vec;
 
 use super::list::{List, NONE};
-use super::{Corruption, Direction, LaneId, OpId, Phase, Placement, Token, Turn};
+use super::{Direction, LaneId, OpId, Placement, Token, Turn};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Place {
@@ -137,6 +140,19 @@ impl Lanes {
         if lane.0 as usize >= self.lanes.len() {
             self.grow_to(lane);
         }
+        self.enrol(op, lane, direction, placement);
+        self.slots[op.index()].place = Place::Waiting;
+        let waiting = &mut self.lanes[lane.0 as usize].waiting;
+        let is_first = waiting.is_empty();
+        waiting.push_back(&mut self.slots, op.0);
+        if is_first {
+            self.advance(lane.0);
+        }
+    }
+
+    /// Counts `op` in its lane and group, and fills in all of its slot but its place.
+    #[inline]
+    fn enrol(&mut self, op: OpId, lane: LaneId, direction: Direction, placement: Placement) {
         let state = &mut self.lanes[lane.0 as usize];
         if placement.group.is_none() || placement.group != state.last_group_number {
             state.last_group += 1;
@@ -146,64 +162,9 @@ impl Lanes {
         self.len += 1;
         let slot = &mut self.slots[op.index()];
         (slot.lane, slot.direction) = (lane.0, direction);
-        (slot.group, slot.epoch, slot.place) = (state.last_group, state.epoch, Place::Waiting);
+        (slot.group, slot.epoch) = (state.last_group, state.epoch);
         (slot.held, slot.started, slot.retained) = (placement.held, false, false);
         slot.blocking = false;
-        let is_first = state.waiting.is_empty();
-        state.waiting.push_back(&mut self.slots, op.0);
-        if is_first {
-            self.advance(lane.0);
-        }
-    }
-
-    /// Ends `lane`'s last group, for a lone op that is to follow, and says whether that op would be
-    /// the next to be polled.
-    ///
-    /// If so it may be polled at once *on trial*, which spares one that finishes all the lists.
-    /// Only [`token`](Self::token) and [`wake`](Self::wake) may be called during a trial. The answer
-    /// holds across those that are [dismissed](Self::dismiss).
-    #[inline]
-    #[doc(hidden)]
-    pub fn prepare_trial(&mut self, lane: LaneId) -> bool {
-        let Some(state) = self.lanes.get_mut(lane.0 as usize) else { return false };
-        state.last_group_number = None;
-        let is_sound = state.epoch >= state.first_sound_epoch;
-        is_sound && state.waiting.is_empty() && state.blockers == 0 && self.is_round_over()
-    }
-
-    /// Begins `op`'s trial.
-    ///
-    /// # Panics
-    /// If the slot is in use.
-    #[inline]
-    #[doc(hidden)]
-    pub fn begin_trial(&mut self, op: OpId) {
-        let slot = &mut self.slots[op.index()];
-        assert!(slot.place == Place::Vacant, "the slot is in use");
-        slot.place = Place::Current;
-    }
-
-    /// Ends the trial of an op that has finished, and frees its slot.
-    #[inline]
-    #[doc(hidden)]
-    pub fn dismiss(&mut self, op: OpId) {
-        let slot = &mut self.slots[op.index()];
-        (slot.place, slot.generation) = (Place::Vacant, slot.generation.wrapping_add(1));
-    }
-
-    /// Ends the trial of an op that has not finished. It is then as if it had been appended, and
-    /// had its turn from [`next_turn`](Self::next_turn).
-    #[inline]
-    #[doc(hidden)]
-    pub fn keep(&mut self, op: OpId, lane: LaneId, direction: Direction) {
-        let (slot, state) = (&mut self.slots[op.index()], &mut self.lanes[lane.0 as usize]);
-        let group = state.last_group + 1;
-        (state.last_group, state.running_group) = (group, group);
-        (state.blockers, state.len) = (1, state.len + 1);
-        self.len += 1;
-        (slot.lane, slot.direction, slot.group, slot.epoch) =
-            (lane.0, direction, group, state.epoch);
-        (slot.held, slot.started, slot.retained, slot.blocking) = (false, true, false, true);
     }
 
     #[cold]
@@ -255,8 +216,14 @@ impl Lanes {
 
     #[inline]
     fn is_round_over(&self) -> bool {
+        self.ready[self.current_list()].is_empty()
+    }
+
+    /// The index in `ready` of this round's receives, or of its sends once there are none.
+    #[inline]
+    fn current_list(&self) -> usize {
         let round = self.round as usize & 2;
-        self.ready[round].is_empty() && self.ready[round + 1].is_empty()
+        round + usize::from(self.ready[round].is_empty())
     }
 
     /// The next op of this round, receives first. Follow it with [`requeue`](Self::requeue),
@@ -265,8 +232,7 @@ impl Lanes {
     /// An op gets at most one turn in a round, so a round always ends.
     #[inline]
     pub fn next_turn(&mut self) -> Option<(OpId, Turn)> {
-        let round = self.round as usize & 2;
-        let list = &mut self.ready[round + usize::from(self.ready[round].is_empty())];
+        let list = &mut self.ready[self.current_list()];
         let index = list.front()?;
         list.remove(&mut self.slots, index);
         let slot = &mut self.slots[index as usize];
@@ -286,8 +252,7 @@ impl Lanes {
     #[inline]
     #[doc(hidden)]
     pub fn upcoming(&self) -> Option<OpId> {
-        let round = self.round as usize & 2;
-        let list = &self.ready[round + usize::from(self.ready[round].is_empty())];
+        let list = &self.ready[self.current_list()];
         let after = |index: u32| self.slots.get(index as usize).map(|slot| slot.next);
         after(after(after(list.front()?)?)?).filter(|&index| index != NONE).map(OpId)
     }
@@ -413,113 +378,5 @@ impl Lanes {
     #[inline]
     pub fn token(&self, op: OpId) -> Token {
         Token { op, generation: self.slots[op.index()].generation }
-    }
-
-    /// How far `op` has got, or `None` if its slot is free.
-    #[inline]
-    pub fn phase(&self, op: OpId) -> Option<Phase> {
-        let slot = &self.slots[op.index()];
-        Some(match slot.place {
-            Place::Vacant => return None,
-            _ if slot.retained => Phase::Retained,
-            Place::Waiting if slot.held => Phase::Held,
-            Place::Waiting => Phase::Queued,
-            Place::Parked => Phase::Parked,
-            Place::Ready(_) | Place::Current | Place::CurrentWoken => Phase::Running,
-        })
-    }
-
-    /// Whether `op` has been given [`Turn::Poll`].
-    #[inline]
-    pub fn has_started(&self, op: OpId) -> bool {
-        self.slots[op.index()].started
-    }
-
-    /// The lane that `op` was appended to.
-    #[inline]
-    pub fn lane_of(&self, op: OpId) -> LaneId {
-        LaneId(self.slots[op.index()].lane)
-    }
-
-    /// The serial number of `op`'s group. The groups of a lane count up in the order they run.
-    pub fn group_of(&self, op: OpId) -> u64 {
-        self.slots[op.index()].group
-    }
-
-    /// Whether an op appended to `lane` now would be rejected.
-    pub fn has_failed(&self, lane: LaneId) -> bool {
-        self.lanes.get(lane.0 as usize).is_some_and(|lane| lane.epoch < lane.first_sound_epoch)
-    }
-
-    /// How many ops `lane` has. Retained ops have left it.
-    #[inline]
-    pub fn lane_len(&self, lane: LaneId) -> usize {
-        self.lanes.get(lane.0 as usize).map_or(0, |lane| lane.len as usize)
-    }
-
-    /// How many slots are in use.
-    #[inline]
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether no slot is in use.
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    /// Whether any op has a turn coming, in this round or the next.
-    #[inline]
-    pub fn has_turns(&self) -> bool {
-        !List::are_all_empty(&self.ready)
-    }
-
-    /// Every slot in use. Costs O(capacity).
-    pub fn ops(&self) -> impl Iterator<Item = OpId> {
-        let slots = (0..).map(OpId).zip(&self.slots);
-        slots.filter(|(_, slot)| slot.place != Place::Vacant).map(|(op, _)| op).take(self.len)
-    }
-
-    /// Walks every list. Costs O(capacity + lanes).
-    ///
-    /// # Errors
-    /// If a list loops, or an op that should be on one is not.
-    pub fn audit(&self) -> Result<(), Corruption> {
-        let lists = self.ready.iter().chain(self.lanes.iter().map(|lane| &lane.waiting));
-        let found = lists.map(|list| list.checked_len(&self.slots)).sum::<Option<usize>>();
-        let found = found.ok_or(Corruption::Looped)?;
-        let is_listed = |slot: &&Slot| matches!(slot.place, Place::Waiting | Place::Ready(_));
-        let expected = self.slots.iter().filter(is_listed).count();
-        if found == expected { Ok(()) } else { Err(Corruption::Lost { expected, found }) }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn three_held_ops() -> Lanes {
-        let mut lanes = Lanes::new(3).unwrap();
-        for op in 0..3 {
-            let held = Placement { held: true, group: None };
-            lanes.append(OpId(op), LaneId(0), Direction::Send, held);
-        }
-        assert_eq!(lanes.audit(), Ok(()));
-        lanes
-    }
-
-    #[test]
-    fn the_audit_finds_a_loop() {
-        let mut lanes = three_held_ops();
-        lanes.slots[2].next = 1;
-        assert_eq!(lanes.audit(), Err(Corruption::Looped));
-    }
-
-    #[test]
-    fn the_audit_finds_a_lost_op() {
-        let mut lanes = three_held_ops();
-        lanes.lanes[0].waiting.remove(&mut lanes.slots, 1);
-        assert_eq!(lanes.audit(), Err(Corruption::Lost { expected: 3, found: 2 }));
     }
 }
