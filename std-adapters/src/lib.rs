@@ -24,6 +24,8 @@ compile_error!("only pinlane-core runs under loom: depend on it alone when `pinl
 
 pub mod buffer;
 pub mod domain;
+#[allow(dead_code)]
+mod fork;
 pub mod memory;
 pub mod progress;
 pub mod transport;

@@ -3,6 +3,7 @@
 
 mod c_library;
 mod counting;
+mod fork;
 mod isolate;
 mod libfabric_double;
 mod stand_in;
@@ -10,6 +11,7 @@ mod subscriber;
 
 pub use c_library::CLibrary;
 pub use counting::Counting;
+pub use fork::in_a_forked_child;
 pub use isolate::{isolated, isolated_rounds, library_path};
 pub use libfabric_double::LibfabricDouble;
 pub use stand_in::StandIn;

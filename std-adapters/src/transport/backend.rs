@@ -46,6 +46,7 @@ impl fmt::Debug for Transport {
 }
 
 #[derive(Clone, Copy, Debug)]
+#[allow(dead_code)]
 pub(super) struct Limits {
     /// The longest send. Longer ones are refused.
     pub(super) max_message: usize,
@@ -53,6 +54,12 @@ pub(super) struct Limits {
     pub(super) max_rma: usize,
     /// How many low bits of a tag the provider matches on.
     pub(super) tag_bits: u32,
+    /// How many entries the provider's transmit queue has, for all peers together.
+    pub(super) transmit_queue: usize,
+    /// How many receives the provider holds at once.
+    pub(super) receive_queue: usize,
+    /// Whether a failed transfer's context can be reported again, and so must never be reused.
+    pub(super) repeats_errors: bool,
 }
 
 /// A backend's own number for a peer, such as an `fi_addr_t`.

@@ -14,8 +14,14 @@ use crate::transport::backend::Limits;
 use crate::transport::{Endpoint, Transport, TransportError};
 
 /// The narrowest limits among real providers that carry long messages: those of `cxi`.
-const LIMITS: Limits =
-    Limits { max_message: u32::MAX as usize, max_rma: u32::MAX as usize, tag_bits: 48 };
+const LIMITS: Limits = Limits {
+    max_message: u32::MAX as usize,
+    max_rma: u32::MAX as usize,
+    tag_bits: 48,
+    transmit_queue: 4096,
+    receive_queue: 4096,
+    repeats_errors: false,
+};
 
 /// Ports that can reach each other. Clones are the same network.
 #[derive(Clone)]

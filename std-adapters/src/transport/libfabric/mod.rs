@@ -46,7 +46,14 @@ impl Transport {
             name: entry.provider().into_owned(),
             address,
             network: address::network(entry),
-            limits: Limits { max_message: attr.max_msg_size, max_rma: attr.max_msg_size, tag_bits },
+            limits: Limits {
+                max_message: attr.max_msg_size,
+                max_rma: attr.max_msg_size,
+                tag_bits,
+                transmit_queue: entry.tx_attr().size,
+                receive_queue: entry.rx_attr().size,
+                repeats_errors: false,
+            },
         })
     }
 }
