@@ -103,6 +103,7 @@ pub enum Custody {
 pub struct Context<'a> {
     pub(super) token: Token,
     pub(super) posted: bool,
+    pub(super) is_lane_independent: bool,
     pub(super) stop_reason: Option<&'a OpError>,
     pub(super) sources: &'a mut Sources,
     pub(super) wakeups: Wakeups<'a>,
@@ -121,6 +122,13 @@ impl Context<'_> {
     #[inline]
     pub fn mark_posted(&mut self) {
         self.posted = true;
+    }
+
+    /// Whether the op is on an [independent lane](super::Handle::independent_lane). Ask it in `poll`.
+    #[inline]
+    #[allow(dead_code)]
+    pub(crate) fn is_lane_independent(&self) -> bool {
+        self.is_lane_independent
     }
 
     /// Runs `inner` with this context, but ignores its calls of [`mark_posted`](Self::mark_posted).

@@ -355,6 +355,7 @@ impl Polled {
     ) -> Self {
         shared.busy.set(Some(job.kind()));
         let mut cx = context(lanes, sources, job.id(), None);
+        cx.is_lane_independent = job.route().is_independent();
         let step = job.poll(&mut cx, error);
         Self { step, posted: cx.posted, woke: cx.wakeups.woke }
     }
@@ -368,5 +369,6 @@ fn context<'a>(
     stop_reason: Option<&'a OpError>,
 ) -> Context<'a> {
     let token = lanes.token(op);
-    Context { token, posted: false, stop_reason, sources, wakeups: Wakeups { lanes, woke: false } }
+    let wakeups = Wakeups { lanes, woke: false };
+    Context { token, posted: false, is_lane_independent: false, stop_reason, sources, wakeups }
 }
