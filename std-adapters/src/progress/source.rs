@@ -5,6 +5,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
 use pinlane_core::lanes::Lanes;
 
@@ -95,6 +96,8 @@ pub enum Sleep<'a> {
     Busy,
     /// Sleep until this descriptor is readable. The source clears it in its next `poll`.
     Until(BorrowedFd<'a>),
+    /// As `Until`, but for no longer than this, when the source has something to retry or check.
+    UntilWithin(BorrowedFd<'a>, Duration),
     /// There is no descriptor: sleep briefly, for longer each time up to a cap, and poll again.
     Backoff,
     /// The source has work only when an op gives it some: sleep for as long as the others allow.

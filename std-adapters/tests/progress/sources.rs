@@ -194,3 +194,25 @@ fn an_op_that_wakes_itself_is_polled_again_and_wild_tokens_are_harmless() {
     [0, 7, 5000, u64::MAX].map(Token::from_bits).into_iter().for_each(|wild| engine.wake(wild));
     done(engine.lane(Direction::Send).submit(restless).unwrap());
 }
+
+/// Its descriptor is never readable, and it has work each time that the engine has slept.
+struct Retrying(UnixStream, mpsc::Sender<()>);
+
+impl Source for Retrying {
+    fn poll(&mut self, _: &mut Wakeups<'_>) -> Activity {
+        Activity::Idle
+    }
+
+    fn prepare_sleep(&mut self) -> Sleep<'_> {
+        let _ = self.1.send(());
+        Sleep::UntilWithin(self.0.as_fd(), std::time::Duration::from_millis(1))
+    }
+}
+
+#[test]
+fn a_source_can_limit_how_long_the_engine_sleeps_on_its_descriptor() {
+    let (engine, (socket, _peer)) = (Engine::spawn().unwrap(), UnixStream::pair().unwrap());
+    let (sleeps, slept) = mpsc::channel();
+    assert!(engine.attach(Retrying(socket, sleeps)).is_ok());
+    (0..10).for_each(|_| slept.recv_timeout(LONG).unwrap());
+}

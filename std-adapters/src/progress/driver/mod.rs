@@ -317,6 +317,10 @@ impl Driver {
                 match attached.source.prepare_sleep() {
                     Sleep::Busy => return false,
                     Sleep::Until(fd) => self.watchlist.add(&fd),
+                    Sleep::UntilWithin(fd, longest) => {
+                        self.watchlist.add(&fd);
+                        timeout = timeout.min(longest);
+                    }
                     Sleep::Backoff => timeout = timeout.min(nap),
                     Sleep::Indefinitely => {}
                 }
