@@ -226,3 +226,14 @@ fn bad_input_to_a_rendezvous_names_its_cause() {
     fs::write(&file, "").unwrap();
     start(&file, 0, 1, "").wait().assert_failure("as a rendezvous directory");
 }
+
+#[test]
+fn ranks_started_by_hand_inside_a_slurm_step_form_their_own_job() {
+    let directory = TempDir::new().unwrap();
+    let step = [("SLURM_PROCID", "0"), ("SLURM_STEP_NUM_TASKS", "1"), ("SLURM_STEP_ID", "0")];
+    let ranks = ["0", "1"].map(|rank| {
+        let mut command = rank_command(directory.path(), SMALL);
+        Job::start(command.envs(step).env("RANK", rank).env("WORLD_SIZE", "2"))
+    });
+    assert_all_verified(&wait_all(ranks), "allreduce");
+}

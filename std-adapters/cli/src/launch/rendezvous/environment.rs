@@ -43,9 +43,18 @@ impl Place {
             let is_set = |name| get(name).is_some();
             LAUNCHERS.iter().filter(move |launcher| is_set(launcher.rank) && is_set(launcher.ranks))
         };
-        // Some clusters preset RANK and WORLD_SIZE, so a launcher that has signed its name wins.
-        let signed = announced().find(|launcher| get(launcher.job).is_some());
-        let launcher = signed.or_else(|| announced().next()).ok_or_else(|| {
+        let is_running = |launcher: &Launcher| get(launcher.job).is_some();
+        // `srun --mpi=pmi2` sets the variables of MPICH's mpirun, and one more.
+        let is_slurm = |launcher: &Launcher| {
+            launcher.rank == "SLURM_PROCID"
+                || launcher.rank == "PMI_RANK"
+                    && get("PMI_JOBID").is_some()
+                    && get("SLURM_STEP_ID").is_some()
+        };
+        // Some clusters preset RANK and WORLD_SIZE, so a launcher that is running beats them. Slurm
+        // does not: a shell in one of its steps is where people start ranks by hand.
+        let inner = announced().find(|launcher| is_running(launcher) && !is_slurm(launcher));
+        let launcher = inner.or_else(|| announced().next()).ok_or_else(|| {
             let advice = "--rendezvous takes the rank and the number of ranks from the environment: \
                 run it under mpirun, srun or torchrun, or set RANK and WORLD_SIZE";
             BadUsage(advice.to_owned())
@@ -67,7 +76,7 @@ impl Place {
             launcher.rank,
             launcher.ranks
         );
-        Ok(Self { rank: Rank::new(rank), ranks, is_managed: signed.is_some() })
+        Ok(Self { rank: Rank::new(rank), ranks, is_managed: is_running(launcher) })
     }
 }
 
@@ -93,6 +102,22 @@ mod tests {
         assert_eq!(place(&format!("{slurm} {mpirun}")), Ok((3, 4)));
         assert_eq!(place(&format!("{slurm} {torchrun}")), Ok((5, 6)));
         assert_eq!(place(&format!("RANK=0 WORLD_SIZE=1 {mpirun}")), Ok((3, 4)));
+    }
+
+    #[test]
+    fn rank_beats_slurms_variables_but_not_an_mpirun() {
+        let step = "SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_ID=0";
+        let pmi2 = "PMI_RANK=0 PMI_SIZE=1 PMI_FD=9 PMI_JOBID=7.0";
+        let by_hand = format!("{step} RANK=1 WORLD_SIZE=2");
+        assert_eq!(place(&by_hand), Ok((1, 2)));
+        assert_eq!(place(&format!("{by_hand} {pmi2}")), Ok((1, 2)));
+        assert_eq!(place(&format!("{step} {pmi2}")), Ok((0, 1)));
+        for mpirun in [
+            "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 PMIX_NAMESPACE=a",
+            "PMI_RANK=3 PMI_SIZE=4 PMI_FD=9",
+        ] {
+            assert_eq!(place(&format!("{by_hand} {mpirun}")), Ok((3, 4)));
+        }
     }
 
     #[test]
