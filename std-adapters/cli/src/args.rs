@@ -25,7 +25,7 @@ pub(crate) enum Command {
     Run(RunArgs),
     /// List the back ends, and why any of them cannot be used here
     Info(InfoArgs),
-    /// Open one memory domain, grow a pool on it and tear it down
+    /// Open one memory domain, grow a pool on it, move data if it can, and tear it down
     Check(CheckArgs),
     /// Be one rank of a job that `pinlane run` started
     #[command(hide = true)]
@@ -110,6 +110,9 @@ pub(crate) struct CheckArgs {
     pub domain: DomainName,
     #[command(flatten)]
     pub fabric: FabricArgs,
+    /// The longest time that one transfer may take
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_timeout)]
+    pub timeout: Duration,
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,
@@ -117,6 +120,7 @@ pub(crate) struct CheckArgs {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum DomainName {
+    Embedded,
     Host,
     Libfabric,
     Ugni,

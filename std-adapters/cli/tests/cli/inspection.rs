@@ -67,6 +67,20 @@ fn check_round_trips_keys_on_each_software_provider() {
 }
 
 #[test]
+fn check_moves_data_wherever_the_domain_has_a_transport() {
+    let transfers = |domain: &str| -> Vec<Value> {
+        let report = run(&format!("check --json --domain {domain}")).json();
+        report["transfers"].as_array().unwrap().iter().map(|done| done["step"].clone()).collect()
+    };
+    let libfabric =
+        ["tcp;ofi_rxm", "shm", "sockets"].map(|name| format!("libfabric --provider {name}"));
+    for domain in libfabric.iter().map(String::as_str).chain(["embedded"]) {
+        assert_eq!(transfers(domain), ["short message", "long message", "write", "read"]);
+    }
+    assert_eq!(transfers("host"), [""; 0]);
+}
+
+#[test]
 fn check_says_what_is_missing() {
     for name in OPTIONAL {
         let ended = run_with_no_library(&format!("check --domain {name} --json"));

@@ -27,10 +27,15 @@ pub(super) fn failed_call(domain: &str, call: &'static str, code: c_int) -> Doma
 fn cure(call: &str, code: c_int) -> Option<String> {
     let registering = call.starts_with("fi_mr_");
     let makes_queues = matches!(call, "fi_cq_open" | "fi_endpoint" | "fi_enable");
+    let transmits = matches!(call, "fi_tinject" | "fi_tsend" | "fi_read" | "fi_writemsg");
     let cure = match code {
         sys::FI_EPERM | sys::FI_EAGAIN if registering => return lock_limit_cure(),
-        // Hardware queues are locked memory too.
-        sys::FI_ENOMEM if registering || makes_queues => return lock_limit_cure(),
+        // Hardware queues are locked memory too, and a first transmit makes a connection's.
+        sys::FI_ENOMEM if registering || makes_queues || transmits => return lock_limit_cure(),
+        sys::FI_EINVAL if call == "fi_enable" => {
+            "a queue may be too large for the device; ofi_rxm sizes one for FI_UNIVERSE_SIZE \
+             peers, so set that to the number of ranks"
+        }
         sys::FI_EFAULT if registering => {
             "the device cannot reach that memory; for GPU memory, check that the peer-memory \
              driver is loaded"

@@ -1,19 +1,24 @@
-//! `pinlane check`: takes one memory domain through a pool's whole life.
+//! `pinlane check`: takes one memory domain through a pool's whole life, and moves data if it has a
+//! transport.
 
+mod transfers;
+
+use std::process;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use pinlane::buffer::{self, Buffer, Entry, Exposed, Exposure, Pool, PoolBuilder};
-use pinlane::domain::{Accelerator, Domain, Host, Libfabric, Ugni};
+use pinlane::domain::{Accelerator, Domain, Host, Ugni};
 use pinlane::memory::Vendor;
+use pinlane::transport::{Transport, embedded};
 use serde::Serialize;
 
 use crate::args::{CheckArgs, DomainName, word};
 use crate::exit::{Exit, ensure_usage};
 use crate::fabric::Fabric;
-use crate::output;
 use crate::size::Bytes;
-use crate::tracing_errors;
+use crate::{output, rank, tracing_errors};
 
 // Small enough for the lowest locked-memory limit in common use, 64 KiB.
 const ENTRY_BYTES: usize = 4096;
@@ -25,6 +30,7 @@ struct Passed {
     domain: String,
     passed: bool,
     steps: Vec<Step>,
+    transfers: Vec<Step>,
 }
 
 #[derive(Serialize)]
@@ -34,28 +40,41 @@ struct Step {
 }
 
 #[derive(Default)]
-struct Steps(Vec<Step>);
+struct Steps {
+    domain: Vec<Step>,
+    transfers: Vec<Step>,
+}
 
 pub(crate) fn run(args: &CheckArgs) -> Result<Exit> {
     if let Some(flag) = args.fabric.given() {
         ensure_usage!(args.domain == DomainName::Libfabric, "{flag} needs --domain libfabric");
     }
     let mut steps = Steps::default();
-    tracing_errors::as_failures(|| match args.domain {
+    let outcome = tracing_errors::as_failures(|| match args.domain {
+        DomainName::Embedded => {
+            steps.transport(embedded::Network::new().open()?.into(), args.timeout)
+        }
         DomainName::Host => steps.domain(Host::locked()),
         DomainName::Libfabric => {
-            steps.domain(Libfabric::open(&Fabric::new(&args.fabric).options())?)
+            let options = Fabric::new(&args.fabric).options();
+            steps.transport(Transport::libfabric(&options)?, args.timeout)
         }
         DomainName::Ugni => steps.domain(Ugni::open()?),
         DomainName::Cuda => steps.accelerator(Accelerator::open(Vendor::Cuda, 0)?),
         DomainName::Hip => steps.accelerator(Accelerator::open(Vendor::Hip, 0)?),
-    })?;
+    });
+    // An endpoint that was stuck is still open.
+    outcome.inspect_err(|_| rank::remove_files_of(process::id()))?;
 
-    let passed = Passed { domain: word(args.domain), passed: true, steps: steps.0 };
+    let Steps { domain: steps, transfers } = steps;
+    let passed = Passed { domain: word(args.domain), passed: true, steps, transfers };
     if args.json {
         output::print_json(&passed)?;
     } else {
-        let rows: Vec<_> = passed.steps.into_iter().map(|done| (done.step, done.result)).collect();
+        let Passed { mut steps, transfers, .. } = passed;
+        let teardown = steps.pop();
+        let steps = steps.into_iter().chain(transfers).chain(teardown);
+        let rows: Vec<_> = steps.map(|done| (done.step, done.result)).collect();
         output::print(&output::table(&format!("{} passed every check", passed.domain), &rows))?;
     }
     Ok(Exit::Success)
@@ -65,6 +84,14 @@ impl Steps {
     fn domain(&mut self, domain: Arc<dyn Domain>) -> Result<()> {
         self.record("open", domain.info().name.clone());
         self.registered_pool(&domain)?;
+        self.close(domain)
+    }
+
+    fn transport(&mut self, transport: Transport, timeout: Duration) -> Result<()> {
+        let domain = transport.domain().clone();
+        self.record("open", domain.info().name.clone());
+        self.registered_pool(&domain)?;
+        self.transfers = transfers::run(transport, timeout)?;
         self.close(domain)
     }
 
@@ -130,7 +157,7 @@ impl Steps {
     }
 
     fn record(&mut self, step: &'static str, result: String) {
-        self.0.push(Step { step, result });
+        self.domain.push(Step { step, result });
     }
 }
 
