@@ -6,6 +6,7 @@ mod counting;
 mod fork;
 mod isolate;
 mod libfabric_double;
+mod provider;
 mod stand_in;
 mod subscriber;
 
@@ -14,5 +15,6 @@ pub use counting::Counting;
 pub use fork::in_a_forked_child;
 pub use isolate::{isolated, isolated_rounds, library_path};
 pub use libfabric_double::LibfabricDouble;
+pub use provider::network_provider;
 pub use stand_in::StandIn;
 pub use subscriber::{error_log, listener, with_a_panicking_subscriber};

@@ -2,13 +2,13 @@
 
 use pinlane::domain::{Host, Libfabric, LibfabricOptions};
 use pinlane_libfabric_sys::{FI_THREAD_DOMAIN, FI_THREAD_SAFE};
-use pinlane_test_support::LibfabricDouble;
+use pinlane_test_support::{LibfabricDouble, network_provider};
 
 use crate::conformance;
 
 #[test]
 fn every_software_provider_conforms() {
-    for provider in ["tcp;ofi_rxm", "shm", "sockets"] {
+    for provider in [network_provider(), "shm", "sockets"] {
         conformance::check(
             &[Libfabric::open(&LibfabricOptions::new().provider(provider)).unwrap()],
         );
@@ -31,5 +31,5 @@ fn every_hardware_mode_conforms_at_either_threading_level() {
 #[test]
 fn two_providers_compose_with_another_domain() {
     let open = |provider| Libfabric::open(&LibfabricOptions::new().provider(provider)).unwrap();
-    conformance::check(&[Host::plain(), open("shm"), open("tcp;ofi_rxm")]);
+    conformance::check(&[Host::plain(), open("shm"), open(network_provider())]);
 }

@@ -153,7 +153,7 @@ fn an_op_that_leaks_does_not_keep_a_closed_endpoint_from_failing_the_others() {
     let pool = a.pool_of_one(8);
     let receive = a.endpoint.recv(b.rank(), TAG, pool.take().unwrap());
     done(a.receives.submit(Careless(Some(receive))).unwrap());
-    let send = a.send(&b, TAG, vec![0; 64 << 20]);
+    let send = a.send(&b, TAG, vec![0; a.endpoint.max_message_len().min(64 << 20)]);
     while a.engine.poll() {}
     drop(a.endpoint);
     while a.engine.poll() {}
@@ -165,16 +165,16 @@ fn an_op_that_leaks_does_not_keep_a_closed_endpoint_from_failing_the_others() {
 fn a_long_send_to_a_stopped_peer_meets_its_deadline_and_is_retained_until_the_peer_resumes(
     fabric: Fabric,
 ) {
-    const LEN: usize = 64 << 20;
     // An inline engine that nobody polls is a stopped rank.
     let [a, b] = join(fabric.open(), [threaded(), inline()]);
     let greeting = a.send(&b, TAG, "hello");
     b.receive(&a, TAG, 8);
     b.engine.wait_until(PATIENCE, || greeting.is_resolved()).unwrap();
 
-    let pool = a.pool_of_one(LEN);
+    let len = a.endpoint.max_message_len().min(64 << 20);
+    let pool = a.pool_of_one(len);
     let mut entry = pool.take().unwrap();
-    entry[LEN - 1] = 42;
+    entry[len - 1] = 42;
     let deadline = Options::new().timeout(Duration::from_millis(500));
     let failure =
         failed(a.sends.submit_with(a.endpoint.send(b.rank(), TAG, entry), deadline).unwrap());
@@ -184,7 +184,7 @@ fn a_long_send_to_a_stopped_peer_meets_its_deadline_and_is_retained_until_the_pe
     assert_eq!(a.engine.snapshot(PATIENCE).unwrap().retained.len(), 1);
     assert!(pool.try_take().is_none());
 
-    assert_eq!(b.receive(&a, TAG, LEN)[LEN - 1], 42);
+    assert_eq!(b.receive(&a, TAG, len)[len - 1], 42);
     wait_for_entry(&b, &pool);
     a.engine.drain(PATIENCE).unwrap();
 }

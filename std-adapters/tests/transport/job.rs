@@ -54,8 +54,9 @@ pub(crate) fn embedded() -> Fabric {
     Fabric::Embedded
 }
 
+/// `tcp;ofi_rxm`, or the provider that the environment puts in its place.
 pub(crate) fn tcp() -> Fabric {
-    Fabric::Provider("tcp;ofi_rxm")
+    Fabric::Provider(pinlane_test_support::network_provider())
 }
 
 pub(crate) fn shm() -> Fabric {

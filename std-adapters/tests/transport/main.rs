@@ -6,6 +6,7 @@ mod job;
 mod connect;
 mod custody;
 mod faults;
+mod huge_pages;
 mod lingering;
 mod messages;
 mod rma;

@@ -144,11 +144,11 @@ fn bad_requests_are_refused_with_their_buffers(fabric: Fabric) {
 }
 
 fn a_symmetric_exchange_of_16_mib_in_one_batch_completes(fabric: Fabric) {
-    const LEN: usize = 16 << 20;
     let [a, b] = fabric.job();
+    let len = a.endpoint.max_message_len().min(16 << 20);
     let tickets = [(&a, &b), (&b, &a)].map(|(me, peer)| {
         let (mine, room) =
-            (me.buffer(pattern(LEN, me.rank().get() as u8)), me.buffer(vec![0; LEN]));
+            (me.buffer(pattern(len, me.rank().get() as u8)), me.buffer(vec![0; len]));
         let mut batch = me.engine.batch();
         let sent = batch.push(&me.sends, me.endpoint.send(peer.rank(), TAG, mine)).unwrap();
         let received = batch.push(&me.receives, me.endpoint.recv(peer.rank(), TAG, room)).unwrap();
@@ -158,7 +158,7 @@ fn a_symmetric_exchange_of_16_mib_in_one_batch_completes(fabric: Fabric) {
     for (sent, received) in tickets {
         done(sent);
         let received = done(received);
-        assert!(received.buffer()[..] == pattern(LEN, received.peer().get() as u8));
+        assert!(received.buffer()[..] == pattern(len, received.peer().get() as u8));
     }
 }
 

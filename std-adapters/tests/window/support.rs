@@ -14,6 +14,7 @@ use pinlane::progress::{Activity, Engine, Op, Source, Ticket, Wakeups};
 use pinlane::transport::embedded::{Faults, Network};
 use pinlane::transport::{Endpoint, Transport};
 use pinlane::window::{Window, WindowBuilder, WindowError};
+use pinlane_test_support::network_provider;
 
 /// For what should happen. Only a hang comes near it.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
@@ -25,10 +26,12 @@ pub(crate) enum Fabric {
     Embedded,
     /// Embedded, with no progress threads.
     Inline,
+    /// `tcp;ofi_rxm`, or the provider that the environment puts in its place.
+    Network,
     Libfabric(&'static str),
 }
 
-pub(crate) const TCP: Fabric = Fabric::Libfabric("tcp;ofi_rxm");
+pub(crate) const TCP: Fabric = Fabric::Network;
 pub(crate) const BOTH: [Fabric; 2] = [Fabric::Embedded, TCP];
 pub(crate) const ALL: [Fabric; 5] =
     [Fabric::Embedded, Fabric::Inline, TCP, Fabric::Libfabric("sockets"), Fabric::Libfabric("shm")];
@@ -112,11 +115,13 @@ impl Member {
 
 pub(crate) fn job(fabric: Fabric, ranks: u32) -> Vec<Member> {
     let network = Network::new();
+    let libfabric = |provider| {
+        let options = LibfabricOptions::new().provider(provider);
+        (Transport::libfabric(&options).expect("libfabric is installed"), None)
+    };
     let open = |_| match fabric {
-        Fabric::Libfabric(provider) => {
-            let options = LibfabricOptions::new().provider(provider).interface("lo");
-            (Transport::libfabric(&options).expect("libfabric is installed"), None)
-        }
+        Fabric::Network => libfabric(network_provider()),
+        Fabric::Libfabric(provider) => libfabric(provider),
         Fabric::Embedded | Fabric::Inline => {
             let port = network.open().unwrap();
             let faults = port.faults();

@@ -10,3 +10,4 @@ mod output;
 mod refusals;
 mod rendezvous;
 mod support;
+mod verbs;
