@@ -19,6 +19,9 @@ enum Place {
 struct Op {
     lane: usize,
     group: usize,
+    /// Its place in the order of all appends.
+    serial: usize,
+    dependent: bool,
     /// How many resets its lane had seen.
     epoch: usize,
     token: Token,
@@ -37,6 +40,8 @@ struct Lane {
     last_number: Option<u64>,
     epoch: usize,
     last_failed_epoch: Option<usize>,
+    /// The epoch and serial number of each op that did not succeed.
+    failures: Vec<(usize, usize)>,
 }
 
 #[derive(Default)]
@@ -76,7 +81,29 @@ pub fn run(data: &[u8]) {
 
 impl Reference {
     fn is_doomed(&self, op: &Op) -> bool {
-        !op.started && Some(op.epoch) <= self.lanes[op.lane].last_failed_epoch
+        let has_lane_failed = Some(op.epoch) <= self.lanes[op.lane].last_failed_epoch;
+        !op.started && (has_lane_failed || self.has_failed_dependency(op))
+    }
+
+    fn has_failed_dependency(&self, op: &Op) -> bool {
+        let is_earlier = |&(epoch, serial): &_| epoch == op.epoch && serial < op.serial;
+        op.dependent && self.lanes[op.lane].failures.iter().any(is_earlier)
+    }
+
+    fn has_recorded_failure(&self, lane: usize) -> bool {
+        self.lanes[lane].failures.iter().any(|&(epoch, _)| epoch == self.lanes[lane].epoch)
+    }
+
+    /// The waiting ops that a failure newly dooms, and whether it is the first of the lane's epoch.
+    fn record_failure(&mut self, id: OpId) -> (Vec<OpId>, bool) {
+        let Some(op) = self.ops.get(&id).filter(|op| !op.retained) else { return (vec![], false) };
+        let (lane, failure) = (op.lane, (op.epoch, op.serial));
+        let mut hopeful = Vec::from(self.lanes[lane].waiting.clone());
+        hopeful.retain(|id| !self.has_failed_dependency(&self.ops[id]));
+        let had_failure = self.has_recorded_failure(lane);
+        self.lanes[lane].failures.push(failure);
+        hopeful.retain(|id| self.has_failed_dependency(&self.ops[id]));
+        (hopeful, self.has_recorded_failure(lane) && !had_failure)
     }
 
     /// Gives a turn in this round to each op that nothing holds back any longer.
@@ -85,7 +112,10 @@ impl Reference {
             while let Some(&id) = self.lanes[lane].waiting.front() {
                 let op = &self.ops[&id];
                 let is_doomed = self.is_doomed(op);
-                let is_ahead = |it: &Op| it.lane == lane && it.blocks && it.group != op.group;
+                let is_ahead = |it: &Op| {
+                    let is_needed = op.dependent && !it.retained && it.serial < op.serial;
+                    it.lane == lane && (is_needed || (it.blocks && it.group != op.group))
+                };
                 if !is_doomed && (op.held || self.ops.values().any(is_ahead)) {
                     break;
                 }
@@ -101,12 +131,15 @@ impl Reference {
         assert!(!self.tokens.contains(&token), "a token was given out twice");
         self.tokens.push(token);
         let line = &mut self.lanes[lane];
-        line.groups += usize::from(placement.group.is_none_or(|n| line.last_number != Some(n)));
+        let is_apart = placement.group.is_none_or(|n| line.last_number != Some(n));
+        line.groups += usize::from(is_apart || placement.dependent);
         line.last_number = placement.group;
         line.waiting.push_back(id);
         let op = Op {
             lane,
             group: line.groups,
+            serial: self.tokens.len(),
+            dependent: placement.dependent,
             epoch: line.epoch,
             token,
             place: Place::Waiting,
@@ -164,7 +197,7 @@ impl Reference {
     }
 
     fn step(&mut self, input: &mut Unstructured<'_>, lanes: &mut Lanes) -> Result<()> {
-        let (call, subject) = (input.int_in_range(0..=15)?, input.arbitrary::<u8>()?);
+        let (call, subject) = (input.int_in_range(0..=16)?, input.arbitrary::<u8>()?);
         let id = OpId::new(u32::from(subject) % SLOTS);
         let lane = LaneId::new(u32::from(subject) / SLOTS % LANES);
         let number = lane.get() as usize;
@@ -174,6 +207,7 @@ impl Reference {
                 let mut placement = Placement::default();
                 (placement.group, placement.held) =
                     (*input.choose(&[None, Some(0), Some(1)])?, call == 3);
+                placement.dependent = input.ratio(1, 3)?;
                 lanes.append(id, lane, direction(number), placement);
                 self.append(id, number, placement, lanes.token(id));
             }
@@ -222,6 +256,11 @@ impl Reference {
                 lanes.release(id);
                 self.ops.entry(id).and_modify(|op| op.held = false);
             }
+            16 => {
+                let mut doomed = Vec::new();
+                let is_news = lanes.record_failure(id, |op| doomed.push(op));
+                assert_eq!((doomed, is_news), self.record_failure(id));
+            }
             _ => {
                 lanes.remove(id);
                 self.remove(id);
@@ -249,6 +288,7 @@ impl Reference {
             let id = LaneId::new(number as u32);
             let len = self.ops.values().filter(|op| op.lane == number && !op.retained).count();
             assert_eq!(lanes.lane_len(id), len);
+            assert_eq!(lanes.has_recorded_failure(id), self.has_recorded_failure(number));
             assert_eq!(lanes.has_failed(id), lane.last_failed_epoch == Some(lane.epoch));
         }
     }

@@ -2,7 +2,8 @@
 //!
 //! A *lane* is a first-in, first-out line of ops. It runs one *group* at a time, and a lone op is
 //! a group of one. The next group starts when each op of this one has finished or is *posted*.
-//! Lanes never hold each other back, and one with nothing to do is never visited.
+//! A *dependent* op waits for all before it to finish, and never starts if one of them fails.
+//! No lane waits for another, and one with nothing to do is never visited.
 //!
 //! ```text
 //!            release                 turn            park

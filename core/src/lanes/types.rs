@@ -86,6 +86,9 @@ pub struct Placement {
     pub group: Option<u64>,
     /// The op, and all behind it, wait for `Lanes::release`.
     pub held: bool,
+    /// The op begins a group, waits until every earlier op has left the lane, and is rejected if
+    /// one of them did not succeed: see `Lanes::record_failure`.
+    pub dependent: bool,
 }
 
 /// How far an op has got.
@@ -109,7 +112,7 @@ pub enum Phase {
 pub enum Turn {
     /// Poll it.
     Poll,
-    /// Remove it without starting it: its lane has failed.
+    /// Remove it without starting it: its lane has failed, or an op that it depends on has.
     Reject,
     /// Ask whether it is still retained.
     Recheck,

@@ -117,14 +117,15 @@ typedef struct pinlane_counter pinlane_counter;
 typedef struct pinlane_domain pinlane_domain;
 
 // Runs ops, on a thread of its own or on yours. One thread at a time runs all of its callbacks,
-// so they need no lock against each other, and they must not block.
+// so they need no lock against each other, and they must not block. In a forked child, an
+// inherited engine and its lanes, counters and tickets give -ECHILD or do nothing.
 typedef struct pinlane_engine pinlane_engine;
 
 // Hands out the numbers from 0 to one less than its capacity, for keys, tags and the like.
 typedef struct pinlane_ids pinlane_ids;
 
-// A line of ops. Each starts when the one ahead has ended or is posted, and lanes never hold each
-// other back. When a started op fails, is cancelled or times out, the lane fails: until it is
+// A line of ops. Each starts when the one ahead has ended or is posted, whatever other lanes do.
+// When a started op fails, is cancelled or times out, the lane fails: until it is
 // reset, each op that has not started ends with -EPIPE.
 typedef struct pinlane_lane pinlane_lane;
 

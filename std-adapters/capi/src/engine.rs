@@ -2,11 +2,11 @@
 
 use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use libc::{EALREADY, EBUSY, EINVAL, ETIMEDOUT};
+use libc::{EALREADY, EBUSY, ECHILD, EINVAL, ETIMEDOUT};
 use pinlane::progress::{Engine, EngineBuilder, Handle, Idle, Report, Token};
 
 use crate::arguments::{Versioned, array, check_flags, create, destroy, given, required, string};
@@ -23,7 +23,8 @@ pub const PINLANE_IDLE_YIELD: u32 = 1;
 pub const PINLANE_IDLE_SPIN: u32 = 2;
 
 /// Runs ops, on a thread of its own or on yours. One thread at a time runs all of its callbacks,
-/// so they need no lock against each other, and they must not block.
+/// so they need no lock against each other, and they must not block. In a forked child, an
+/// inherited engine and its lanes, counters and tickets give -ECHILD or do nothing.
 pub struct pinlane_engine {
     pub(crate) handle: Handle,
     /// `None` once a shutdown has begun.
@@ -101,7 +102,8 @@ fn keep_main_thread_reachable() {
 
 impl pinlane_engine {
     fn take_owner(&self) -> Option<Engine> {
-        self.owner.lock().unwrap_or_else(PoisonError::into_inner).take()
+        // Whoever holds the lock is taking it, and after a fork would never let go.
+        self.owner.try_lock().ok()?.take()
     }
 }
 
@@ -143,7 +145,8 @@ pub extern "C" fn pinlane_engine_shutdown(
         let owner = owner.ok_or_else(|| fail(EALREADY, "the engine has been shut down already"))?;
         owner.shutdown(Duration::from_nanos(timeout_ns)).map_err(|report: Report| {
             let is_settled = report.leaked == 0 && report.blocked_in.is_none();
-            fail(if is_settled { ETIMEDOUT } else { EBUSY }, report)
+            let errno = if is_settled { ETIMEDOUT } else { EBUSY };
+            fail(if report.forked { ECHILD } else { errno }, report)
         })
     })
 }
@@ -154,7 +157,7 @@ pub extern "C" fn pinlane_engine_shutdown(
 pub extern "C" fn pinlane_engine_drain(engine: Option<&pinlane_engine>, timeout_ns: u64) -> c_int {
     guard(|| {
         let drained = required(engine, "engine")?.handle.drain(Duration::from_nanos(timeout_ns));
-        drained.map_err(|report| fail(ETIMEDOUT, report))
+        drained.map_err(|report| fail(if report.forked { ECHILD } else { ETIMEDOUT }, report))
     })
 }
 

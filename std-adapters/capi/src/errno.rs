@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::io;
 
 use libc::{
-    EAGAIN, EALREADY, ECANCELED, EDEADLK, EINVAL, EIO, EMSGSIZE, ENODEV, ENOKEY, ENOMEM,
+    EAGAIN, EALREADY, ECANCELED, ECHILD, EDEADLK, EINVAL, EIO, EMSGSIZE, ENODEV, ENOKEY, ENOMEM,
     ENOTRECOVERABLE, EOPNOTSUPP, EPIPE, ERANGE, ESHUTDOWN, ETIMEDOUT, EXDEV,
 };
 use pinlane::buffer::{self, ReclaimError, SharedBuffersError, StagingError, TakeError};
@@ -169,6 +169,7 @@ impl Errno for Refusal {
             Self::Full { .. } => EAGAIN,
             Self::OutOfMemory => ENOMEM,
             Self::ShuttingDown | Self::Stopped(_) => ESHUTDOWN,
+            Self::Forked => ECHILD,
             _ => EXDEV,
         }
     }
@@ -179,6 +180,7 @@ impl Errno for WaitError {
         match self {
             Self::TimedOut => ETIMEDOUT,
             Self::OnProgressThread => EDEADLK,
+            Self::Forked => ECHILD,
             _ => EALREADY,
         }
     }
@@ -190,7 +192,8 @@ impl Errno for OpError {
             Self::Failed(cause) => cause.downcast_ref().map_or(EIO, CallbackError::errno),
             Self::Cancelled => ECANCELED,
             Self::TimedOut => ETIMEDOUT,
-            Self::LaneFailed(_) => EPIPE,
+            Self::LaneFailed(_) | Self::DependencyFailed(_) => EPIPE,
+            Self::Forked => ECHILD,
             Self::Aborted | Self::Fatal(_) => ESHUTDOWN,
             _ => ENOTRECOVERABLE,
         }

@@ -27,8 +27,8 @@ pub(crate) fn read_direction(direction: u32) -> Result<Direction> {
     }
 }
 
-/// A line of ops. Each starts when the one ahead has ended or is posted, and lanes never hold each
-/// other back. When a started op fails, is cancelled or times out, the lane fails: until it is
+/// A line of ops. Each starts when the one ahead has ended or is posted, whatever other lanes do.
+/// When a started op fails, is cancelled or times out, the lane fails: until it is
 /// reset, each op that has not started ends with -EPIPE.
 pub struct pinlane_lane(pub(crate) Lane);
 

@@ -68,7 +68,8 @@ impl<'a> Batch<'a> {
         let Some(chain) = self.chain_for(lane) else {
             return Err(Refused { reason: Refusal::ForeignLane, value: op });
         };
-        let (job, ticket) = lane.stage(lane.reserve(options), op, options)?;
+        let (mut job, ticket) = lane.stage(lane.reserve(options), op, options)?;
+        job.set_batch_lane(lane);
         chain.push(job);
         Ok(ticket)
     }
@@ -88,7 +89,9 @@ impl<'a> Batch<'a> {
         let Some(chain) = self.chain_for(lane) else {
             return Err(Refused { reason: Refusal::ForeignLane, value: (op, callback) });
         };
-        chain.push(lane.stage_then(op, options, callback)?);
+        let mut job = lane.stage_then(op, options, callback)?;
+        job.set_batch_lane(lane);
+        chain.push(job);
         Ok(())
     }
 
@@ -100,6 +103,9 @@ impl<'a> Batch<'a> {
     #[inline]
     pub fn commit(mut self) -> Result<(), Refusal> {
         let shared = self.engine.shared();
+        if shared.is_inherited() {
+            return Err(Refusal::Forked);
+        }
         match shared.inbox.push_chain(self.take_jobs()) {
             Ok(wake) => {
                 shared.wake_if(wake);
@@ -129,7 +135,12 @@ impl<'a> Batch<'a> {
 
     #[cold]
     fn cancel(&mut self) {
+        if self.engine.shared().is_inherited() {
+            return mem::forget(self.take_jobs());
+        }
         for mut job in self.take_jobs() {
+            // SAFETY: the push stored a reference that lives as long as the batch.
+            unsafe { &*job.batch_lane() }.note_dropped_batch(job.route());
             drop(job.take_extras());
             job.resolve(Some(OpError::Cancelled));
         }

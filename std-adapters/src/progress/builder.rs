@@ -9,6 +9,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::driver::Driver;
 use super::shared::Shared;
+use super::signal_mask::BlockedSignals;
 use super::sleep::Doorbell;
 use super::{BuildError, Engine, Handle, Idle};
 
@@ -164,6 +165,8 @@ fn invalid(field: &'static str, problem: impl Into<String>) -> BuildError {
 fn spawn(engine: &Handle, cpus: Vec<usize>) -> Result<JoinHandle<()>, BuildError> {
     let (engine, (report, pinned)) = (engine.clone(), mpsc::channel());
     let attempt = format!("pin the progress thread to CPUs {cpus:?}");
+    // A thread inherits its spawner's mask, so no signal can reach it before it has one.
+    let mask = BlockedSignals::new();
     let thread =
         thread::Builder::new().name(engine.shared().settings.name.clone()).spawn(move || {
             let mut set = CpuSet::new();
@@ -173,6 +176,7 @@ fn spawn(engine: &Handle, cpus: Vec<usize>) -> Result<JoinHandle<()>, BuildError
                 engine.shared().run();
             }
         });
+    drop(mask);
     let thread = thread.map_err(|cause| BuildError::System {
         attempt: "start the progress thread".into(),
         cause,

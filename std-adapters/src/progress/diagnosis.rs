@@ -92,6 +92,8 @@ pub struct Report {
     pub blocked_in: Option<&'static str>,
     /// How many ops have been leaked, because they could not be shown to be released.
     pub leaked: usize,
+    /// Set if nothing was done, because the caller is a forked child of the engine's process.
+    pub forked: bool,
 }
 
 impl std::error::Error for Report {}
@@ -142,6 +144,7 @@ impl fmt::Display for OpSnapshot {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.blocked_in {
+            _ if self.forked => f.write_str(super::error::FORKED)?,
             Some(kind) => write!(f, "the engine is blocked in {kind}")?,
             None => write!(f, "{} op(s) stuck", self.stuck.len())?,
         }

@@ -73,6 +73,9 @@ impl Engine {
     /// Lists the ops that had to be aborted, and says if any was leaked or the engine is blocked.
     pub fn shutdown(mut self, timeout: Duration) -> Result<(), Report> {
         let shared = self.handle.shared();
+        if shared.is_inherited() {
+            return Err(self.stop());
+        }
         shared.wake_if(shared.inbox.close());
         self.handle.wait_until_empty(timeout);
         let report = self.stop();
@@ -82,6 +85,11 @@ impl Engine {
 
     fn stop(&mut self) -> Report {
         self.has_waited = true;
+        if self.handle.shared().is_inherited() {
+            // The thread does not exist here, and the ops and sources must never be dropped.
+            std::mem::forget((self.thread.take(), self.handle.clone()));
+            return Report { forked: true, ..Report::default() };
+        }
         self.handle.abort();
         let shared = self.handle.shared();
         // Whether it timed out or was refused, the report is missing.

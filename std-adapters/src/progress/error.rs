@@ -29,7 +29,17 @@ pub enum OpError {
     /// A source reported this error, which stopped the engine.
     #[error("a fatal error stopped the engine: {0}")]
     Fatal(Arc<OpError>),
+    /// The op never started, because it [depends](super::Options::depend_on_earlier) on one that
+    /// ended with this error.
+    #[error("an earlier op of the lane, on which this one depends, did not succeed: {0}")]
+    DependencyFailed(Arc<OpError>),
+    /// The ticket was inherited across a `fork`. The op and its outcome are the parent's.
+    #[error("{FORKED}")]
+    Forked,
 }
+
+pub(super) const FORKED: &str =
+    "the engine was inherited across a fork and belongs to the parent; make a new one";
 
 impl OpError {
     /// Wraps an op's own error, or a message. Allocates. An `OpError` is returned as it is.
@@ -40,10 +50,12 @@ impl OpError {
         }
     }
 
-    /// The error that began it all: what failed the lane or the engine, or else this one.
+    /// The error that began it all: what failed the lane, a dependency or the engine, or else this.
     pub fn root(&self) -> &Self {
         match self {
-            Self::LaneFailed(cause) | Self::Fatal(cause) => cause.root(),
+            Self::LaneFailed(cause) | Self::Fatal(cause) | Self::DependencyFailed(cause) => {
+                cause.root()
+            }
             _ => self,
         }
     }
@@ -68,7 +80,8 @@ pub struct Failure<O> {
     /// Why.
     pub error: OpError,
     /// The op, or `None` if it is *retained*: a device may still hold its buffers, so the engine
-    /// keeps it, and drops it once the device has let go.
+    /// keeps it, and drops it once the device has let go. To get it back then, submit it with
+    /// [`Options::return_retained`](super::Options::return_retained).
     pub op: Option<O>,
 }
 
@@ -113,6 +126,9 @@ pub enum Refusal {
     /// The counter is not of the lane's engine.
     #[error("the counter belongs to another engine")]
     ForeignCounter,
+    /// The caller is a forked child of the process that made the engine.
+    #[error("{FORKED}")]
+    Forked,
 }
 
 /// A call that was refused, and what it was given. `?` keeps the reason and drops the value.
@@ -151,6 +167,9 @@ pub enum WaitError {
     /// The ticket has already given its outcome.
     #[error("the ticket's outcome has already been taken")]
     Taken,
+    /// The caller is a forked child of the process that made the engine.
+    #[error("{FORKED}")]
+    Forked,
 }
 
 /// Why an engine could not be built.

@@ -77,6 +77,9 @@ impl Handle {
     pub fn attach<S: Source>(&self, source: S) -> Result<SourceKey<S>, Refused<S>> {
         static ATTACHED: AtomicUsize = AtomicUsize::new(0);
         let shared = self.shared();
+        if shared.is_inherited() {
+            return Err(Refused { reason: super::Refusal::Forked, value: source });
+        }
         let mut mailbox = shared.mailbox();
         if shared.inbox.is_closed() {
             return Err(Refused { reason: shared.refusal(), value: source });
@@ -122,7 +125,7 @@ impl Handle {
 
     /// Refuses a caller that would wait for itself, before it has begun what it would wait for.
     pub(crate) fn check_may_wait(&self) -> Result<(), WaitError> {
-        if self.shared().is_driven_by_caller() { Err(WaitError::OnProgressThread) } else { Ok(()) }
+        self.shared().check_may_wait()
     }
 
     /// Has a sleeping engine poll its sources.
@@ -136,8 +139,10 @@ impl Handle {
     /// It does not wait for the progress thread. On an inline engine that nobody is driving, the
     /// caller does that work itself.
     pub fn abort(&self) {
-        self.shared().stop(OpError::Aborted);
-        self.shared().finish_stopping();
+        if !self.shared().is_inherited() {
+            self.shared().stop(OpError::Aborted);
+            self.shared().finish_stopping();
+        }
     }
 
     /// Blocks until the engine has no op left, retained ones included. It stays open. Allocates.
@@ -146,6 +151,9 @@ impl Handle {
     /// Lists what is stuck if `timeout` passes. If the engine itself is blocked, finding that out
     /// takes the [grace period](super::EngineBuilder::grace) more.
     pub fn drain(&self, timeout: Duration) -> Result<(), Report> {
+        if self.shared().is_inherited() {
+            return Err(Report { forked: true, ..Report::default() });
+        }
         if self.wait_until_empty(timeout) {
             return Ok(());
         }
@@ -153,7 +161,7 @@ impl Handle {
             Ok(snapshot) if snapshot.ops().next().is_none() => Ok(()),
             Ok(snapshot) => {
                 let stuck = snapshot.ops().copied().collect();
-                Err(Report { stuck, leaked: snapshot.leaked, blocked_in: None })
+                Err(Report { stuck, leaked: snapshot.leaked, ..Report::default() })
             }
             Err(_) => Err(self.blocked()),
         }
@@ -222,6 +230,10 @@ impl Handle {
         timeout: Duration,
         look: fn(&Self, Option<&Driver>) -> T,
     ) -> Result<T, WaitError> {
+        self.check_may_wait().or_else(|error| match error {
+            WaitError::Forked => Err(error),
+            _ => Ok(()),
+        })?;
         let (shared, answer) = (self.shared(), Arc::new(OnceLock::new()));
         let (engine, reply) = (self.clone(), Arc::clone(&answer));
         shared.request(Request::Inspect(Box::new(move |driver| {

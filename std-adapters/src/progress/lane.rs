@@ -6,7 +6,7 @@ use std::{fmt, mem};
 
 use pinlane_core::pool::{Entry, TakeError};
 use pinlane_core::queue::Closed;
-use pinlane_core::sync::{AtomicU32, Ordering};
+use pinlane_core::sync::{AtomicU64, Ordering};
 
 use super::descriptor::Job;
 use super::erased::WithCallback;
@@ -16,9 +16,10 @@ use super::{Direction, Handle, LaneId, Op, Options, Outcome, Refusal, Refused, T
 /// A line of ops that start in the order in which they were submitted.
 ///
 /// An op starts when the one ahead of it has finished, or has
-/// [marked itself posted](super::Context::mark_posted). Lanes never hold each other back, and an
-/// empty one costs the engine nothing. Clones name the same lane, and any thread may use them.
-/// Dropping the last does not disturb its ops.
+/// [marked itself posted](super::Context::mark_posted). The engine never makes one lane wait for
+/// another, though all share its thread, its limit on ops and its sources. An empty lane costs it
+/// nothing. Clones name the same lane, and any thread may use them. Dropping the last does not
+/// disturb its ops.
 ///
 /// When a started op fails, is cancelled or times out, the lane *fails*: until it is
 /// [reset](Lane::reset), every op that has not started ends with
@@ -53,7 +54,9 @@ struct LaneState {
     engine: Handle,
     route: Route,
     /// Counts resets. Each op carries the count, which orders a reset among the submissions.
-    epoch: AtomicU32,
+    epoch: AtomicU64,
+    /// One more than the latest epoch in which an op was staged in a batch that was then dropped.
+    dropped_batch: AtomicU64,
 }
 
 /// Where an op is going: a lane, what kind of lane that is, and how often it had been reset.
@@ -88,11 +91,21 @@ impl Route {
 
 impl Lane {
     pub(super) fn new(engine: Handle, direction: Direction, is_independent: bool) -> Self {
-        let lane = engine.shared().mailbox().take_lane_id().get() << 2
+        // In a forked child the lock may be held for ever, and the lane refuses every op.
+        let number = match engine.shared().is_inherited() {
+            true => 0,
+            false => engine.shared().mailbox().take_lane_id().get(),
+        };
+        let lane = number << 2
             | if is_independent { Route::INDEPENDENT } else { 0 }
             | if direction == Direction::Send { Route::SENDS } else { 0 };
         let route = Route { lane, epoch: 0 };
-        Self(Arc::new(LaneState { engine, route, epoch: AtomicU32::new(0) }))
+        Self(Arc::new(LaneState {
+            engine,
+            route,
+            epoch: AtomicU64::new(0),
+            dropped_batch: AtomicU64::new(0),
+        }))
     }
 
     /// The number by which [snapshots](super::Snapshot) know it. A later lane may reuse it.
@@ -191,7 +204,7 @@ impl Lane {
     ) -> Result<(Job, Ticket<O>), Refused<O>> {
         match descriptor {
             Ok(entry) => {
-                let (job, stub) = Job::with_ticket(entry, self.route(), options.extras(), op);
+                let (job, stub) = Job::with_ticket(entry, self.route(), options.extras(self), op);
                 Ok((job, Ticket::new(stub)))
             }
             Err(reason) => Err(Refused { reason, value: op }),
@@ -208,7 +221,7 @@ impl Lane {
         match self.reserve(options) {
             Ok(entry) => {
                 let both = WithCallback { op, callback };
-                Ok(Job::with_callback(entry, self.route(), options.extras(), both))
+                Ok(Job::with_callback(entry, self.route(), options.extras(self), both))
             }
             Err(reason) => Err(Refused { reason, value: (op, callback) }),
         }
@@ -216,7 +229,19 @@ impl Lane {
 
     #[inline]
     fn route(&self) -> Route {
-        Route { epoch: self.0.epoch.load(Ordering::Relaxed), ..self.0.route }
+        Route { epoch: self.0.epoch.load(Ordering::Relaxed) as u32, ..self.0.route }
+    }
+
+    /// Notes that an op which was staged for `route` has been cancelled with its batch.
+    pub(super) fn note_dropped_batch(&self, route: Route) {
+        let epoch = self.0.epoch.load(Ordering::Relaxed);
+        if epoch as u32 == route.epoch {
+            self.0.dropped_batch.fetch_max(epoch + 1, Ordering::Relaxed);
+        }
+    }
+
+    pub(super) fn has_dropped_batch(&self) -> bool {
+        self.0.dropped_batch.load(Ordering::Relaxed) > self.0.epoch.load(Ordering::Relaxed)
     }
 
     #[inline]
@@ -231,6 +256,9 @@ impl Lane {
         options: Options<'_>,
         spare: impl FnOnce() -> Option<Entry<Shared>>,
     ) -> Result<Entry<Shared>, Refusal> {
+        if self.engine().shared().is_inherited() {
+            return Err(Refusal::Forked);
+        }
         if options.hold.is_some_and(|(counter, _)| counter.engine != *self.engine()) {
             return Err(Refusal::ForeignCounter);
         }

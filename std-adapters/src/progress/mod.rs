@@ -31,6 +31,8 @@
 //!
 //! Once the engine is warm, submitting, running and waiting take no lock, allocate nothing, and
 //! make no system call except to sleep or to wake a sleeper. Failures allocate.
+//!
+//! In a forked child, all that was inherited refuses with a `Forked` error or does nothing.
 
 mod batch;
 mod builder;
@@ -49,6 +51,7 @@ mod lane;
 mod op;
 mod options;
 mod shared;
+mod signal_mask;
 mod sleep;
 mod source;
 mod submitter;

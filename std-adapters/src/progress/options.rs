@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Counter;
 use super::clock::Time;
 use super::counter::CounterState;
+use super::{Counter, Lane};
 
 /// How an op is submitted. The default has no deadline, group or hold, and does not wait for room.
 ///
@@ -22,6 +22,8 @@ pub struct Options<'a> {
     group: Option<u64>,
     pub(super) hold: Option<(&'a Counter, usize)>,
     pub(super) patience: Duration,
+    is_dependent: bool,
+    returns_retained: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -35,17 +37,30 @@ pub(super) struct Extras {
     pub(super) deadline: Option<Time>,
     pub(super) group: Option<u64>,
     pub(super) hold: Option<(Arc<CounterState>, usize)>,
+    pub(super) is_dependent: bool,
+    pub(super) follows_dropped_batch: bool,
+    pub(super) returns_retained: bool,
 }
 
 impl<'a> Options<'a> {
     /// The defaults.
     #[inline]
     pub const fn new() -> Self {
-        Self { limit: None, group: None, hold: None, patience: Duration::ZERO }
+        Self {
+            limit: None,
+            group: None,
+            hold: None,
+            patience: Duration::ZERO,
+            is_dependent: false,
+            returns_retained: false,
+        }
     }
 
     /// Ends the op with [`OpError::TimedOut`](super::OpError::TimedOut) if it has not finished
     /// this long after the engine took it. Time spent queued or held counts.
+    ///
+    /// It is never early. The engine looks between passes, so it is late by as long as a pass takes,
+    /// and a source that blocks in its poll, as a provider may, makes that unbounded.
     #[inline]
     pub const fn timeout(mut self, timeout: Duration) -> Self {
         self.limit = Some(Limit::After(timeout));
@@ -76,6 +91,33 @@ impl<'a> Options<'a> {
         self
     }
 
+    /// Starts the op only once every earlier op of its lane has finished, and not merely been
+    /// posted. So a send that says "it has landed" never follows a write that did not land.
+    ///
+    /// If any op submitted before it, and since the lane's last [reset](super::Lane::reset), ends
+    /// in any way but success, this one ends with
+    /// [`OpError::DependencyFailed`](super::OpError::DependencyFailed) and never starts. That holds
+    /// on independent lanes too, for ops that never started, and for those of a batch that was
+    /// dropped before this op was submitted or pushed. An op that was refused does not count.
+    ///
+    /// It never joins the [group](Self::group) ahead of it, and the ops behind it wait with it.
+    #[inline]
+    pub const fn depend_on_earlier(mut self) -> Self {
+        self.is_dependent = true;
+        self
+    }
+
+    /// If the op ends early and is [retained](super::Custody::Retained), gives its outcome only
+    /// once the device has let go, with the op in [`Failure::op`](super::Failure::op).
+    ///
+    /// Its lane fails at once all the same. If the op is leaked instead, because the engine stops
+    /// first or its `stop` panics, the outcome is given then, without the op.
+    #[inline]
+    pub const fn return_retained(mut self) -> Self {
+        self.returns_retained = true;
+        self
+    }
+
     /// If the engine is full, blocks for up to `timeout`, as in
     /// [`Handle::wait_until`](super::Handle::wait_until), before handing the op back. An op, source
     /// or callback of the engine is refused at once.
@@ -86,8 +128,13 @@ impl<'a> Options<'a> {
     }
 
     #[inline]
-    pub(super) fn extras(&self) -> Option<Extras> {
-        (self.limit.is_some() || self.group.is_some() || self.hold.is_some()).then(|| Extras {
+    pub(super) fn extras(&self, lane: &Lane) -> Option<Extras> {
+        let has_flags = self.is_dependent || self.returns_retained;
+        let has_values = self.limit.is_some() || self.group.is_some() || self.hold.is_some();
+        (has_flags || has_values).then(|| Extras {
+            is_dependent: self.is_dependent,
+            follows_dropped_batch: self.is_dependent && lane.has_dropped_batch(),
+            returns_retained: self.returns_retained,
             deadline: self.limit.map(|limit| {
                 let left = match limit {
                     Limit::After(timeout) => timeout,

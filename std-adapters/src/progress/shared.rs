@@ -19,6 +19,7 @@ use super::lane::Route;
 use super::sleep::Doorbell;
 use super::source::Attached;
 use super::{LaneId, OpError, Refusal, Report};
+use crate::fork::Origin;
 
 /// It is the source of the descriptor pool, so it lives as long as any handle or op does.
 pub(super) struct Shared {
@@ -36,6 +37,7 @@ pub(super) struct Shared {
     pub(super) doorbell: Doorbell,
 
     pub(super) settings: Settings,
+    pub(super) origin: Origin,
     /// Why the engine must stop. It is set before `inbox` is closed for that reason.
     pub(super) stop_reason: OnceLock<OpError>,
     /// What was left when it stopped.
@@ -85,9 +87,16 @@ impl Shared {
             mailbox: Mutex::new(Mailbox { standby: Vec::with_capacity(64), ..Mailbox::default() }),
             doorbell,
             settings,
+            origin: Origin::current(),
             stop_reason: OnceLock::new(),
             last_report: OnceLock::new(),
         }
+    }
+
+    /// Whether the caller is a forked child, which must leave the engine alone.
+    #[inline]
+    pub(super) fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
     }
 
     pub(super) fn mailbox(&self) -> MutexGuard<'_, Mailbox> {
@@ -96,7 +105,7 @@ impl Shared {
 
     #[inline]
     pub(super) fn wake_if(&self, wake: Wake) {
-        if wake == Wake::Needed {
+        if wake == Wake::Needed && !self.is_inherited() {
             self.doorbell.ring();
         }
     }
@@ -121,6 +130,9 @@ impl Shared {
 
     /// Sends a request, which a stopped engine drops.
     pub(super) fn request(&self, request: Request) {
+        if self.is_inherited() {
+            return;
+        }
         let mut mailbox = self.mailbox();
         if !mailbox.is_closed {
             mailbox.requests.push(request);

@@ -11,7 +11,7 @@ use pinlane_core::pool::Entry;
 use super::descriptor::Stub;
 use super::shared::Shared;
 use super::wait::{HeadStart, Waiter};
-use super::{Outcome, WaitError};
+use super::{Failure, OpError, Outcome, WaitError};
 
 /// The claim to one op's outcome: poll it, wait for it, or `.await` it on any executor.
 ///
@@ -56,7 +56,7 @@ impl<O> Ticket<O> {
     /// Whether the op has ended. It makes no progress. Wait-free; does not allocate.
     #[inline]
     pub fn is_resolved(&self) -> bool {
-        self.stub.as_ref().is_none_or(Stub::is_resolved)
+        self.stub.as_ref().is_none_or(|stub| stub.is_resolved() || stub.origin.is_inherited())
     }
 
     /// Takes the outcome if there is one, after [polling](super::Handle::poll) an inline engine.
@@ -66,6 +66,10 @@ impl<O> Ticket<O> {
     #[must_use = "the outcome, errors included, is given only once"]
     pub fn try_wait(&mut self) -> Option<Outcome<O>> {
         let stub = self.stub.as_ref()?;
+        if stub.origin.is_inherited() {
+            self.stub = None;
+            return Some(Err(Failure { error: OpError::Forked, op: None }));
+        }
         if !stub.is_resolved() {
             stub.shared().poll();
         }
@@ -93,6 +97,9 @@ impl<O> Ticket<O> {
         recycle: impl FnOnce(Entry<Shared>),
     ) -> Result<Outcome<O>, WaitError> {
         let stub = self.stub.as_ref().ok_or(WaitError::Taken)?;
+        if stub.origin.is_inherited() {
+            return Err(WaitError::Forked);
+        }
         if !stub.is_resolved() {
             // SAFETY: we have borrowed the ticket exclusively.
             let register = || unsafe { stub.register(Waiter::Thread(thread::current())) };
@@ -101,7 +108,7 @@ impl<O> Ticket<O> {
         Stub::take_outcome(&mut self.stub, recycle).ok_or(WaitError::Taken)
     }
 
-    /// Asks the engine to end the op with [`OpError::Cancelled`](super::OpError::Cancelled).
+    /// Asks the engine to end the op with [`OpError::Cancelled`].
     ///
     /// The op may finish first. Cancelling a started op fails its lane; cancelling one that is
     /// queued or held does not. Lock-free; does not allocate.

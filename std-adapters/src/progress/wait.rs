@@ -106,6 +106,14 @@ impl Shared {
         self.driving_thread.load(Ordering::Relaxed) == thread_mark()
     }
 
+    #[inline]
+    pub(super) fn check_may_wait(&self) -> Result<(), WaitError> {
+        if self.is_inherited() {
+            return Err(WaitError::Forked);
+        }
+        if self.is_driven_by_caller() { Err(WaitError::OnProgressThread) } else { Ok(()) }
+    }
+
     /// Runs `work` on the driver, unless the engine has stopped, and stops it if it is time to.
     #[inline]
     fn drive(&self, mut turn: Turn<'_>, work: impl FnOnce(&mut Driver) -> bool) -> bool {
@@ -151,7 +159,7 @@ impl Shared {
     /// Makes one pass if the engine is inline and free. Returns whether anything happened.
     #[inline]
     pub(super) fn poll(&self) -> bool {
-        self.settings.is_inline && self.pass_if_free()
+        self.settings.is_inline && !self.is_inherited() && self.pass_if_free()
     }
 
     fn pass_if_free(&self) -> bool {
@@ -184,9 +192,7 @@ impl Shared {
         timeout: Duration,
         mut condition: impl FnMut() -> bool,
     ) -> Result<(), WaitError> {
-        if self.is_driven_by_caller() {
-            return Err(WaitError::OnProgressThread);
-        }
+        self.check_may_wait()?;
         let mut vigil = Vigil::new(self, timeout);
         loop {
             let progressed = self.poll();
@@ -223,9 +229,7 @@ impl Shared {
         head_start: HeadStart,
         register: Register<'_>,
     ) -> Result<(), WaitError> {
-        if self.is_driven_by_caller() {
-            return Err(WaitError::OnProgressThread);
-        }
+        self.check_may_wait()?;
         if !self.settings.is_inline {
             (0..head_start as u32).for_each(|_| hint::spin_loop());
         }

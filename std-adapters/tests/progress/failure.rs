@@ -183,19 +183,6 @@ fn a_retained_op_resolves_at_once_and_is_counted_and_kept_until_it_is_released()
     }
 }
 
-#[derive(Debug)]
-struct FailsWhileSending(Unstoppable);
-
-impl Op for FailsWhileSending {
-    fn poll(&mut self, _: &mut Context<'_>) -> Step {
-        link_down(1)
-    }
-
-    fn stop(&mut self, cx: &mut Context<'_>) -> Custody {
-        self.0.stop(cx)
-    }
-}
-
 /// Logs 1 when it is stopped and 2 when it is abandoned, for being cancelled.
 #[derive(Debug)]
 struct Told(mpsc::Sender<u32>);

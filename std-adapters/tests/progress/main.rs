@@ -3,13 +3,16 @@
 mod arrival;
 mod batches;
 mod completion;
+mod dependence;
 mod diagnosis;
 mod failure;
 mod fairness;
 mod hooks;
 mod idling;
 mod ordering;
+mod process;
 mod races;
+mod returning;
 mod sources;
 mod stopping;
 mod support;

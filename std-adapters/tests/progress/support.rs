@@ -165,6 +165,19 @@ impl Op for Unstoppable {
     }
 }
 
+#[derive(Debug)]
+pub(crate) struct FailsWhileSending(pub(crate) Unstoppable);
+
+impl Op for FailsWhileSending {
+    fn poll(&mut self, _: &mut Context<'_>) -> Step {
+        link_down(1)
+    }
+
+    fn stop(&mut self, cx: &mut Context<'_>) -> Custody {
+        self.0.stop(cx)
+    }
+}
+
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("link {0} is down")]
 pub(crate) struct LinkDown(pub(crate) u32);

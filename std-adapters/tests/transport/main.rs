@@ -5,6 +5,7 @@ mod job;
 
 mod connect;
 mod custody;
+mod dependence;
 mod faults;
 mod huge_pages;
 mod lingering;

@@ -41,6 +41,12 @@ impl Lanes {
         self.lanes.get(lane.0 as usize).is_some_and(|lane| lane.epoch < lane.first_sound_epoch)
     }
 
+    /// Whether a dependent op appended to `lane` now would be rejected for an earlier op's failure.
+    #[inline]
+    pub fn has_recorded_failure(&self, lane: LaneId) -> bool {
+        self.lanes.get(lane.0 as usize).is_some_and(|lane| lane.has_failure)
+    }
+
     /// How many ops `lane` has. Retained ops have left it.
     #[inline]
     pub fn lane_len(&self, lane: LaneId) -> usize {
@@ -93,7 +99,7 @@ mod tests {
     fn three_held_ops() -> Lanes {
         let mut lanes = Lanes::new(3).unwrap();
         for op in 0..3 {
-            let held = Placement { held: true, group: None };
+            let held = Placement { held: true, ..Placement::default() };
             lanes.append(OpId(op), LaneId(0), Direction::Send, held);
         }
         assert_eq!(lanes.audit(), Ok(()));

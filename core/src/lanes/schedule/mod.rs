@@ -38,6 +38,17 @@ pub(super) struct Slot {
     retained: bool,
     /// The op is counted in its lane's `blockers`.
     blocking: bool,
+    dependent: bool,
+    /// An earlier op of its lane and epoch did not succeed. It is kept up only while the op waits.
+    follows_failure: bool,
+}
+
+impl Slot {
+    /// Whether an op that has not started never will.
+    #[inline]
+    fn is_doomed(&self, lane: &Lane) -> bool {
+        self.epoch < lane.first_sound_epoch || (self.dependent && self.follows_failure)
+    }
 }
 
 /// In this order, so that `last_group` and `epoch` are apart: one wide load of both would have to
@@ -47,6 +58,8 @@ pub(super) struct Slot {
 struct Lane {
     waiting: List,
     len: u32,
+    /// How many of those are on `waiting`.
+    waiting_len: u32,
     /// Ops whose turn has come and that are not yet posted. The next group waits for them.
     blockers: u32,
     running_group: u64,
@@ -55,18 +68,22 @@ struct Lane {
     epoch: u64,
     /// Ops of earlier epochs than this must not start.
     first_sound_epoch: u64,
+    /// An op of the current epoch did not succeed.
+    has_failure: bool,
 }
 
 impl Lane {
     const NEW: Self = Self {
         waiting: List::EMPTY,
         len: 0,
+        waiting_len: 0,
         blockers: 0,
         running_group: 0,
         last_group: 0,
         last_group_number: None,
         epoch: 0,
         first_sound_epoch: 0,
+        has_failure: false,
     };
 }
 
@@ -123,6 +140,8 @@ impl Lanes {
             started: false,
             retained: false,
             blocking: false,
+            dependent: false,
+            follows_failure: false,
         };
         let mut slots = Vec::new();
         slots.try_reserve_exact(capacity as usize)?;
@@ -142,6 +161,7 @@ impl Lanes {
         }
         self.enrol(op, lane, direction, placement);
         self.slots[op.index()].place = Place::Waiting;
+        self.lanes[lane.0 as usize].waiting_len += 1;
         let waiting = &mut self.lanes[lane.0 as usize].waiting;
         let is_first = waiting.is_empty();
         waiting.push_back(&mut self.slots, op.0);
@@ -154,7 +174,8 @@ impl Lanes {
     #[inline]
     fn enrol(&mut self, op: OpId, lane: LaneId, direction: Direction, placement: Placement) {
         let state = &mut self.lanes[lane.0 as usize];
-        if placement.group.is_none() || placement.group != state.last_group_number {
+        let joins = placement.group.is_some() && placement.group == state.last_group_number;
+        if !joins || placement.dependent {
             state.last_group += 1;
         }
         state.last_group_number = placement.group;
@@ -165,6 +186,7 @@ impl Lanes {
         (slot.group, slot.epoch) = (state.last_group, state.epoch);
         (slot.held, slot.started, slot.retained) = (placement.held, false, false);
         slot.blocking = false;
+        (slot.dependent, slot.follows_failure) = (placement.dependent, state.has_failure);
     }
 
     #[cold]
@@ -178,8 +200,10 @@ impl Lanes {
         let state = &mut self.lanes[lane as usize];
         while let Some(index) = state.waiting.front() {
             let slot = &mut self.slots[index as usize];
-            if slot.epoch >= state.first_sound_epoch {
-                if slot.held || (state.blockers > 0 && slot.group != state.running_group) {
+            if !slot.is_doomed(state) {
+                let is_behind_group = state.blockers > 0 && slot.group != state.running_group;
+                let is_behind_any = state.len > state.waiting_len;
+                if slot.held || is_behind_group || (slot.dependent && is_behind_any) {
                     break;
                 }
                 state.running_group = slot.group;
@@ -189,6 +213,7 @@ impl Lanes {
             let list = self.round + slot.direction as u8;
             slot.place = Place::Ready(list);
             state.waiting.remove(&mut self.slots, index);
+            state.waiting_len -= 1;
             self.ready[list as usize].push_back(&mut self.slots, index);
         }
     }
@@ -239,7 +264,7 @@ impl Lanes {
         slot.place = Place::Current;
         let turn = if slot.retained {
             Turn::Recheck
-        } else if slot.started || slot.epoch >= self.lanes[slot.lane as usize].first_sound_epoch {
+        } else if slot.started || !slot.is_doomed(&self.lanes[slot.lane as usize]) {
             slot.started = true;
             Turn::Poll
         } else {
@@ -327,12 +352,45 @@ impl Lanes {
         is_news
     }
 
+    /// Notes that `op`, started or not, will not succeed. Call it before `op` fails or leaves its lane.
+    ///
+    /// Each dependent op behind it gets [`Turn::Reject`], up to the first [`reset`](Self::reset)
+    /// after `op` was appended. `doomed` is told of those that are there now and were not doomed
+    /// so before. Returns whether it is the first failure to doom those yet to be appended.
+    /// Costs amortised O(1).
+    pub fn record_failure(&mut self, op: OpId, mut doomed: impl FnMut(OpId)) -> bool {
+        let Slot { place, lane, epoch, retained, next, .. } = self.slots[op.index()];
+        if place == Place::Vacant || retained {
+            return false;
+        }
+        let state = &mut self.lanes[lane as usize];
+        let is_news = epoch == state.epoch && !state.has_failure;
+        state.has_failure |= is_news;
+        let mut behind = match place {
+            Place::Waiting => next,
+            _ => state.waiting.front().unwrap_or(NONE),
+        };
+        // All that follow a marked op in its epoch are marked, so no op is visited twice.
+        while let Some(slot) = self.slots.get_mut(behind as usize)
+            && slot.epoch == epoch
+            && !slot.follows_failure
+        {
+            slot.follows_failure = true;
+            if slot.dependent {
+                doomed(OpId(behind));
+            }
+            behind = slot.next;
+        }
+        self.advance(lane);
+        is_news
+    }
+
     /// Shields the ops appended to `lane` from now on from failures of those appended before.
     pub fn reset(&mut self, lane: LaneId) {
         // A lane that has never been used has nothing to shield against.
         if let Some(state) = self.lanes.get_mut(lane.0 as usize) {
             state.epoch += 1;
-            state.last_group_number = None;
+            (state.last_group_number, state.has_failure) = (None, false);
         }
     }
 
@@ -341,8 +399,9 @@ impl Lanes {
     pub fn retain(&mut self, op: OpId) {
         let slot = self.slots[op.index()];
         if slot.started && !slot.retained {
-            self.mark_posted(op);
             self.lanes[slot.lane as usize].len -= 1;
+            self.mark_posted(op);
+            self.advance(slot.lane);
             self.slots[op.index()].retained = true;
         }
         self.park(op);
@@ -361,7 +420,10 @@ impl Lanes {
         self.len -= 1;
         let state = &mut self.lanes[lane as usize];
         match place {
-            Place::Waiting => state.waiting.remove(&mut self.slots, op.0),
+            Place::Waiting => {
+                state.waiting.remove(&mut self.slots, op.0);
+                state.waiting_len -= 1;
+            }
             Place::Ready(list) => self.ready[list as usize].remove(&mut self.slots, op.0),
             _ => {}
         }

@@ -15,7 +15,7 @@ use crate::progress::erased::{Brief, Kind, Storage, WithCallback};
 use crate::progress::lane::Route;
 use crate::progress::options::Extras;
 use crate::progress::shared::Shared;
-use crate::progress::{Context, Op, OpError, Outcome, contain};
+use crate::progress::{Context, Lane, Op, OpError, Outcome, contain};
 
 /// The engine's share of an op that is not resolved. Dropping it leaks the op.
 pub(in crate::progress) struct Job(Raw);
@@ -47,8 +47,9 @@ impl Job {
         extras: Option<Extras>,
         op: O,
     ) -> (Self, Stub<O>) {
+        let origin = Entry::source(&entry).origin;
         let job = Self::stage(entry, Header { kind: Kind::of::<O>(), route }, extras, op);
-        let stub = Stub { raw: job.0, op: PhantomData };
+        let stub = Stub { raw: job.0, origin, op: PhantomData };
         (job, stub)
     }
 
@@ -75,6 +76,18 @@ impl Job {
             let _entry = self.0.into_entry();
             Storage::place_for::<T>(self.0.storage()).read()
         }
+    }
+
+    #[inline]
+    pub(in crate::progress) fn set_batch_lane(&mut self, lane: &Lane) {
+        // SAFETY: the cells are the job's until it resolves.
+        unsafe { self.0.get().batch_lane.get().write(lane) };
+    }
+
+    /// What `set_batch_lane` was given.
+    pub(in crate::progress) fn batch_lane(&self) -> *const Lane {
+        // SAFETY: the cells are the job's until it resolves.
+        unsafe { *self.0.get().batch_lane.get() }
     }
 
     #[inline]

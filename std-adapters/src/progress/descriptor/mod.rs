@@ -51,10 +51,11 @@ pub(super) struct Descriptor {
     /// Cancels and wakes from other threads. These outlive an op, and then cause a needless poll.
     signal: Signal,
     signal_link: Link,
+    /// While the op is in a batch, the lane that the batch borrows for it.
+    batch_lane: UnsafeCell<*const super::Lane>,
 }
 
-// The builder's docs give this size, with the pool's own line. An odd number of lines in all keeps
-// the first lines of many descriptors out of the same few cache sets.
+// The builder's docs give this size, with the pool's own line.
 #[cfg(target_pointer_width = "64")]
 static_assertions::const_assert_eq!(size_of::<Descriptor>(), 512);
 
@@ -99,6 +100,7 @@ impl Descriptor {
             waker: WakerSlot::new(),
             signal: Signal::new(),
             signal_link: Link::new(),
+            batch_lane: UnsafeCell::new(std::ptr::null()),
         }
     }
 

@@ -16,6 +16,7 @@ use crate::progress::{Failure, Outcome};
 /// The ticket's share of an op of type `O`.
 pub(in crate::progress) struct Stub<O> {
     pub(super) raw: Raw,
+    pub(in crate::progress) origin: crate::fork::Origin,
     pub(super) op: PhantomData<fn(O) -> O>,
 }
 
@@ -91,7 +92,9 @@ impl<O> Stub<O> {
 impl<O> Drop for Stub<O> {
     #[inline]
     fn drop(&mut self) {
-        if self.raw.get().completion.ticket_leaves() == Departure::Last {
+        if !self.origin.is_inherited()
+            && self.raw.get().completion.ticket_leaves() == Departure::Last
+        {
             // SAFETY: the engine has left, which it does only after resolving.
             unsafe { self.raw.discard() };
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pinlane_core::lanes::OpId;
 
-use super::{Driver, Occupant, context};
+use super::{Driver, Occupant, OpRecord, context};
 use crate::progress::clock::Time;
 use crate::progress::shared::Shared;
 use crate::progress::{Custody, Op, OpError, Report, attempt, contain};
@@ -19,7 +19,7 @@ impl Occupant {
     fn op(&mut self) -> Option<&mut dyn Op> {
         match self {
             Self::Nobody => None,
-            Self::Job(job) => Some(job.op()),
+            Self::Job(job) | Self::Returning(job, _) => Some(job.op()),
             Self::Retained(retained) => Some(retained.op()),
         }
     }
@@ -43,6 +43,7 @@ impl Driver {
         match self.vacate(op) {
             Occupant::Job(job) => job.resolve(error),
             Occupant::Retained(retained) => retained.release(),
+            Occupant::Returning(job, error) => job.resolve(Some(error)),
             Occupant::Nobody => {}
         }
     }
@@ -51,6 +52,7 @@ impl Driver {
     fn leak(&mut self, op: OpId, error: OpError) {
         let retained = match self.vacate(op) {
             Occupant::Job(job) => job.resolve_retained(error),
+            Occupant::Returning(job, error) => job.resolve_retained(error),
             Occupant::Retained(retained) => retained,
             Occupant::Nobody => return,
         };
@@ -80,6 +82,11 @@ impl Driver {
     pub(super) fn end_early(&mut self, op: OpId, error: OpError) {
         let Occupant::Job(job) = &self.ops[op.index()].occupant else { return };
         let (route, kind) = (job.route(), (job.kind().name)());
+        let (cause, mut dependents) = (Arc::new(error.clone()), Vec::new());
+        if self.lanes.record_failure(op, |dependent| dependents.push(dependent)) {
+            let earlier = self.lane_record(route.lane()).first_error.replace(Arc::clone(&cause));
+            contain(|| drop(earlier));
+        }
         if !route.is_independent() && self.lanes.fail(op) {
             let earlier = self.lane_record(route.lane()).failure.replace(Arc::new(error.clone()));
             contain(|| drop(earlier));
@@ -92,15 +99,22 @@ impl Driver {
             Err(_panic) => self.leak(op, error),
         }
         self.shared.busy.set(None);
+        for dependent in dependents {
+            self.end_early(dependent, OpError::DependencyFailed(Arc::clone(&cause)));
+        }
+        contain(|| drop(cause));
     }
 
     fn quarantine(&mut self, op: OpId, error: OpError) {
         self.keep_retained(op);
         self.recycle_if_retired(self.lanes.lane_of(op));
-        let occupant = &mut self.ops[op.index()].occupant;
+        let OpRecord { occupant, returns_retained, .. } = &mut self.ops[op.index()];
         if let Occupant::Job(job) = mem::take(occupant) {
             let kind = (job.kind().name)();
-            *occupant = Occupant::Retained(job.resolve_retained(error));
+            *occupant = match returns_retained {
+                true => Occupant::Returning(job, error),
+                false => Occupant::Retained(job.resolve_retained(error)),
+            };
             let engine = &self.shared.settings.name;
             contain(|| tracing::debug!(%engine, op = kind, "retained an op"));
         }

@@ -13,7 +13,7 @@ impl Occupant {
     pub(super) fn kind(&self) -> Option<&'static Kind> {
         match self {
             Self::Nobody => None,
-            Self::Job(job) => Some(job.kind()),
+            Self::Job(job) | Self::Returning(job, _) => Some(job.kind()),
             Self::Retained(retained) => Some(retained.kind()),
         }
     }

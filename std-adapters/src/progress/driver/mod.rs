@@ -63,6 +63,7 @@ struct OpRecord {
     /// The counter in whose heap the op is.
     hold: Option<Arc<CounterState>>,
     has_timer: bool,
+    returns_retained: bool,
 }
 
 #[derive(Default)]
@@ -71,6 +72,8 @@ enum Occupant {
     Nobody,
     Job(Job),
     Retained(Retained),
+    /// Retained, and to be resolved with this error once it is released.
+    Returning(Job, OpError),
 }
 
 #[derive(Clone)]
@@ -80,12 +83,19 @@ struct LaneRecord {
     direction: Direction,
     /// What last failed the lane.
     failure: Option<Arc<OpError>>,
+    /// The first error since the last reset, for dependent ops.
+    first_error: Option<Arc<OpError>>,
     is_retiring: bool,
 }
 
 impl LaneRecord {
-    const NEW: Self =
-        Self { epoch: 0, direction: Direction::Send, failure: None, is_retiring: false };
+    const NEW: Self = Self {
+        epoch: 0,
+        direction: Direction::Send,
+        failure: None,
+        first_error: None,
+        is_retiring: false,
+    };
 }
 
 impl Driver {

@@ -113,7 +113,11 @@ impl Driver {
             lane.epoch = route.epoch;
             self.lanes.reset(route.lane());
         }
-        let placement = match job.take_extras() {
+        let extras = job.take_extras();
+        let follows_dropped_batch = extras.as_ref().is_some_and(|it| it.follows_dropped_batch);
+        self.ops[op.index()].returns_retained =
+            extras.as_ref().is_some_and(|it| it.returns_retained);
+        let placement = match extras {
             Some(extras) => self.apply(op, extras),
             None => Placement::default(),
         };
@@ -125,12 +129,19 @@ impl Driver {
         (record.occupant, record.admitted) = (Occupant::Job(job), now);
         if is_cancelled {
             self.end_early(op, OpError::Cancelled);
+        } else if follows_dropped_batch {
+            self.end_early(op, OpError::DependencyFailed(OpError::Cancelled.into()));
+        } else if placement.dependent
+            && self.lanes.has_recorded_failure(route.lane())
+            && let Some(cause) = self.lane_record(route.lane()).first_error.clone()
+        {
+            self.end_early(op, OpError::DependencyFailed(cause));
         }
     }
 
     fn apply(&mut self, op: OpId, extras: Extras) -> Placement {
         let mut placement = Placement::default();
-        placement.group = extras.group;
+        (placement.group, placement.dependent) = (extras.group, extras.is_dependent);
         if let Some(deadline) = extras.deadline {
             self.set_timer(op, deadline);
         }
