@@ -35,6 +35,64 @@ macro_rules! calls {
     )*};
 }
 
+/// As `calls!`, for entries that a table's declaration leaves untyped or stops short of. Those
+/// declarations are public, and so cannot change. Each entry is found by its position.
+macro_rules! calls_by_position {
+    ($(
+        $page:literal
+        fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty =
+            $object:ident.$table:ident => $struct:ident.$entry:ident[$position:literal]
+            ($($passed:expr => $as:ty),*);
+    )*) => {
+        $(
+            #[doc = concat!("`", stringify!($name), "`, or `-FI_ENOSYS` if the provider has none.")]
+            ///
+            /// # Safety
+            ///
+            #[doc = concat!("`", stringify!($object), "` must be open, and the call must keep to `")]
+            #[doc = concat!($page, "(3)` and to the domain's threading level.")]
+            pub unsafe fn $name($($argument: $type),*) -> $result {
+                // SAFETY: as in `calls!`. Every release's table has this entry at this position.
+                unsafe {
+                    let table: *mut $struct = (*$object).$table;
+                    let table = table.cast::<Option<unsafe extern "C" fn($($as),*) -> $result>>();
+                    match if table.is_null() { None } else { *table.add($position) } {
+                        Some(entry) => entry($($passed),*),
+                        None => -(FI_ENOSYS as $result),
+                    }
+                }
+            }
+        )*
+
+        #[cfg(test)]
+        pub(crate) const POSITIONS: &[(&str, &str, usize)] =
+            &[$((stringify!($struct), stringify!($entry), $position),)*];
+    };
+}
+
+calls_by_position! {
+    "fi_eq"
+    fn fi_eq_open(fabric: *mut fid_fabric, attr: *mut fi_eq_attr, eq: *mut *mut fid_eq) -> c_int =
+        fabric.ops => fi_ops_fabric.eq_open[3](
+            fabric => *mut fid_fabric, attr => *mut fi_eq_attr, eq => *mut *mut fid_eq,
+            ptr::null_mut() => *mut c_void
+        );
+    "fi_endpoint"
+    fn fi_setopt(
+        ep: *mut fid_ep, level: c_int, option: c_int, value: *const c_void, len: usize
+    ) -> c_int = ep.ops => fi_ops_ep.setopt[3](
+        ep.cast() => *mut fid, level => c_int, option => c_int, value => *const c_void, len => usize
+    );
+    "fi_cm"
+    fn fi_setname(ep: *mut fid_ep, name: *mut c_void, len: usize) -> c_int =
+        ep.cm => fi_ops_cm.setname[1](ep.cast() => *mut fid, name => *mut c_void, len => usize);
+    "fi_tagged"
+    fn fi_trecvmsg(ep: *mut fid_ep, message: *const fi_msg_tagged, flags: u64) -> isize =
+        ep.tagged => fi_ops_tagged.recvmsg[3](
+            ep => *mut fid_ep, message => *const fi_msg_tagged, flags => u64
+        );
+}
+
 calls! {
     "fi_fabric"
     fn fi_close(object: *mut fid) -> c_int = object.ops => close(object);
@@ -76,6 +134,10 @@ calls! {
     "fi_cq"
     fn fi_cq_readerr(cq: *mut fid_cq, entry: *mut fi_cq_err_entry, flags: u64) -> isize =
         cq.ops => readerr(cq, entry, flags);
+
+    "fi_eq"
+    fn fi_eq_readerr(eq: *mut fid_eq, entry: *mut fi_eq_err_entry, flags: u64) -> isize =
+        eq.ops => readerr(eq, entry, flags);
 
     "fi_endpoint"
     fn fi_endpoint(domain: *mut fid_domain, info: *mut fi_info, ep: *mut *mut fid_ep) -> c_int =

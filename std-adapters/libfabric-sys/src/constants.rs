@@ -35,8 +35,10 @@ constants! {
         FI_HMEM = 1 << 47,
     }
     "An operation flag; see `fi_cq(3)`." u64 {
+        FI_PEEK = 1 << 19,
         FI_COMPLETION = 1 << 24,
         FI_DELIVERY_COMPLETE = 1 << 28,
+        FI_CLAIM = 1 << 59,
     }
     "A mode bit; see `fi_getinfo(3)`." u64 {
         FI_CONTEXT2 = 1 << 52,
@@ -96,11 +98,20 @@ constants! {
         FI_WAIT_NONE = 0,
         FI_WAIT_FD = 3,
     }
+    "A class of object; see `fi_fabric(3)`." usize {
+        FI_CLASS_MR = 12,
+    }
+    "A level for `fi_setopt`; see `fi_endpoint(3)`." c_int {
+        FI_OPT_ENDPOINT = 0,
+    }
     "A command for `fi_control(3)`." c_int {
         FI_GETWAIT = 5,
         FI_ENABLE = 6,
     }
 }
+
+/// An endpoint option of libfabric 1.21 and later, which is a `bool`; see `fi_endpoint(3)`.
+pub const FI_OPT_SHARED_MEMORY_PERMITTED: c_int = 11;
 
 error_codes! {
     FI_EPERM = libc::EPERM,
@@ -117,6 +128,7 @@ error_codes! {
     FI_EMFILE = libc::EMFILE,
     FI_ENOSPC = libc::ENOSPC,
     FI_ENOSYS = libc::ENOSYS,
+    FI_ENOMSG = libc::ENOMSG,
     FI_ENODATA = libc::ENODATA,
     FI_EMSGSIZE = libc::EMSGSIZE,
     FI_EOPNOTSUPP = libc::EOPNOTSUPP,

@@ -6,7 +6,8 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use crate::constants::{CONSTANTS, ERROR_CODES};
+use crate::calls::POSITIONS;
+use crate::constants::{CONSTANTS, ERROR_CODES, FI_OPT_SHARED_MEMORY_PERMITTED};
 use crate::types::LAYOUTS;
 
 /// How a declaration's size relates to the header's.
@@ -32,7 +33,12 @@ fn check(claims: impl IntoIterator<Item = String>) -> Result<(), String> {
     let includes = headers.map(|header| format!("#include <rdma/{header}.h>\n"));
     let assertions =
         claims.into_iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n"));
-    let source: String = includes.into_iter().chain(assertions).collect();
+    let since_1_21 = format!(
+        "#if FI_MAJOR_VERSION > 1 || FI_MINOR_VERSION >= 21
+         _Static_assert(FI_OPT_SHARED_MEMORY_PERMITTED == {FI_OPT_SHARED_MEMORY_PERMITTED}, \"\");
+         #endif\n"
+    );
+    let source: String = includes.into_iter().chain([since_1_21]).chain(assertions).collect();
 
     let mut compiler = Command::new("cc")
         .args(["-std=gnu11", "-w", "-fsyntax-only", "-xc", "-"])
@@ -79,6 +85,14 @@ fn every_constant_matches_the_headers() {
     let constants = CONSTANTS.iter().copied().chain(codes);
     check(constants.map(|(name, value)| format!("{name} == {value}ULL")))
         .unwrap_or_else(|errors| panic!("{errors}"));
+}
+
+#[test]
+fn every_entry_that_is_found_by_position_is_there() {
+    let claims = POSITIONS.iter().map(|(table, entry, position)| {
+        format!("offsetof(struct {table}, {entry}) == {position} * sizeof(void *)")
+    });
+    check(claims).unwrap_or_else(|errors| panic!("{errors}"));
 }
 
 #[test]

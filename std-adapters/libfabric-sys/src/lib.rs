@@ -24,6 +24,8 @@ mod types;
 
 pub use calls::*;
 pub use constants::*;
-pub use library::{API_VERSION, LIBRARY_PATH_VARIABLE, Library, LoadError, Version};
+pub use library::{
+    API_VERSION, LIBRARY_PATH_VARIABLE, Library, LoadError, NEWEST_API_VERSION, Version,
+};
 pub use signals::preserving_signal_handlers;
 pub use types::*;

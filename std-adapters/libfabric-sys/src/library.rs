@@ -15,6 +15,10 @@ pub const LIBRARY_PATH_VARIABLE: &str = "PINLANE_LIBFABRIC";
 /// The API version that the declarations here follow, and so the oldest library that loads.
 pub const API_VERSION: Version = Version { major: 1, minor: 15 };
 
+/// The newest API version whose headers the declarations have been checked against. Providers go
+/// by the version that is asked for: below 1.18, efa leaves RDMA off on some of its NICs.
+pub const NEWEST_API_VERSION: Version = Version { major: 1, minor: 22 };
+
 /// The name of both 1.x and 2.x.
 const SONAME: &str = "libfabric.so.1";
 
@@ -161,8 +165,8 @@ impl Library {
         self.version
     }
 
-    /// `fi_getinfo` at [`API_VERSION`]. The first call loads the providers, so it too leaves
-    /// signal handlers as they were.
+    /// `fi_getinfo` at the library's version, or [`NEWEST_API_VERSION`] if that is older. The first
+    /// call loads the providers, so it too leaves signal handlers as they were.
     ///
     /// # Safety
     ///
@@ -175,9 +179,10 @@ impl Library {
         hints: *const fi_info,
         info: *mut *mut fi_info,
     ) -> c_int {
+        let version = self.version.min(NEWEST_API_VERSION);
         preserving_signal_handlers(|| {
             // SAFETY: the caller keeps to the manual.
-            unsafe { (self.getinfo)(API_VERSION.pack(), node, service, flags, hints, info) }
+            unsafe { (self.getinfo)(version.pack(), node, service, flags, hints, info) }
         })
     }
 

@@ -11,13 +11,45 @@ use std::sync::{Mutex, PoisonError};
 /// provider takes four when its first endpoint opens. A handler that another thread installs
 /// during `call` cannot be told from theirs, and is put back too.
 ///
+/// Asynchronous signals are blocked on this thread meanwhile, so that a thread which a provider
+/// starts has them blocked for good, and never takes one that the host is waiting for.
+///
 /// Blocking: calls run one at a time, so `call` must not call this function.
 pub fn preserving_signal_handlers<T>(call: impl FnOnce() -> T) -> T {
     // Otherwise one caller could take a handler that is about to be undone for the host's own.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    // Dropped last, so that a signal that came meanwhile goes to the host's handler.
+    let _mask = SavedMask::block_asynchronous();
     let _handlers = SavedHandlers::save();
     call()
+}
+
+/// This thread's signal mask at one moment. Dropping it restores the mask.
+struct SavedMask(libc::sigset_t);
+
+impl SavedMask {
+    fn block_asynchronous() -> Self {
+        use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+        let (mut blocked, mut saved) = (MaybeUninit::zeroed(), MaybeUninit::zeroed());
+        // SAFETY: both sets are writable, and all zeroes is a valid one.
+        unsafe {
+            libc::sigfillset(blocked.as_mut_ptr());
+            // A thread raises these itself, and blocked they would bypass the host's handlers.
+            for fault in [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP] {
+                libc::sigdelset(blocked.as_mut_ptr(), fault);
+            }
+            libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), saved.as_mut_ptr());
+            Self(saved.assume_init())
+        }
+    }
+}
+
+impl Drop for SavedMask {
+    fn drop(&mut self) {
+        // SAFETY: the set is the one that the kernel reported.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, ptr::null_mut()) };
+    }
 }
 
 /// The handlers at one moment. Dropping it restores them.

@@ -9,7 +9,7 @@ pub use libc::iovec;
 /// A peer's index in an address vector.
 pub type fi_addr_t = u64;
 
-/// A table entry that pinlane never calls.
+/// A table entry that is declared without its type.
 pub type Unused = *const c_void;
 
 /// Declares C structures, and lists their layouts for the check against the C headers.
@@ -267,6 +267,34 @@ structures! {
         ..8
     }
 
+    Prefix fid_eq {
+        fid: fid,
+        ops: *mut fi_ops_eq,
+    }
+    Prefix fi_ops_eq {
+        size: usize,
+        read: Unused,
+        readerr: Option<unsafe extern "C" fn(*mut fid_eq, *mut fi_eq_err_entry, u64) -> isize>,
+    }
+    Padded fi_eq_attr {
+        size: usize,
+        flags: u64,
+        wait_obj: c_int,
+        signaling_vector: c_int,
+        wait_set: *mut c_void,
+        ..8
+    }
+    Padded fi_eq_err_entry {
+        fid: *mut fid,
+        context: *mut c_void,
+        data: u64,
+        err: c_int,
+        prov_errno: c_int,
+        err_data: *mut c_void,
+        err_data_size: usize,
+        ..8
+    }
+
     Prefix fid_ep {
         fid: fid,
         ops: *mut fi_ops_ep,
@@ -307,6 +335,16 @@ structures! {
         inject: Option<
             unsafe extern "C" fn(*mut fid_ep, *const c_void, usize, fi_addr_t, u64) -> isize,
         >,
+    }
+    Exact fi_msg_tagged {
+        msg_iov: *const iovec,
+        desc: *mut *mut c_void,
+        iov_count: usize,
+        addr: fi_addr_t,
+        tag: u64,
+        ignore: u64,
+        context: *mut c_void,
+        data: u64,
     }
     Prefix fi_ops_rma {
         size: usize,
