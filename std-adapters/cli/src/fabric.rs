@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result};
-use pinlane::domain::{Libfabric, LibfabricOptions};
+use pinlane::domain::{Libfabric, LibfabricOptions, ProviderBehaviour};
 use serde::{Deserialize, Serialize};
 
 use crate::args::FabricArgs;
@@ -29,20 +29,17 @@ impl Fabric {
         }
     }
 
-    /// What a rank's process takes before it has any data, as measured and rounded up. Nearly all
-    /// of it is the receive buffers of `ofi_rxm`, which libfabric 2 has more of.
+    /// What a rank's process takes before it has any data.
     pub(crate) fn overhead(&self) -> u128 {
-        let major = Libfabric::version(&self.options()).map_or(1, |(major, _)| major);
-        let provider = self.provider.to_ascii_lowercase();
-        // Before version 2, plain tcp and verbs may mean the same over `ofi_rxm`.
-        let has_rxm =
-            provider.contains("rxm") || provider == "verbs" || provider == "tcp" && major < 2;
-        let mebibytes = match (has_rxm, major) {
-            (false, _) => 40,
-            (true, ..2) => 128,
-            (true, 2..) => 208,
-        };
-        mebibytes << 20
+        self.behaviour().footprint().into()
+    }
+
+    fn behaviour(&self) -> &'static ProviderBehaviour {
+        // Without a library any version will do: opening the transport reports that.
+        ProviderBehaviour::of(
+            &self.provider,
+            Libfabric::version(&self.options()).unwrap_or_default(),
+        )
     }
 
     /// The network in use, if it has a name.
@@ -63,8 +60,7 @@ impl Fabric {
     }
 
     fn is_over_ip(&self) -> bool {
-        let core = self.provider.split(';').next().unwrap_or_default().to_ascii_lowercase();
-        matches!(core.as_str(), "tcp" | "net" | "sockets" | "udp")
+        self.behaviour().uses_ip_sockets()
     }
 }
 

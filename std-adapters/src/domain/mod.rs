@@ -19,7 +19,7 @@ pub use error::DomainError;
 pub use host::Host;
 pub use info::{DomainInfo, KeyFamily, MemoryKinds, RegistrationCost};
 pub use key::{KeyError, RemoteKey};
-pub use libfabric::{Libfabric, LibfabricOptions, RawDomain};
+pub use libfabric::{Libfabric, LibfabricOptions, ProviderBehaviour, ProviderFault, RawDomain};
 pub use ugni::Ugni;
 
 pub(crate) use info::DomainId;

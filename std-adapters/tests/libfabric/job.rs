@@ -99,7 +99,7 @@ pub(crate) fn filled<E: Exposure>(at: &Endpoint, bytes: &[u8]) -> Registered<E> 
 }
 
 pub(crate) fn zeroed<E: Exposure>(at: &Endpoint, len: usize) -> Registered<E> {
-    filled(at, &vec![0; len])
+    Registered::new(Memory::host(len).unwrap(), std::slice::from_ref(at.domain())).unwrap()
 }
 
 pub(crate) fn contents(buffer: &impl Buffer) -> Vec<u8> {

@@ -8,8 +8,10 @@
 #include <sys/mman.h>
 
 struct object *objects;
-bool stalled;
+bool stalled, overruns_forbidden;
 int strongest_threading = FI_THREAD_SAFE, next_completion_error;
+size_t hardware_events;
+uint32_t library_version = FI_VERSION(2, 6);
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static const char *current_call = "";
@@ -146,6 +148,26 @@ const char *double_failed_call(void) {
 void double_fail_next_completion(int code) {
     LOCKED;
     next_completion_error = code;
+}
+
+void double_set_version(int major, int minor) {
+    LOCKED;
+    library_version = FI_VERSION(major, minor);
+}
+
+int double_repeat_errors(void) {
+    LOCKED;
+    return repeat_errors();
+}
+
+void double_forbid_overruns(void) {
+    LOCKED;
+    overruns_forbidden = true;
+}
+
+size_t double_hardware_events(void) {
+    LOCKED;
+    return hardware_events;
 }
 
 void double_stall(int on) {

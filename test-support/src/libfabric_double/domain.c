@@ -6,15 +6,27 @@
 #define TAGS_64 0xaaaaaaaaaaaaaaaaULL
 #define TAGS_48 0x0000aaaaaaaaaaaaULL
 
+#define EFA_TRAITS (EVENT_QUEUE | INNER_SHM | RDMA_SINCE_1_18 | WIDE_GPU_KEYS | REPEATS_ERRORS)
+#define PLAIN_ERRORS {FI_EACCES, 77}, {FI_ENOTCONN, 77}
+
 static const struct profile profiles[] = {
-    /* name, mr_mode, mode, key bytes, message, inject, tags, hmem, wait fd, cancel */
-    {"verbs", BASIC | FI_MR_LOCAL, FI_CONTEXT, 4, 1 << 30, 192, TAGS_64, true, true, true},
-    {"efa", BASIC | FI_MR_LOCAL, 0, 4, SIZE_MAX, 4096, TAGS_64 >> 1, true, false, true},
+    /* name, mr_mode, mode, key bytes, message, inject, tags, hmem, wait fd, cancel,
+     * traits, bad key, lost peer */
+    {"verbs", BASIC | FI_MR_LOCAL, FI_CONTEXT, 4, 1 << 30, 192, TAGS_64, true, true, true,
+     0, {FI_EIO, 10}, {FI_EIO, 12}},
+    {"efa", BASIC | FI_MR_LOCAL, 0, 4, SIZE_MAX, 4096, TAGS_64 >> 1, true, false, true,
+     EFA_TRAITS, {FI_EINVAL, 7}, {FI_EHOSTUNREACH, 15}},
     /* The real one has no tagged messages: this is efa with its limits. */
-    {"efa-direct", BASIC | FI_MR_LOCAL, FI_CONTEXT2, 4, 8192, 0, TAGS_64, true, false, false},
-    {"cxi", CXI, 0, 4, UINT32_MAX, 192, TAGS_48, true, true, true},
-    {"cxi-prov-key", CXI | FI_MR_PROV_KEY, 0, 8, UINT32_MAX, 192, TAGS_48, true, true, true},
-    {"one-byte-keys", 0, 0, 1, SIZE_MAX, 64, TAGS_48 >> 15, false, true, true},
+    {"efa-direct", BASIC | FI_MR_LOCAL, FI_CONTEXT2, 4, 8192, 0, TAGS_64, true, false, false,
+     0, PLAIN_ERRORS},
+    {"cxi", CXI, 0, 4, UINT32_MAX, 192, TAGS_48, true, true, true,
+     OWN_QUEUE_SIZES, {FI_EIO, 18}, {FI_EHOSTUNREACH, 2}},
+    {"cxi-prov-key", CXI | FI_MR_PROV_KEY, 0, 8, UINT32_MAX, 192, TAGS_48, true, true, true,
+     0, PLAIN_ERRORS},
+    {"psm3", 0, FI_CONTEXT, 8, UINT32_MAX, 64, TAGS_64, false, true, true,
+     SILENT_FD, PLAIN_ERRORS},
+    {"one-byte-keys", 0, 0, 1, SIZE_MAX, 64, TAGS_48 >> 15, false, true, true,
+     0, PLAIN_ERRORS},
 };
 
 static const struct profile *profile_named(const char *name) {
@@ -24,7 +36,7 @@ static const struct profile *profile_named(const char *name) {
     return NULL;
 }
 
-uint32_t fi_version(void) { return FI_VERSION(2, 6); }
+uint32_t fi_version(void) { return library_version; }
 
 struct info {
     struct fi_info info;
@@ -66,13 +78,14 @@ void fi_freeinfo(struct fi_info *info) {
     }
 }
 
-static bool suits(const struct profile *profile, const struct fi_info *hints) {
+static bool suits(const struct profile *profile, const struct fi_info *hints, uint32_t version) {
+    bool hmem = profile->hmem && (version >= FI_VERSION(1, 18) || !(profile->traits & RDMA_SINCE_1_18));
     const char *provider = hints->fabric_attr->prov_name, *domain = hints->domain_attr->name;
     int threading = hints->domain_attr->threading;
     int mr_mode = profile->mr_mode | (hints->caps & FI_HMEM ? FI_MR_HMEM : 0);
     return (!provider || !strcmp(provider, profile->name)) &&
            (!domain || !strcmp(domain, "nic0")) && !(mr_mode & ~hints->domain_attr->mr_mode) &&
-           !(profile->mode & ~hints->mode) && (profile->hmem || !(hints->caps & FI_HMEM)) &&
+           !(profile->mode & ~hints->mode) && (hmem || !(hints->caps & FI_HMEM)) &&
            (threading != FI_THREAD_SAFE || strongest_threading == FI_THREAD_SAFE);
 }
 
@@ -103,7 +116,7 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
     REQUIRE(hints->ep_attr->type == FI_EP_RDM, "endpoint type %d", hints->ep_attr->type);
     struct fi_info **end = list;
     for (size_t i = 0; i < sizeof profiles / sizeof *profiles; i++)
-        if (suits(&profiles[i], hints)) {
+        if (suits(&profiles[i], hints, version)) {
             *end = describe(&profiles[i], hints);
             end = &(*end)->next;
         }
@@ -180,6 +193,8 @@ static int register_mr(struct fid *fid, const struct fi_mr_attr *attr, uint64_t 
     size_t key_size = domain->profile->key_size;
     if (domain->mr_mode & FI_MR_PROV_KEY) {
         key = next_key++ | 1ULL << (8 * key_size - 2);
+        if (domain->profile->traits & WIDE_GPU_KEYS && attr->iface != FI_HMEM_SYSTEM)
+            key |= 1ULL << 32;
     } else {
         REQUIRE(key_size == 8 || !(key >> 8 * key_size), "key %lu is too wide", key);
         REQUIRE(!(domain->mr_mode & FI_MR_ENDPOINT) || key >= 100, "cxi's keys 0-99 are special");
@@ -243,7 +258,8 @@ static int close_fabric(struct fid *fid) {
 
 int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **out, void *context) {
     static struct fi_ops calls = {sizeof calls, .close = close_fabric};
-    static struct fi_ops_fabric opens = {sizeof opens, .domain = open_domain, .trywait = try_wait};
+    static struct fi_ops_fabric opens = {sizeof opens, .domain = open_domain, .eq_open = open_eq,
+                                         .trywait = try_wait};
     ENTER_OR_FAIL("fi_fabric", NULL);
     REQUIRE(profile_named(attr->prov_name), "attributes must come from fi_getinfo");
     struct fabric *fabric = NEW(fabric);

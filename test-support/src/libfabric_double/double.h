@@ -16,6 +16,22 @@
 #include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 
+/* What one real provider does that the others do not. */
+enum trait {
+    EVENT_QUEUE = 1 << 0,     /* It reports a peer's bad key there, and aborts without one. */
+    INNER_SHM = 1 << 1,       /* It reaches its own host through shm, unless told not to. */
+    RDMA_SINCE_1_18 = 1 << 2, /* Asked for an older API, it has no FI_HMEM. */
+    WIDE_GPU_KEYS = 1 << 3,   /* Keys of device memory are wider than it says. */
+    REPEATS_ERRORS = 1 << 4,  /* Up to 2.3, one error entry for each failed packet. */
+    OWN_QUEUE_SIZES = 1 << 5, /* It sizes hardware queues from the completion queue. */
+    SILENT_FD = 1 << 6,       /* Traffic does not signal its descriptor. */
+};
+
+/* An error entry's `err` and `prov_errno`. */
+struct error {
+    int code, device_code;
+};
+
 /* How one provider behaves. */
 struct profile {
     const char *name;
@@ -24,6 +40,8 @@ struct profile {
     size_t key_size, max_msg_size, inject_size;
     uint64_t tag_format;
     bool hmem, wait_fd, cancel;
+    int traits;
+    struct error bad_key, lost_peer;
 };
 
 /* Every open object is on one list, so that stale handles and leaks can be told. */
@@ -38,6 +56,13 @@ struct fabric {
     struct fid_fabric fid;
     struct object object;
     const struct profile *profile;
+};
+
+struct eq {
+    struct fid_eq fid;
+    struct object object;
+    struct fabric *fabric;
+    int errors;
 };
 
 struct domain {
@@ -92,16 +117,20 @@ struct ep {
     struct domain *domain;
     struct av *av;
     struct cq *cq;
+    struct eq *eq;
     uint64_t id;
-    bool enabled;
+    bool enabled, inner_shm;
     struct queue inbox, receives;
+    struct queue repeats; /* Error entries that will come again. */
     int transmitting, receiving;
 };
 
 /* checks.c */
 extern struct object *objects;
-extern bool stalled;
+extern bool stalled, overruns_forbidden;
 extern int strongest_threading, next_completion_error;
+extern uint32_t library_version;
+extern size_t hardware_events;
 
 struct call {
     struct domain *domain;
@@ -132,6 +161,7 @@ char *host_view(const void *address); /* Where device bytes really are; null for
 /* endpoint.c */
 int open_av(struct fid_domain *, struct fi_av_attr *, struct fid_av **, void *);
 int open_cq(struct fid_domain *, struct fi_cq_attr *, struct fid_cq **, void *);
+int open_eq(struct fid_fabric *, struct fi_eq_attr *, struct fid_eq **, void *);
 int open_ep(struct fid_domain *, struct fi_info *, struct fid_ep **, void *);
 int try_wait(struct fid_fabric *, struct fid **, int);
 
@@ -142,3 +172,4 @@ extern struct fi_ops_rma rma_calls;
 extern struct fi_ops_tagged tagged_calls;
 void make_progress(struct ep *ep);
 void drop_operations(struct ep *ep);
+int repeat_errors(void);

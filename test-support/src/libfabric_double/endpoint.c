@@ -1,4 +1,4 @@
-/* Opening and closing address vectors, completion queues and endpoints. */
+/* Opening and closing address vectors, queues and endpoints. */
 #include "double.h"
 
 #include <sys/eventfd.h>
@@ -75,6 +75,8 @@ int open_cq(struct fid_domain *fid, struct fi_cq_attr *attr, struct fid_cq **out
     ENTER_OR_FAIL("fi_cq_open", domain);
     REQUIRE(is_open(domain, "domain"), "the domain is closed");
     REQUIRE(attr->format == FI_CQ_FORMAT_MSG && !attr->flags, "wrong attributes");
+    if (domain->profile->traits & OWN_QUEUE_SIZES)
+        hardware_events = attr->size = attr->size ?: 131072;
     REQUIRE(attr->size >= TX_DEPTH + RX_DEPTH, "%zu entries could overrun", attr->size);
     if (attr->wait_obj != FI_WAIT_NONE && !(attr->wait_obj == FI_WAIT_FD && domain->profile->wait_fd))
         return -FI_ENOSYS;
@@ -100,6 +102,43 @@ int try_wait(struct fid_fabric *fabric, struct fid **fids, int count) {
     return cq->armed ? 0 : -FI_EAGAIN;
 }
 
+static int close_eq(struct fid *fid) {
+    struct eq *eq = (struct eq *)fid;
+    ENTER_OR_FAIL("fi_close(eq)", NULL);
+    REQUIRE(is_open(eq, "eq"), "closed twice");
+    REQUIRE(!eq->object.users, "an endpoint is still bound");
+    eq->fabric->object.users--;
+    untrack(&eq->object);
+    return 0;
+}
+
+static ssize_t read_eq_error(struct fid_eq *fid, struct fi_eq_err_entry *entry, uint64_t flags) {
+    struct eq *eq = (struct eq *)fid;
+    ENTER_OR_FAIL("fi_eq_readerr", NULL);
+    REQUIRE(is_open(eq, "eq") && !flags, "a closed queue, or flags");
+    REQUIRE(!entry->err_data && !entry->err_data_size, "the entry was not zeroed");
+    if (!eq->errors)
+        return -FI_EAGAIN;
+    eq->errors--;
+    *entry = (struct fi_eq_err_entry){.err = FI_EINVAL, .prov_errno = 77};
+    return sizeof *entry;
+}
+
+int open_eq(struct fid_fabric *fid, struct fi_eq_attr *attr, struct fid_eq **out, void *context) {
+    static struct fi_ops calls = {sizeof calls, .close = close_eq};
+    static struct fi_ops_eq eq_calls = {sizeof eq_calls, .readerr = read_eq_error};
+    struct fabric *fabric = (struct fabric *)fid;
+    ENTER_OR_FAIL("fi_eq_open", NULL);
+    REQUIRE(is_open(fabric, "fabric"), "the fabric is closed");
+    REQUIRE(!attr->flags && attr->wait_obj == FI_WAIT_NONE, "wrong attributes");
+    struct eq *eq = NEW(eq);
+    *eq = (struct eq){.fid = {{FI_CLASS_EQ, context, &calls}, &eq_calls}, .fabric = fabric};
+    track(&eq->object, "eq", &eq->fid.fid);
+    fabric->object.users++;
+    *out = &eq->fid;
+    return 0;
+}
+
 static int close_ep(struct fid *fid) {
     struct ep *ep = (struct ep *)fid;
     ENTER_OR_FAIL("fi_close(ep)", ep->domain);
@@ -108,6 +147,8 @@ static int close_ep(struct fid *fid) {
     drop_operations(ep);
     if (ep->av)
         ep->av->object.users--;
+    if (ep->eq)
+        ep->eq->object.users--;
     if (ep->cq)
         ep->cq->ep = NULL;
     ep->domain->object.users--;
@@ -123,6 +164,12 @@ static int bind_ep(struct fid *fid, struct fid *to, uint64_t flags) {
         REQUIRE(!ep->av && !flags, "a second address vector, or flags");
         ep->av = (struct av *)to;
         ep->av->object.users++;
+    } else if (is_open(to, "eq")) {
+        if (!(ep->domain->profile->traits & EVENT_QUEUE))
+            return -FI_ENOSYS;
+        REQUIRE(!ep->eq && !flags, "a second event queue, or flags");
+        ep->eq = (struct eq *)to;
+        ep->eq->object.users++;
     } else {
         REQUIRE(is_open(to, "cq") && !ep->cq, "neither an address vector nor a first queue");
         REQUIRE(flags == (FI_TRANSMIT | FI_RECV), "flags %#lx", flags);
@@ -165,7 +212,8 @@ int open_ep(struct fid_domain *fid, struct fi_info *info, struct fid_ep **out, v
     *ep = (struct ep){.fid = {.fid = {FI_CLASS_EP, context, &calls}, .ops = &ep_calls, .cm = &cm_calls,
                               .rma = info->caps & FI_RMA ? &rma_calls : NULL,
                               .tagged = info->caps & FI_TAGGED ? &tagged_calls : NULL},
-                      .domain = domain, .id = next_id++};
+                      .domain = domain, .id = next_id++,
+                      .inner_shm = domain->profile->traits & INNER_SHM};
     track(&ep->object, "ep", &ep->fid.fid);
     domain->object.users++;
     *out = &ep->fid;

@@ -32,8 +32,8 @@ macro_rules! control {
 }
 
 impl LibfabricDouble {
-    /// The providers that stand for hardware. There is also `one-byte-keys`, which has 155 keys
-    /// and 33 tag bits.
+    /// The providers that stand for hardware. There are also `psm3`, which has no device memory, and
+    /// `one-byte-keys`, which has 155 keys and 33 tag bits.
     pub const PROVIDERS: [&str; 5] = ["verbs", "efa", "efa-direct", "cxi", "cxi-prov-key"];
 
     /// The only CUDA ordinal that the double's device memory may be registered as.
@@ -94,6 +94,27 @@ impl LibfabricDouble {
     /// Makes the next send, read or write that reaches its target complete with an error.
     pub fn fail_next_completion(&self, code: c_int) {
         control!(self, double_fail_next_completion(code => c_int) -> ());
+    }
+
+    /// Makes it this release of libfabric, with that release's faults. It starts as 2.6.
+    pub fn set_version(&self, major: u16, minor: u16) {
+        control!(self, double_set_version(major.into() => c_int, minor.into() => c_int) -> ());
+    }
+
+    /// Has efa up to 2.3 report each failed transmit again, as for a later packet, and counts them.
+    pub fn repeat_errors(&self) -> usize {
+        control!(self, double_repeat_errors() -> c_int) as usize
+    }
+
+    /// Makes it a violation, and not only `FI_EAGAIN`, to post more than 16 transmits or 64
+    /// receives at once, which are the sizes that it states. Injects count until they arrive.
+    pub fn forbid_overruns(&self) {
+        control!(self, double_forbid_overruns() -> ());
+    }
+
+    /// How many events cxi's hardware queues hold, going by the last completion queue opened.
+    pub fn hardware_events(&self) -> usize {
+        control!(self, double_hardware_events() -> usize)
     }
 
     /// Stops or restarts all data movement.

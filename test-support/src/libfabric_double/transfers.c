@@ -15,7 +15,7 @@ struct op {
     struct mr *mr;
     void *context;
     uint64_t tag, address, key;
-    int error;
+    struct error error;
 };
 
 static void push(struct queue *queue, struct op *op) {
@@ -33,7 +33,7 @@ static struct op *unlink_op(struct op **link) {
 }
 
 static void signal_cq(struct cq *cq) {
-    if (cq->armed)
+    if (cq->armed && !(cq->domain->profile->traits & SILENT_FD))
         eventfd_write(cq->fd, 1);
     cq->armed = false;
 }
@@ -62,8 +62,8 @@ static void release(struct op *op) {
     free(op);
 }
 
-static void complete(struct op *op, int error) {
-    if (!op->owner || (op->injected && !error)) {
+static void end(struct op *op, struct error error) {
+    if (!op->owner || (op->injected && !error.code)) {
         release(op);
         return;
     }
@@ -71,6 +71,8 @@ static void complete(struct op *op, int error) {
     push(&op->owner->cq->done, op);
     signal_cq(op->owner->cq);
 }
+
+static void complete(struct op *op, int code) { end(op, (struct error){code, 77}); }
 
 static char *copy_of(const char *bytes, size_t len) {
     return len ? memcpy(malloc(len), bytes, len) : NULL;
@@ -97,6 +99,14 @@ static int access_target(struct ep *target, struct op *op) {
     return FI_EACCES; /* A key that was revoked is the peer's doing, not a misuse. */
 }
 
+static void refuse_key(struct ep *target, struct op *op) {
+    if (target->eq)
+        target->eq->errors++;
+    else if (target->domain->profile->traits & EVENT_QUEUE)
+        violation("with no event queue to report a bad key on, the target aborts");
+    end(op, target->domain->profile->bad_key);
+}
+
 static bool deliver(struct ep *target, struct op *send) {
     struct op **link = &target->receives.first;
     while (*link && (*link)->tag != send->tag)
@@ -106,6 +116,8 @@ static bool deliver(struct ep *target, struct op *send) {
     struct op *receive = unlink_op(link);
     if (send->len > receive->len)
         receive->overflow = send->len - receive->len;
+    if (receive->overflow && send->len > EAGER_LEN && target->inner_shm)
+        violation("shm copies for ever when a long message does not fit");
     receive->len = send->len - receive->overflow;
     if (receive->len)
         memmove(receive->bytes, send->bytes, receive->len);
@@ -120,7 +132,10 @@ void make_progress(struct ep *ep) {
             complete(unlink_op(link), next_completion_error);
             next_completion_error = 0;
         } else if (op->kind != FI_SEND) {
-            complete(unlink_op(link), access_target(ep, op));
+            if (access_target(ep, op))
+                refuse_key(ep, unlink_op(link));
+            else
+                complete(unlink_op(link), 0);
         } else if (deliver(ep, op)) {
             complete(unlink_op(link), 0);
         } else if (op->owner && op->len <= EAGER_LEN) {
@@ -138,7 +153,9 @@ void make_progress(struct ep *ep) {
 
 void drop_operations(struct ep *ep) {
     while (ep->inbox.first)
-        complete(unlink_op(&ep->inbox.first), FI_ENOTCONN);
+        end(unlink_op(&ep->inbox.first), ep->domain->profile->lost_peer);
+    while (ep->repeats.first)
+        release(unlink_op(&ep->repeats.first));
     while (ep->receives.first)
         release(unlink_op(&ep->receives.first));
     while (ep->cq && ep->cq->done.first)
@@ -188,8 +205,11 @@ static ssize_t post(const char *name, struct fid_ep *fid, fi_addr_t peer, struct
         REQUIRE(wanted.context && (uintptr_t)wanted.context % sizeof(void *) == 0, "no context");
         REQUIRE(*(unsigned char *)wanted.context != SCRIBBLE, "the context is still in use");
     }
-    if (receive ? ep->receiving == RX_DEPTH : ep->transmitting == TX_DEPTH)
+    if (receive ? ep->receiving == RX_DEPTH : ep->transmitting == TX_DEPTH) {
+        if (overruns_forbidden)
+            violation("the %s queue is full", receive ? "receive" : "transmit");
         return -FI_EAGAIN;
+    }
 
     struct op *op = NEW(op);
     *op = wanted;
@@ -213,7 +233,7 @@ static ssize_t post(const char *name, struct fid_ep *fid, fi_addr_t peer, struct
             return 0;
         }
     }
-    complete(op, FI_ENOTCONN);
+    end(op, profile->lost_peer);
     return 0;
 }
 
@@ -279,6 +299,39 @@ static ssize_t cancel(struct fid *fid, void *context) {
     return 0; /* Also when it found nothing to cancel, as rxm does. */
 }
 
+static int set_option(struct fid *fid, int level, int option, const void *value, size_t len) {
+    enum { SHARED_MEMORY_PERMITTED = 11 }; /* Older headers lack it. */
+    struct ep *ep = (struct ep *)fid;
+    ENTER_OR_FAIL("fi_setopt", ep->domain);
+    REQUIRE(is_open(ep, "ep") && !ep->enabled, "closed, or enabled already");
+    if (level != FI_OPT_ENDPOINT || option != SHARED_MEMORY_PERMITTED ||
+        !(ep->domain->profile->traits & INNER_SHM) || library_version < FI_VERSION(1, 21))
+        return -FI_ENOPROTOOPT;
+    REQUIRE(len == sizeof(bool), "a value of %zu bytes", len);
+    ep->inner_shm = *(const bool *)value;
+    return 0;
+}
+
+/* Keeps a copy of an error entry, which holds no queue entry or region. */
+static void plan_repeat(struct op *op) {
+    if (!op->owner || !op->context || op->kind == FI_RECV ||
+        !(op->owner->domain->profile->traits & REPEATS_ERRORS) || library_version > FI_VERSION(2, 3))
+        return;
+    struct op *again = NEW(op);
+    *again = (struct op){.kind = op->kind, .context = op->context, .error = op->error};
+    push(&op->owner->repeats, again);
+}
+
+int repeat_errors(void) {
+    int count = 0;
+    for (struct object *object = objects; object; object = object->next) {
+        struct ep *ep = (struct ep *)object->fid;
+        for (; !strcmp(object->kind, "ep") && ep->repeats.first; count++)
+            push(&ep->cq->done, unlink_op(&ep->repeats.first));
+    }
+    return count;
+}
+
 static ssize_t read_cq(struct fid_cq *fid, void *out, size_t room) {
     struct cq *cq = (struct cq *)fid;
     struct fi_cq_msg_entry *entries = out;
@@ -287,7 +340,7 @@ static ssize_t read_cq(struct fid_cq *fid, void *out, size_t room) {
     if (cq->ep)
         make_progress(cq->ep);
     size_t count = 0;
-    while (count < room && cq->done.first && !cq->done.first->error) {
+    while (count < room && cq->done.first && !cq->done.first->error.code) {
         struct op *op = unlink_op(&cq->done.first);
         /* Only a receive's length means anything. */
         entries[count++] = (struct fi_cq_msg_entry){op->context, op->kind,
@@ -302,18 +355,20 @@ static ssize_t read_cq_error(struct fid_cq *fid, struct fi_cq_err_entry *entry, 
     ENTER_OR_FAIL("fi_cq_readerr", cq->domain);
     REQUIRE(is_open(cq, "cq") && !flags, "a closed queue, or flags");
     REQUIRE(!entry->err_data && !entry->err_data_size, "the entry was not zeroed");
-    if (!cq->done.first || !cq->done.first->error)
+    if (!cq->done.first || !cq->done.first->error.code)
         return -FI_EAGAIN;
     struct op *op = unlink_op(&cq->done.first);
     memset(entry, 0xff, 88); /* Its size since 1.20, whatever the caller was compiled against. */
     *entry = (struct fi_cq_err_entry){.op_context = op->context, .flags = op->kind, .len = op->len,
-                                      .olen = op->overflow, .err = op->error, .prov_errno = 77};
+                                      .olen = op->overflow, .err = op->error.code,
+                                      .prov_errno = op->error.device_code};
+    plan_repeat(op);
     release(op);
     return 1;
 }
 
 struct fi_ops_cq cq_calls = {sizeof cq_calls, .read = read_cq, .readerr = read_cq_error};
-struct fi_ops_ep ep_calls = {sizeof ep_calls, .cancel = cancel};
+struct fi_ops_ep ep_calls = {sizeof ep_calls, .cancel = cancel, .setopt = set_option};
 struct fi_ops_rma rma_calls = {sizeof rma_calls, .read = rma_read, .writemsg = rma_write};
 struct fi_ops_tagged tagged_calls = {sizeof tagged_calls, .recv = tagged_receive,
                                      .send = tagged_send, .inject = tagged_inject};

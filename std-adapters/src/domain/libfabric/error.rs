@@ -47,7 +47,9 @@ fn cure(call: &str, code: c_int) -> Option<String> {
             "the key is taken or too wide; give a borrowed domain keys of its own with \
              `RawDomain::keys`"
         }
-        sys::FI_ENOSPC if call == "fi_enable" => "for shm, make room in /dev/shm",
+        sys::FI_ENOSPC if matches!(call, "fi_enable" | "fallocate") => {
+            "for shm, make room in /dev/shm"
+        }
         sys::FI_EMFILE => "the process is out of file descriptors, so raise `ulimit -n`",
         sys::FI_EADDRNOTAVAIL | sys::FI_ENETDOWN | sys::FI_ENETUNREACH => {
             "check that the interface is up, and that every rank names one on the same network"

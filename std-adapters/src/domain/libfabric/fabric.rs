@@ -2,13 +2,15 @@
 
 use std::ffi::c_int;
 use std::os::fd::RawFd;
+use std::ptr;
 use std::sync::Arc;
 
 use pinlane_libfabric_sys::{self as sys, preserving_signal_handlers};
 
-use super::LibfabricOptions;
-use super::object::{Caller, Object};
+use super::object::{Caller, Object, Parent};
 use super::offer::Offer;
+use super::shm_files::ShmFile;
+use super::{LibfabricOptions, ProviderBehaviour, Setup};
 use crate::domain::DomainError;
 
 /// The longest completion queue that we ask for. Providers that claim deeper queues than this keep
@@ -33,12 +35,18 @@ pub(crate) struct EndpointObjects {
     pub(crate) cq: Queue,
     pub(crate) av: Arc<Object<sys::fid_av>>,
     pub(crate) fabric: Arc<Object<sys::fid_fabric>>,
+    /// Only where the provider needs one.
+    pub(crate) events: Option<Arc<Object<sys::fid_eq>>>,
     /// Belongs to `cq`.
     pub(crate) wait_descriptor: Option<RawFd>,
+    pub(crate) behaviour: &'static ProviderBehaviour,
+    /// Whether even host memory must be registered (`FI_MR_LOCAL`).
+    pub(crate) needs_descriptors: bool,
 }
 
 impl Fabric {
     pub(crate) fn open(options: &LibfabricOptions) -> Result<Self, DomainError> {
+        let _setup = Setup::begin()?;
         let offer = Arc::new(Offer::choose(options)?);
         let entry = offer.entry();
         let name = format!("libfabric provider {}", entry.provider());
@@ -64,7 +72,10 @@ impl Fabric {
 
     pub(crate) fn open_endpoint(&self) -> Result<EndpointObjects, DomainError> {
         let (caller, domain) = (self.domain.caller(), self.domain.as_ptr());
+        let (entry, behaviour) = (self.offer.entry(), self.offer.entry().behaviour());
+        let _setup = Setup::begin()?;
         let (cq, wait_descriptor) = self.open_queue()?;
+        let events = behaviour.needs_event_queue.then(|| self.open_event_queue()).transpose()?;
         let mut attr = sys::fi_av_attr { r#type: sys::FI_AV_TABLE, ..Default::default() };
         // SAFETY: the domain is open, and the attributes outlive the call.
         let av = Arc::new(unsafe {
@@ -72,26 +83,68 @@ impl Fabric {
                 sys::fi_av_open(domain, &mut attr, av)
             })?
         });
+        let mut parents = Vec::<Parent>::from([cq.clone() as _, av.clone() as _]);
+        parents.extend(events.clone().map(|events| events as Parent));
+        let file = entry.is_shm().then(ShmFile::unique);
         // shm installs handlers for SIGINT, SIGTERM, SIGSEGV and SIGBUS here.
-        // SAFETY: all three objects are open and of one domain, and the endpoint holds the others.
+        // SAFETY: all the objects are open and of one fabric, and the endpoint holds the others.
+        // The provider copies the name and the option, whose lengths it is told.
         let ep = preserving_signal_handlers(|| unsafe {
-            let ep = Object::open(caller, "fi_endpoint", vec![cq.clone(), av.clone()], |ep| {
-                sys::fi_endpoint(domain, self.offer.entry().as_ptr(), ep)
+            let object = Object::open(caller, "fi_endpoint", parents, |ep| {
+                sys::fi_endpoint(domain, entry.as_ptr(), ep)
             })?;
-            let both_ways = sys::FI_TRANSMIT | sys::FI_RECV;
-            caller.call("fi_ep_bind", || sys::fi_ep_bind(ep.as_ptr(), av.fid(), 0))?;
-            caller.call("fi_ep_bind", || sys::fi_ep_bind(ep.as_ptr(), cq.fid(), both_ways))?;
-            caller.call("fi_enable", || sys::fi_enable(ep.as_ptr()))?;
-            Ok(Arc::new(ep))
+            let (ep, both_ways) = (object.as_ptr(), sys::FI_TRANSMIT | sys::FI_RECV);
+            caller.call("fi_ep_bind", || sys::fi_ep_bind(ep, av.fid(), 0))?;
+            caller.call("fi_ep_bind", || sys::fi_ep_bind(ep, cq.fid(), both_ways))?;
+            if let Some(events) = &events {
+                caller.call("fi_ep_bind", || sys::fi_ep_bind(ep, events.fid(), 0))?;
+            }
+            if let Some(file) = &file {
+                let mut name = file.address().into_bytes_with_nul();
+                let (len, name) = (name.len(), name.as_mut_ptr().cast());
+                caller.call("fi_setname", || sys::fi_setname(ep, name, len))?;
+            }
+            // What works round shm's faults cannot reach an shm inside another provider.
+            if behaviour.optional_inner_shm {
+                let (option, no) = (sys::FI_OPT_SHARED_MEMORY_PERMITTED, ptr::from_ref(&false));
+                caller.call("fi_setopt", || {
+                    sys::fi_setopt(ep, sys::FI_OPT_ENDPOINT, option, no.cast(), size_of::<bool>())
+                })?;
+            }
+            caller.call("fi_enable", || sys::fi_enable(ep))?;
+            Ok(Arc::new(object))
         })?;
-        Ok(EndpointObjects { ep, cq, av, fabric: Arc::clone(&self.fabric), wait_descriptor })
+        file.map(|file| file.reserve(caller)).transpose()?;
+        let fabric = Arc::clone(&self.fabric);
+        let needs_descriptors = entry.domain_attr().mr_mode & sys::FI_MR_LOCAL != 0;
+        Ok(EndpointObjects {
+            ep,
+            cq,
+            av,
+            fabric,
+            events,
+            wait_descriptor,
+            behaviour,
+            needs_descriptors,
+        })
+    }
+
+    fn open_event_queue(&self) -> Result<Arc<Object<sys::fid_eq>>, DomainError> {
+        let mut attr = sys::fi_eq_attr { wait_obj: sys::FI_WAIT_NONE, ..Default::default() };
+        // SAFETY: the fabric is open, and the attributes outlive the call.
+        let eq = unsafe {
+            Object::open(self.fabric.caller(), "fi_eq_open", vec![self.fabric.clone()], |eq| {
+                sys::fi_eq_open(self.fabric.as_ptr(), &mut attr, eq)
+            })
+        };
+        eq.map(Arc::new)
     }
 
     /// A completion queue, and its descriptor if that is wanted and the provider has one.
     fn open_queue(&self) -> Result<(Queue, Option<RawFd>), DomainError> {
-        if self.wait_descriptor {
+        if self.wait_descriptor && self.offer.entry().behaviour().wakes_sleepers {
             match self.open_queue_with_descriptor() {
-                // shm refuses to open such a queue, and sockets to give its descriptor.
+                // Some refuse to open such a queue, and some to give its descriptor.
                 Err(DomainError::Call {
                     code: sys::FI_ENOSYS | sys::FI_EOPNOTSUPP | sys::FI_EINVAL,
                     ..
@@ -114,7 +167,11 @@ impl Fabric {
 
     fn open_queue_with(&self, wait_obj: c_int) -> Result<Queue, DomainError> {
         let entry = self.offer.entry();
-        let size = entry.tx_attr().size.saturating_add(entry.rx_attr().size).min(MAX_COMPLETIONS);
+        let size = if entry.behaviour().sizes_own_queues {
+            0
+        } else {
+            entry.tx_attr().size.saturating_add(entry.rx_attr().size).min(MAX_COMPLETIONS)
+        };
         let mut attr =
             sys::fi_cq_attr { size, format: sys::FI_CQ_FORMAT_MSG, wait_obj, ..Default::default() };
         // SAFETY: the domain is open, and the attributes outlive the call.

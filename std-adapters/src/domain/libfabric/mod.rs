@@ -1,13 +1,16 @@
 //! The libfabric domain.
 
+mod behaviour;
 mod error;
 mod fabric;
+mod faults;
 mod keys;
 mod object;
 mod offer;
 mod options;
 mod raw;
 mod registrar;
+mod setup;
 mod shm_files;
 
 use std::io;
@@ -16,14 +19,18 @@ use std::sync::Arc;
 
 use pinlane_libfabric_sys as sys;
 
+pub use self::behaviour::ProviderBehaviour;
+pub(crate) use self::behaviour::{Arrival, Closing, DeviceCodes, Medium};
 pub(crate) use self::fabric::{EndpointObjects, Fabric};
+pub use self::faults::ProviderFault;
 pub(crate) use self::object::{Caller, Object};
 pub(crate) use self::offer::Entry;
 pub use self::options::LibfabricOptions;
 pub use self::raw::RawDomain;
 pub(crate) use self::registrar::provider_key;
 use self::registrar::{Registrar, Rules};
-pub(crate) use self::shm_files::{SHM_DIRECTORY, is_shm_name_of};
+pub(crate) use self::setup::Setup;
+pub(crate) use self::shm_files::{SHM_DIRECTORY, is_of_this_process};
 use super::{
     Access, Domain, DomainError, DomainInfo, KeyFamily, MemoryKinds, Registration, RegistrationCost,
 };
@@ -114,7 +121,7 @@ impl Libfabric {
         let endpoint = endpoint.map(|objects| Arc::clone(&objects.ep));
         let registrar = Registrar::new(Arc::clone(&fabric.domain), endpoint, rules)?;
         let mut domain = Self::new(registrar, entry.info().caps & sys::FI_HMEM != 0);
-        if entry.is_software() {
+        if entry.behaviour().is_software() {
             domain.info.registration_cost = Some(SOFTWARE_COST);
         }
         Ok(Arc::new(domain))
@@ -134,9 +141,11 @@ impl Libfabric {
     /// Runs the host's own `calls` on a borrowed domain while pinlane makes none.
     ///
     /// Below `FI_THREAD_SAFE` it is blocking, and `calls` must not register or deregister through
-    /// this domain, which growing or dropping a pool does. Otherwise it only runs them.
+    /// this domain, which growing or dropping a pool does. Otherwise it only runs them, as it does
+    /// in a forked child, where pinlane makes no calls on an inherited domain.
     pub fn exclusively<T>(&self, calls: impl FnOnce() -> T) -> T {
-        let _turn = self.registrar.caller().turn();
+        let caller = self.registrar.caller();
+        let _turn = (!caller.is_inherited()).then(|| caller.turn());
         calls()
     }
 
@@ -156,6 +165,7 @@ impl Libfabric {
     ///
     /// If the library is missing or too old.
     pub fn providers(options: &LibfabricOptions) -> Result<Vec<String>, DomainError> {
+        let _setup = Setup::begin()?;
         offer::providers(options.load()?, options.device_memory)
     }
 

@@ -7,13 +7,16 @@ use std::{fmt, mem};
 
 use pinlane_libfabric_sys as sys;
 
+use super::Setup;
 use crate::domain::DomainError;
+use crate::fork::Origin;
 use crate::memory::Retired;
 
 /// What the objects of one domain share: a name for errors, and a lock if the provider needs one.
 #[derive(Debug)]
 pub(crate) struct Caller {
     name: String,
+    origin: Origin,
     /// Below `FI_THREAD_SAFE`. One lock over the whole domain satisfies every weaker level.
     lock: Option<Mutex<()>>,
     /// It is here because every object holds this, endpoints included, until it has closed.
@@ -23,19 +26,40 @@ pub(crate) struct Caller {
 impl Caller {
     pub(super) fn new(name: String, threading: c_int) -> Arc<Self> {
         let lock = (threading != sys::FI_THREAD_SAFE).then(Mutex::default);
-        Arc::new(Self { name, lock, retired: Mutex::default() })
+        Arc::new(Self { name, origin: Origin::current(), lock, retired: Mutex::default() })
     }
 
     /// Keeps `memory` until the domain, and all that was opened on it, has closed.
     pub(super) fn keep(&self, memory: Retired) {
+        if self.is_inherited() {
+            return mem::forget(memory);
+        }
         self.retired.lock().unwrap_or_else(PoisonError::into_inner).push(memory);
+    }
+
+    /// Whether this is a forked child's copy, whose sockets and queues are still the parent's.
+    #[inline]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
+    }
+
+    /// Fails in a forked child.
+    #[inline]
+    pub(crate) fn check_process(&self) -> Result<(), DomainError> {
+        if self.is_inherited() { Err(self.forked()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn forked(&self) -> DomainError {
+        self.unsupported("use after a fork: it belongs to the parent process, so open another")
     }
 
     pub(crate) fn name(&self) -> &str {
         &self.name
     }
 
-    /// The right to call into the domain, until it is dropped.
+    /// The right to call into the domain, until it is dropped. Rule out a fork first: the
+    /// lock may be held by a thread that the child does not have.
     #[inline]
     pub(crate) fn turn(&self) -> Option<MutexGuard<'_, ()>> {
         self.lock.as_ref().map(|lock| lock.lock().unwrap_or_else(PoisonError::into_inner))
@@ -47,6 +71,7 @@ impl Caller {
         name: &'static str,
         call: impl FnOnce() -> c_int,
     ) -> Result<c_int, DomainError> {
+        self.check_process()?;
         let _turn = self.turn();
         match call() {
             code if code < 0 => Err(self.error(name, code)),
@@ -69,7 +94,7 @@ pub(super) type Parent = Arc<dyn Send + Sync>;
 /// An open object. `T` starts with a `struct fid`.
 ///
 /// It holds what it was opened on or bound to, so the close order follows from ownership. If it
-/// cannot be closed, those stay open for good too.
+/// cannot be closed, those stay open for good too. A forked child closes nothing.
 pub(crate) struct Object<T> {
     raw: NonNull<T>,
     /// False once closed, and for the host's objects.
@@ -130,9 +155,18 @@ impl<T> Object<T> {
     }
 
     fn close_once(&mut self) -> Result<(), DomainError> {
+        if self.caller.is_inherited() {
+            // This keeps the child out of `fi_freeinfo`, and of a list that was being changed.
+            mem::forget((mem::take(&mut self.parents), Arc::clone(&self.caller)));
+            return Ok(());
+        }
         if !mem::take(&mut self.ours_to_close) {
             return Ok(());
         }
+        // SAFETY: it is open, and nobody writes its class.
+        let is_region = unsafe { (*self.fid()).fclass } == sys::FI_CLASS_MR;
+        // Regions come and go all the time, and their locks are the domain's.
+        let _setup = (!is_region).then(Setup::begin);
         // SAFETY: it is open, and whatever was opened on it would still be holding it.
         let closed = self.caller.call("fi_close", || unsafe { sys::fi_close(self.fid()) });
         closed.map(drop).inspect_err(|_| mem::forget(mem::take(&mut self.parents)))

@@ -7,8 +7,8 @@ use std::{fmt, iter};
 
 use pinlane_libfabric_sys::{self as sys, Library};
 
-use super::LibfabricOptions;
 use super::error::{failed_call, unavailable};
+use super::{LibfabricOptions, Medium, ProviderBehaviour, SHM_DIRECTORY};
 use crate::domain::DomainError;
 
 const CAPABILITIES: u64 = sys::FI_TAGGED
@@ -76,7 +76,9 @@ impl InfoList {
         let hints = Self { library, first: first.ok_or_else(|| out_of_memory("fi_dupinfo"))? };
         // Given virtual addresses, shm may go straight to the target's memory and check no key, so
         // a stale one could reach whatever lives there now.
-        let unchecked = if provider.is_some_and(is_shm) { sys::FI_MR_VIRT_ADDR } else { 0 };
+        let needs_offsets =
+            provider.is_some_and(|name| behaviour(library, &name.to_string_lossy()).needs_offsets);
+        let unchecked = if needs_offsets { sys::FI_MR_VIRT_ADDR } else { 0 };
 
         // SAFETY: empty hints come with all their attributes allocated, and are ours alone.
         // `fi_freeinfo` frees the name, which is why that comes from the C allocator.
@@ -106,7 +108,7 @@ impl InfoList {
     fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
         // SAFETY: each link is null or an entry of this list, which lives as long as `self`.
         iter::successors(Some(self.first), |info| NonNull::new(unsafe { info.as_ref() }.next))
-            .map(|raw| Entry { raw, _list: self })
+            .map(|raw| Entry { raw, list: self })
     }
 }
 
@@ -117,8 +119,8 @@ impl Drop for InfoList {
     }
 }
 
-fn is_shm(provider: &CStr) -> bool {
-    provider.to_bytes().eq_ignore_ascii_case(b"shm")
+fn behaviour(library: Library, provider: &str) -> &'static ProviderBehaviour {
+    ProviderBehaviour::of(provider, (library.version().major, library.version().minor))
 }
 
 fn is_network_interface(name: &str) -> bool {
@@ -130,7 +132,7 @@ fn is_network_interface(name: &str) -> bool {
 #[derive(Clone, Copy)]
 pub(crate) struct Entry<'a> {
     raw: NonNull<sys::fi_info>,
-    _list: &'a InfoList,
+    list: &'a InfoList,
 }
 
 macro_rules! attributes {
@@ -174,18 +176,12 @@ impl<'a> Entry<'a> {
         self.interface() == LOOPBACK
     }
 
+    pub(crate) fn behaviour(self) -> &'static ProviderBehaviour {
+        behaviour(self.list.library, &self.provider())
+    }
+
     pub(crate) fn is_shm(self) -> bool {
-        self.provider() == "shm"
-    }
-
-    /// Whether the processor, and no device, moves the bytes.
-    pub(crate) fn is_software(self) -> bool {
-        self.is_shm() || self.uses_sockets()
-    }
-
-    /// Whether the provider works through the kernel's IP sockets.
-    fn uses_sockets(self) -> bool {
-        matches!(self.provider().split(';').next(), Some("tcp" | "net" | "udp" | "sockets"))
+        self.behaviour().medium == Medium::SharedMemory
     }
 }
 
@@ -229,7 +225,7 @@ impl Offer {
             // Shared memory uses no network, so any that exists will do.
             Some(interface) if entry.is_shm() && is_network_interface(interface) => true,
             Some(interface) => entry.interface() == **interface,
-            None => entry.is_loopback() || !entry.uses_sockets(),
+            None => entry.is_loopback() || !entry.behaviour().uses_ip_sockets(),
         };
         // Of equals the first is taken, which is the one that libfabric prefers.
         let best = list
@@ -273,10 +269,16 @@ pub(super) fn providers(library: Library, device_memory: bool) -> Result<Vec<Str
 }
 
 fn no_such_provider(library: Library, options: &LibfabricOptions) -> DomainError {
+    let hint = match behaviour(library, &options.provider).medium {
+        Medium::SharedMemory => {
+            format!("; it hides unless {SHM_DIRECTORY} has room for an endpoint for each processor")
+        }
+        Medium::IpSockets | Medium::Device => String::new(),
+    };
     match providers(library, options.device_memory) {
         Ok(usable) => unavailable(format_args!(
             "version {} has no provider {:?} with tagged messages and RMA{} on this machine; \
-             it has {}",
+             it has {}{hint}",
             library.version(),
             options.provider,
             if options.device_memory { " for device memory" } else { "" },

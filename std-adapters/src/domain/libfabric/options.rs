@@ -81,6 +81,7 @@ impl LibfabricOptions {
     }
 
     pub(super) fn load(&self) -> Result<Library, DomainError> {
+        let _setup = super::Setup::begin()?;
         let loaded = match &self.library {
             // SAFETY: the caller of `library` vouched for the file.
             Some(path) => unsafe { Library::load_from(path) },

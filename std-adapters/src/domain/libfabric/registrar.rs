@@ -107,6 +107,7 @@ impl Registrar {
         span: Span,
         access: Access,
     ) -> Result<Registration, DomainError> {
+        self.caller().check_process()?;
         // SAFETY: the caller keeps the span allocated.
         let registered = unsafe { self.open_with_free_key(span, access)? };
         let mr = registered.mr.as_ptr();
@@ -236,9 +237,11 @@ impl Registrar {
         // SAFETY: the region is open, and the provider no longer writes this field.
         let key = unsafe { (*mr).key };
         let bytes = key.to_le_bytes();
-        let (token, beyond) = bytes.split_at(self.key_size);
+        // efa's keys for GPU memory that its NIC cannot reach are wider than it says.
+        let fits = bytes[self.key_size..].iter().all(|&byte| byte == 0);
+        let token = if fits { &bytes[..self.key_size] } else { &bytes[..] };
         let base = if self.virtual_addresses { span.address().addr() as u64 } else { 0 };
-        let usable = key != sys::FI_KEY_NOTAVAIL && beyond.iter().all(|&byte| byte == 0);
+        let usable = key != sys::FI_KEY_NOTAVAIL;
         match RemoteKey::new(issuer, token, base, span.len() as u64, access) {
             Ok(key) if usable => Ok(Some(key)),
             _ => Err(self.caller().error("fi_mr_key", sys::FI_EKEYREJECTED)),

@@ -4,15 +4,16 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
 
 use pinlane_libfabric_sys as sys;
 
 use super::address::Form;
-use super::neighbours::{Neighbours, is_of_this_process};
+use super::closing::{self, Inbound};
+use super::events::Events;
+use super::failure::Failure;
+use super::neighbours::Neighbours;
 use super::spill::Spill;
-use crate::domain::DomainError;
-use crate::domain::libfabric::{Caller, EndpointObjects, Entry, provider_key};
+use crate::domain::libfabric::{Caller, EndpointObjects, Entry, is_of_this_process, provider_key};
 use crate::memory::MemoryKind;
 use crate::transport::TransportError;
 use crate::transport::backend::{
@@ -46,22 +47,24 @@ struct Open {
     /// For providers that cannot truncate, and need no descriptor for it.
     spill: Option<Spill>,
     address_form: Form,
+    events: Option<Events>,
+    inbound: Inbound,
 }
 
 impl LibfabricBackend {
     pub(super) fn new(objects: EndpointObjects, entry: Entry<'_>, address: &[u8]) -> Self {
-        let spills = entry.is_software()
-            && entry.rx_attr().iov_limit >= 2
-            && entry.domain_attr().mr_mode & sys::FI_MR_LOCAL == 0;
+        let behaviour = objects.behaviour;
+        let spills =
+            !behaviour.truncates && entry.rx_attr().iov_limit >= 2 && !objects.needs_descriptors;
         Self(Some(Open {
             spill: spills.then(Spill::get).flatten(),
             neighbours: entry.is_shm().then(|| Neighbours::join(address, &objects)),
+            events: objects.events.clone().map(Events::new),
+            inbound: Inbound::default(),
             objects,
             inject_below: match entry.tx_attr().inject_size {
                 0 => 0,
-                // It works through queued injects one poll at a time, and an engine that sees no
-                // completions naps between polls.
-                _ if entry.provider() == "sockets" => 0,
+                _ if !behaviour.injects => 0,
                 limit => limit.min(MAX_INJECT) + 1,
             },
             address_form: Form::like(address, entry),
@@ -73,12 +76,12 @@ impl LibfabricBackend {
         self.0.as_mut()?.neighbours.as_mut()
     }
 
+    /// Every call into libfabric starts here, which keeps a forked child out.
     #[inline]
-    fn open(&self) -> Result<&Open, TransportError> {
-        match &self.0 {
-            Some(open) => Ok(open),
-            None => Err(TransportError::Closed),
-        }
+    fn open(&mut self) -> Result<&mut Open, TransportError> {
+        let Some(open) = &mut self.0 else { return Err(TransportError::Closed) };
+        open.caller().check_process()?;
+        Ok(open)
     }
 }
 
@@ -121,26 +124,36 @@ unsafe impl Backend for LibfabricBackend {
     }
 
     unsafe fn post(&mut self, request: &Request<'_>) -> Result<Posted, TransportError> {
+        let open = self.open()?;
         if let Action::Send { to, .. } | Action::Read { from: to, .. } | Action::Write { to, .. } =
             request.action
-            && self.neighbours().is_some_and(|neighbours| neighbours.must_wait_for(to.0))
+            && open.neighbours.as_mut().is_some_and(|neighbours| neighbours.must_wait_for(to.0))
         {
             return Ok(Posted::Again);
         }
-        let open = self.open()?;
         // SAFETY: the same contract.
         let (call, code, posted) = unsafe { open.post(request) };
+        let behaviour = open.objects.behaviour;
         match code {
-            0 => Ok(posted),
+            0 => {
+                match request.action {
+                    Action::Read { .. } => open.inbound.count_read(),
+                    Action::Receive { .. } => open.inbound.count_receive(),
+                    Action::Send { .. } | Action::Write { .. } => {}
+                }
+                Ok(posted)
+            }
             AGAIN => Ok(Posted::Again),
-            // This is how the shm of 1.x says that its receive queue is full.
-            NO_MEMORY if open.is_shm() && call == "fi_trecv" => Ok(Posted::Again),
-            _ => Err(open.transfer_error(call, -code as c_int)),
+            NO_MEMORY if behaviour.full_queue_is_enomem && call == "fi_trecv" => Ok(Posted::Again),
+            _ => Err(open.explain(Failure::of_post(call, code as c_int))),
         }
     }
 
     fn poll(&mut self, report: &mut dyn FnMut(Completion)) -> Result<bool, TransportError> {
         let open = self.open()?;
+        if let Some(events) = &mut open.events {
+            events.poll();
+        }
         let mut entries = [const { MaybeUninit::<sys::fi_cq_msg_entry>::uninit() }; BATCH];
         let count = {
             let _turn = open.caller().turn();
@@ -158,6 +171,7 @@ unsafe impl Backend for LibfabricBackend {
             // SAFETY: the provider filled in the first `count`.
             let entry = unsafe { entry.assume_init_ref() };
             if let Some(context) = NonNull::new(entry.op_context.cast::<ProviderContext>()) {
+                open.inbound.count_ended(entry.flags);
                 // SAFETY: `post` was given this context, which is still pending.
                 let capacity = unsafe { context.as_ref() }.capacity.get();
                 let result = if entry.len <= capacity {
@@ -173,7 +187,7 @@ unsafe impl Backend for LibfabricBackend {
     }
 
     fn cancel(&mut self, context: NonNull<ProviderContext>) {
-        if let Some(open) = &self.0 {
+        if let Ok(open) = self.open() {
             let _turn = open.caller().turn();
             // Whatever it answers, only a completion ends the transfer.
             // SAFETY: the endpoint is open, and the context is pending on it.
@@ -182,7 +196,7 @@ unsafe impl Backend for LibfabricBackend {
     }
 
     fn prepare_sleep(&mut self) -> Rest<'_> {
-        let Some(open) = &self.0 else { return Rest::Briefly };
+        let Ok(open) = self.open() else { return Rest::Briefly };
         let Some(descriptor) = open.objects.wait_descriptor else { return Rest::Briefly };
         let _turn = open.caller().turn();
         // SAFETY: the queue is open, on this fabric, with a wait object.
@@ -198,17 +212,8 @@ unsafe impl Backend for LibfabricBackend {
     }
 
     fn close(&mut self, pending: bool) -> Result<(), TransportError> {
-        let Some(Open { neighbours, objects, .. }) = self.0.take() else { return Ok(()) };
-        let caller = Arc::clone(objects.ep.caller());
-        // Over shm the peer does the copying, and closing our side does not stop it.
-        let peers_copy = neighbours.is_some();
-        drop(neighbours);
-        // Bound regions and neighbours hold the endpoint too. The last of them closes it.
-        let closed = Arc::into_inner(objects.ep).map(|ep| ep.close()).transpose()?.is_some();
-        if pending && (peers_copy || !closed) {
-            return Err(caller.unsupported("withdrawing the transfers that are pending").into());
-        }
-        Ok(())
+        let Some(Open { neighbours, objects, inbound, .. }) = self.0.take() else { return Ok(()) };
+        Ok(closing::close(objects, neighbours, inbound, pending)?)
     }
 }
 
@@ -298,7 +303,10 @@ impl Open {
 
     /// Reads the error entry at the head of the queue.
     #[cold]
-    fn report_failure(&self, report: &mut dyn FnMut(Completion)) -> Result<bool, TransportError> {
+    fn report_failure(
+        &mut self,
+        report: &mut dyn FnMut(Completion),
+    ) -> Result<bool, TransportError> {
         let mut entry = sys::fi_cq_err_entry::default();
         let count = {
             let _turn = self.caller().turn();
@@ -310,60 +318,28 @@ impl Open {
             0 | AGAIN => return Ok(false),
             _ => return Err(self.caller().error("fi_cq_readerr", count as c_int).into()),
         }
-        let (code, call) = (entry.err.saturating_abs(), call_of(entry.flags));
-        tracing::debug!(call, code, provider_code = entry.prov_errno, "a transfer failed");
+        let failure @ Failure { call, code, device_code } = Failure::of_completion(&entry);
+        tracing::debug!(call, code, provider_code = device_code, "a transfer failed");
         if code == sys::FI_EOVERRUN {
             return Err(self.caller().error("fi_cq_read", code).into());
         }
         if code == sys::FI_ETRUNC {
             self.spill.into_iter().for_each(Spill::empty);
         }
-        let mut error = self.transfer_error(call, code);
-        if let TransportError::Provider(error) = &mut error
-            && let DomainError::Call { meaning, .. } = &mut **error
-            && ![0, code].contains(&entry.prov_errno.saturating_abs())
-        {
-            *meaning = format!("the device's code {} as {meaning}", entry.prov_errno).into();
-        }
+        let error = self.explain(failure);
         // An inject reports with no context, or with the endpoint's, which we left null.
         match NonNull::new(entry.op_context.cast()) {
-            Some(context) => report(Completion { context, result: Err(error) }),
+            Some(context) => {
+                self.inbound.count_ended(entry.flags);
+                report(Completion { context, result: Err(error) });
+            }
             None => tracing::warn!(%error, "a short message was lost after its send completed"),
         }
         Ok(true)
     }
 
     #[cold]
-    fn transfer_error(&self, call: &'static str, code: c_int) -> TransportError {
-        match (call, code) {
-            (_, sys::FI_ETRUNC) => TransportError::Truncated { capacity: 0 },
-            // Providers also say this of transmits that they flush from a broken connection.
-            ("fi_trecv", sys::FI_ECANCELED) => TransportError::Cancelled,
-            ("fi_read" | "fi_writemsg", sys::FI_EACCES | sys::FI_EKEYREJECTED | sys::FI_ENOKEY) => {
-                TransportError::RemoteAccess
-            }
-            (
-                _,
-                sys::FI_ENOTCONN
-                | sys::FI_ECONNABORTED
-                | sys::FI_ECONNREFUSED
-                | sys::FI_ECONNRESET
-                | sys::FI_ESHUTDOWN,
-            ) => TransportError::PeerLost,
-            _ => self.caller().error(call, code).into(),
-        }
+    fn explain(&self, failure: Failure) -> TransportError {
+        failure.into_error(self.caller(), self.objects.behaviour.device_codes)
     }
-}
-
-/// The call that posted the transfer whose completion has these flags.
-fn call_of(flags: u64) -> &'static str {
-    [
-        (sys::FI_RECV, "fi_trecv"),
-        (sys::FI_SEND, "fi_tsend"),
-        (sys::FI_READ, "fi_read"),
-        (sys::FI_WRITE, "fi_writemsg"),
-    ]
-    .into_iter()
-    .find_map(|(flag, call)| (flags & flag != 0).then_some(call))
-    .unwrap_or("a transfer")
 }

@@ -2,12 +2,15 @@
 
 mod address;
 mod backend;
+mod closing;
+mod events;
+mod failure;
 mod neighbours;
 mod spill;
 
 use self::backend::LibfabricBackend;
 use super::backend::{Limits, Transport};
-use crate::domain::libfabric::Fabric;
+use crate::domain::libfabric::{Fabric, Setup};
 use crate::domain::{DomainError, Libfabric, LibfabricOptions};
 
 impl Transport {
@@ -31,6 +34,7 @@ impl Transport {
     /// [`DomainError::Unavailable`] if the library, provider or interface is missing. It lists the
     /// providers or interfaces that there are.
     pub fn libfabric(options: &LibfabricOptions) -> Result<Self, DomainError> {
+        let _setup = Setup::begin()?;
         let fabric = Fabric::open(options)?;
         let endpoint = fabric.open_endpoint()?;
         let domain = Libfabric::on(&fabric, Some(&endpoint))?;
@@ -52,7 +56,7 @@ impl Transport {
                 tag_bits,
                 transmit_queue: entry.tx_attr().size,
                 receive_queue: entry.rx_attr().size,
-                repeats_errors: false,
+                repeats_errors: entry.behaviour().repeats_errors,
             },
         })
     }

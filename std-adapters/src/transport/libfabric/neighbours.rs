@@ -10,13 +10,13 @@
 //! neither of a pair transmits until both have been answered.
 
 use std::collections::BTreeMap;
-use std::ffi::CStr;
+use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::{process, ptr};
 
 use pinlane_libfabric_sys as sys;
 
-use crate::domain::libfabric::{EndpointObjects, Object, is_shm_name_of};
+use crate::domain::libfabric::{EndpointObjects, Object, Setup, is_of_this_process};
+use crate::fork::Origin;
 use crate::transport::TransportError;
 
 type Ep = Arc<Object<sys::fid_ep>>;
@@ -36,6 +36,9 @@ struct Resident {
 }
 
 /// The shm endpoints of this process that are still in use, by address.
+///
+/// Lock it only during a [`Setup`], which is what keeps a forked child from a lock that nobody will
+/// release. The child's copy also has its parent's endpoints, which it never looks up.
 fn residents() -> MutexGuard<'static, BTreeMap<Vec<u8>, Resident>> {
     static RESIDENTS: Mutex<BTreeMap<Vec<u8>, Resident>> = Mutex::new(BTreeMap::new());
     RESIDENTS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -45,17 +48,20 @@ fn residents() -> MutexGuard<'static, BTreeMap<Vec<u8>, Resident>> {
 #[derive(Debug)]
 pub(super) struct Neighbours {
     address: Vec<u8>,
+    origin: Origin,
     /// Those that are in the address vector, and have yet to be greeted.
     ungreeted: Vec<(Vec<u8>, sys::fi_addr_t)>,
     unanswered: Vec<(sys::fi_addr_t, Answered)>,
 }
 
 impl Neighbours {
+    /// Call this during a [`Setup`].
     pub(super) fn join(address: &[u8], objects: &EndpointObjects) -> Self {
         let (own, cq) = (Arc::clone(&objects.ep), Arc::clone(&objects.cq));
         let resident = Resident { own, cq, met: BTreeMap::new(), awaited: BTreeMap::new() };
         residents().insert(address.to_vec(), resident);
-        Self { address: address.to_vec(), ungreeted: Vec::new(), unanswered: Vec::new() }
+        let (address, origin) = (address.to_vec(), Origin::current());
+        Self { address, origin, ungreeted: Vec::new(), unanswered: Vec::new() }
     }
 
     /// Notes that a neighbour is `entry` in the address vector.
@@ -65,6 +71,7 @@ impl Neighbours {
 
     /// Starts the handshake with every neighbour that has been entered.
     pub(super) fn greet(&mut self) {
+        let (false, Ok(_setup)) = (self.origin.is_inherited(), Setup::begin()) else { return };
         let (mut residents, peers) = (residents(), std::mem::take(&mut self.ungreeted));
         let own = &residents[&self.address].own;
         for &(_, entry) in &peers {
@@ -120,11 +127,13 @@ impl Neighbours {
 
     /// Call this before `peer` enters the address vector.
     pub(super) fn meet(&self, peer: &[u8]) -> Result<(), TransportError> {
+        if !is_of_this_process(peer) {
+            return Ok(());
+        }
+        let _setup = Setup::begin()?;
         let mut residents = residents();
         let ours = Arc::clone(&residents[&self.address].own);
-        let Some(other) = residents.get_mut(peer) else {
-            return if is_of_this_process(peer) { Err(TransportError::PeerLost) } else { Ok(()) };
-        };
+        let other = residents.get_mut(peer).ok_or(TransportError::PeerLost)?;
         // The first message makes the receiver look into the sender, so this goes both ways.
         other.met.insert(self.address.clone(), ours);
         let theirs = Arc::clone(&other.own);
@@ -137,13 +146,8 @@ impl Neighbours {
 
 impl Drop for Neighbours {
     fn drop(&mut self) {
+        let (false, Ok(_setup)) = (self.origin.is_inherited(), Setup::begin()) else { return };
         // Bound to a name, so that endpoints close after the table is unlocked.
         let _resident = residents().remove(&self.address);
     }
-}
-
-pub(super) fn is_of_this_process(address: &[u8]) -> bool {
-    let text = CStr::from_bytes_until_nul(address).ok().and_then(|text| text.to_str().ok());
-    text.and_then(|text| text.rsplit('/').next())
-        .is_some_and(|name| is_shm_name_of(process::id(), name))
 }

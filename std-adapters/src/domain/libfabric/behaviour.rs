@@ -1,0 +1,286 @@
+//! The one table of how providers behave, by name and version. No other code compares their names.
+//!
+//! To add a column, give [`ProviderBehaviour`] a field, [`OTHER`] its usual value, and the rows that
+//! differ theirs. `docs/back-ends.md` shows the table, and a test keeps the two equal.
+
+use pinlane_libfabric_sys::Version;
+
+use super::faults::{self, ProviderFault};
+
+/// What pinlane knows of one libfabric provider, in a range of versions.
+///
+/// ```
+/// use pinlane::domain::{Libfabric, LibfabricOptions, ProviderBehaviour};
+///
+/// let version = Libfabric::version(&LibfabricOptions::new())?;
+/// let tcp = ProviderBehaviour::of("tcp;ofi_rxm", version);
+/// assert!(tcp.uses_ip_sockets());
+/// tcp.faults().for_each(|fault| eprintln!("warning: {fault}"));
+/// # Ok::<(), pinlane::domain::DomainError>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct ProviderBehaviour {
+    /// As `fi_info` prints them. A core provider's row also serves for layers that have none.
+    pub(super) names: &'static [&'static str],
+    /// The first version that the row does not cover. Rows of one name go from old to new.
+    pub(super) before: Option<Version>,
+    pub(crate) medium: Medium,
+    /// Whether it survives a message that is longer than its receive.
+    pub(crate) truncates: bool,
+    /// Whether short sends are better injected.
+    pub(crate) injects: bool,
+    /// Whether `fi_trecv` says `FI_ENOMEM` for a full queue, where others say `FI_EAGAIN`.
+    pub(crate) full_queue_is_enomem: bool,
+    /// Whether traffic makes a completion queue's descriptor readable.
+    pub(crate) wakes_sleepers: bool,
+    /// Whether it sizes hardware queues from the completion queue, and so should choose the size.
+    pub(crate) sizes_own_queues: bool,
+    /// Whether it aborts the process over an error that it has no event queue to report on.
+    pub(crate) needs_event_queue: bool,
+    /// Whether it reaches this host through an shm endpoint, which an option can turn off.
+    pub(crate) optional_inner_shm: bool,
+    /// Whether one failed transfer can be reported many times.
+    pub(crate) repeats_errors: bool,
+    /// Whether it checks keys only if remote addresses are offsets.
+    pub(crate) needs_offsets: bool,
+    pub(crate) device_codes: DeviceCodes,
+    pub(crate) finished_write: FinishedWrite,
+    pub(crate) closing: Closing,
+    /// What a process with one endpoint takes before it has any data, measured and rounded up.
+    pub(super) footprint_mib: u32,
+    pub(super) faults: &'static [ProviderFault],
+}
+
+/// What moves the bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Medium {
+    IpSockets,
+    SharedMemory,
+    Device,
+}
+
+/// Whose numbers an error entry's `prov_errno` holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum DeviceCodes {
+    Unknown,
+    Verbs,
+    Efa,
+    Cxi,
+}
+
+/// Where the bytes of a write to host memory are when it completes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FinishedWrite {
+    Visible,
+    /// `FI_DELIVERY_COMPLETE` is accepted and ignored.
+    AtPeersNic,
+}
+
+/// What `fi_close` does about transfers that are under way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Closing {
+    Withdraws,
+    /// The peer does the copying, and closing our side does not stop it.
+    PeersKeepCopying,
+    /// It withdraws them, but crashes or hangs over one of these that has partly arrived.
+    CrashesOver(&'static [Arrival]),
+}
+
+/// Bytes on their way in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Arrival {
+    Read,
+    Receive,
+    /// A message that has no receive yet, and that `ofi_rxm` sends in segments.
+    EarlySegmented,
+    /// A message that has no receive yet, and that tcp keeps in an allocation of its own.
+    EarlyLong,
+}
+
+const fn before(major: u16, minor: u16) -> Option<Version> {
+    Some(Version { major, minor })
+}
+
+/// A provider with no row is taken to keep to libfabric's manual.
+pub(super) const OTHER: ProviderBehaviour = ProviderBehaviour {
+    names: &[],
+    before: None,
+    medium: Medium::Device,
+    truncates: true,
+    injects: true,
+    full_queue_is_enomem: false,
+    wakes_sleepers: true,
+    sizes_own_queues: false,
+    needs_event_queue: false,
+    optional_inner_shm: false,
+    repeats_errors: false,
+    needs_offsets: false,
+    device_codes: DeviceCodes::Unknown,
+    finished_write: FinishedWrite::Visible,
+    closing: Closing::Withdraws,
+    footprint_mib: 40,
+    faults: &[],
+};
+
+const OVER_IP: ProviderBehaviour =
+    ProviderBehaviour { medium: Medium::IpSockets, truncates: false, ..OTHER };
+
+const TCP_RXM: ProviderBehaviour = ProviderBehaviour {
+    names: &["tcp;ofi_rxm", "net;ofi_rxm"],
+    footprint_mib: 128,
+    faults: &[faults::EARLY_MESSAGES_UNBOUNDED, faults::SOCKETS_SURVIVE_EXEC],
+    ..OVER_IP
+};
+
+const SHM: ProviderBehaviour = ProviderBehaviour {
+    names: &["shm"],
+    medium: Medium::SharedMemory,
+    truncates: false,
+    full_queue_is_enomem: true,
+    wakes_sleepers: false,
+    needs_offsets: true,
+    closing: Closing::PeersKeepCopying,
+    ..OTHER
+};
+
+const VERBS: ProviderBehaviour = ProviderBehaviour {
+    names: &["verbs"],
+    device_codes: DeviceCodes::Verbs,
+    finished_write: FinishedWrite::AtPeersNic,
+    footprint_mib: 208,
+    faults: &[faults::CACHE_KEEPS_KEYS],
+    ..OTHER
+};
+
+const VERBS_RXM: ProviderBehaviour = ProviderBehaviour {
+    names: &["verbs;ofi_rxm"],
+    truncates: false,
+    faults: &[faults::CACHE_KEEPS_KEYS, faults::LOST_SEGMENTS_CRASH],
+    ..VERBS
+};
+
+const EFA: ProviderBehaviour = ProviderBehaviour {
+    names: &["efa"],
+    needs_event_queue: true,
+    optional_inner_shm: true,
+    device_codes: DeviceCodes::Efa,
+    ..OTHER
+};
+
+pub(super) const TABLE: &[ProviderBehaviour] = &[
+    ProviderBehaviour {
+        // This tcp has no reliable endpoints of its own, so its name alone means the same.
+        names: &["tcp;ofi_rxm", "tcp"],
+        before: before(1, 18),
+        // A read whose answer has begun is on two lists, so closing fails it twice, the second
+        // time with a null context that rxm follows. A long receive is such a read.
+        closing: Closing::CrashesOver(&[Arrival::Read, Arrival::Receive]),
+        ..TCP_RXM
+    },
+    ProviderBehaviour { before: before(1, 20), ..TCP_RXM },
+    // From here on rxm sends in segments over tcp too, and mishandles the list of unfinished ones.
+    ProviderBehaviour {
+        before: before(2, 0),
+        closing: Closing::CrashesOver(&[Arrival::Receive]),
+        faults: SEGMENTED_TCP_FAULTS,
+        ..TCP_RXM
+    },
+    ProviderBehaviour {
+        closing: Closing::CrashesOver(&[Arrival::Receive, Arrival::EarlySegmented]),
+        footprint_mib: 208,
+        faults: SEGMENTED_TCP_FAULTS,
+        ..TCP_RXM
+    },
+    ProviderBehaviour {
+        names: &["tcp"],
+        // If the connection broke first, the message is freed twice.
+        closing: Closing::CrashesOver(&[Arrival::EarlyLong]),
+        faults: &[faults::SOCKETS_SURVIVE_EXEC, faults::LOST_EARLY_MESSAGE_CRASH],
+        ..OVER_IP
+    },
+    ProviderBehaviour { names: &["net", "udp"], ..OVER_IP },
+    // It works through queued injects one poll at a time, and an engine that sees no completions
+    // naps between polls.
+    ProviderBehaviour { names: &["sockets"], injects: false, wakes_sleepers: false, ..OVER_IP },
+    ProviderBehaviour {
+        before: before(1, 19),
+        faults: &[faults::SHARED_SPIN_LOCK, faults::LONG_SEND_BLOCKS, faults::EARLY_MESSAGES_BLOCK],
+        ..SHM
+    },
+    SHM,
+    ProviderBehaviour {
+        before: before(2, 0),
+        closing: Closing::CrashesOver(&[Arrival::Receive]),
+        footprint_mib: 128,
+        ..VERBS_RXM
+    },
+    ProviderBehaviour {
+        closing: Closing::CrashesOver(&[Arrival::Receive, Arrival::EarlySegmented]),
+        ..VERBS_RXM
+    },
+    VERBS,
+    ProviderBehaviour {
+        before: before(1, 21),
+        optional_inner_shm: false,
+        repeats_errors: true,
+        closing: Closing::PeersKeepCopying,
+        faults: &[faults::INNER_SHM],
+        ..EFA
+    },
+    // 2.3.1 is mended, but the library tells only two parts of its version.
+    ProviderBehaviour { before: before(2, 4), repeats_errors: true, ..EFA },
+    EFA,
+    ProviderBehaviour {
+        names: &["cxi"],
+        sizes_own_queues: true,
+        device_codes: DeviceCodes::Cxi,
+        ..OTHER
+    },
+    // Only their own progress signals the descriptor, and we ask for manual progress.
+    ProviderBehaviour { names: &["psm2", "psm3"], wakes_sleepers: false, ..OTHER },
+];
+
+const SEGMENTED_TCP_FAULTS: &[ProviderFault] =
+    &[faults::EARLY_MESSAGES_UNBOUNDED, faults::SOCKETS_SURVIVE_EXEC, faults::LOST_SEGMENTS_CRASH];
+
+impl ProviderBehaviour {
+    /// Looks up a provider, named as `fi_info` does, in a major and minor version of libfabric.
+    /// One that pinlane does not know is taken to keep to libfabric's manual.
+    pub fn of(provider: &str, (major, minor): (u16, u16)) -> &'static Self {
+        let version = Version { major, minor };
+        let row = |name: &str| {
+            TABLE.iter().find(|row| {
+                row.names.iter().any(|known| known.eq_ignore_ascii_case(name))
+                    && row.before.is_none_or(|end| version < end)
+            })
+        };
+        row(provider).or_else(|| row(provider.split_once(';')?.0)).unwrap_or(&OTHER)
+    }
+
+    /// The faults that only the provider can mend, less those that this process's environment
+    /// already avoids.
+    pub fn faults(&self) -> impl Iterator<Item = &'static ProviderFault> + use<> {
+        self.faults.iter().filter(|fault| !fault.is_avoided())
+    }
+
+    /// Whether it works through the kernel's IP sockets, and so uses loopback by default.
+    pub fn uses_ip_sockets(&self) -> bool {
+        self.medium == Medium::IpSockets
+    }
+
+    /// Whether a finished write to host memory is visible to the peer's processor. If not, it has
+    /// reached the peer's NIC, and is visible once a later send from the same endpoint arrives.
+    pub fn finished_writes_are_visible(&self) -> bool {
+        self.finished_write == FinishedWrite::Visible
+    }
+
+    /// About how many bytes a process with one endpoint takes before it has any data.
+    pub fn footprint(&self) -> u64 {
+        u64::from(self.footprint_mib) << 20
+    }
+
+    /// Whether the processor, and no device, moves the bytes.
+    pub(crate) fn is_software(&self) -> bool {
+        self.medium != Medium::Device
+    }
+}

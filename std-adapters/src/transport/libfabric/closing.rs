@@ -1,0 +1,222 @@
+//! Closes an endpoint if the provider would survive that, and otherwise leaves it open for good.
+//!
+//! Peers learn of our going only from the close, so bytes that are on their way in get a moment to
+//! arrive. An endpoint that is left open is never polled again.
+
+use std::ffi::c_void;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{mem, ptr, thread};
+
+use pinlane_libfabric_sys as sys;
+
+use super::neighbours::Neighbours;
+use crate::domain::DomainError;
+use crate::domain::libfabric::{Arrival, Closing, EndpointObjects};
+
+/// How long closing waits for bytes that have begun to arrive. The engine does nothing else then.
+const GRACE: Duration = Duration::from_millis(100);
+
+/// The longest message that fits in one of the buffers of `ofi_rxm` and tcp.
+const BUFFER_LEN: usize = 16 << 10;
+
+/// The lengths that `ofi_rxm` sends in segments.
+const SEGMENTED: RangeInclusive<usize> = BUFFER_LEN + 1..=8 * BUFFER_LEN;
+
+/// How many reads and receives the provider has.
+#[derive(Debug, Default)]
+pub(super) struct Inbound {
+    reads: usize,
+    receives: usize,
+}
+
+impl Inbound {
+    #[inline]
+    pub(super) fn count_read(&mut self) {
+        self.reads += 1;
+    }
+
+    #[inline]
+    pub(super) fn count_receive(&mut self) {
+        self.receives += 1;
+    }
+
+    /// Takes the flags of a completion or error entry that has a context.
+    #[inline]
+    pub(super) fn count_ended(&mut self, flags: u64) {
+        if flags & sys::FI_RECV != 0 {
+            self.receives = self.receives.saturating_sub(1);
+        } else if flags & sys::FI_READ != 0 {
+            self.reads = self.reads.saturating_sub(1);
+        }
+    }
+}
+
+/// After an error, the provider or a peer may still use the transfers that are `pending`.
+pub(super) fn close(
+    objects: EndpointObjects,
+    neighbours: Option<Neighbours>,
+    inbound: Inbound,
+    pending: bool,
+) -> Result<(), DomainError> {
+    let (caller, closing) = (Arc::clone(objects.ep.caller()), objects.behaviour.closing);
+    if caller.is_inherited() {
+        // The provider's state is a copy, which the child never runs, so nothing uses its buffers.
+        return Ok(());
+    }
+    let mut probe = Box::<Probe>::default();
+    if let Closing::CrashesOver(arrivals) = closing {
+        let inbound = if pending { inbound } else { Inbound::default() };
+        let deadline = Instant::now() + GRACE;
+        let mut drain = Drain { objects: &objects, inbound, probe: &mut probe, deadline };
+        if let Some(&arrival) = arrivals.iter().find(|&&arrival| drain.finish(arrival).is_err()) {
+            mem::forget((objects, probe));
+            let what = match arrival {
+                Arrival::Read => "a read",
+                Arrival::Receive => "a receive",
+                Arrival::EarlySegmented | Arrival::EarlyLong => "an early message",
+            };
+            return Err(caller.unsupported(format!(
+                "closing over {what} that may have partly arrived; the endpoint stays open"
+            )));
+        }
+    }
+    drop(neighbours);
+    // Bound regions and neighbours hold the endpoint too. The last of them closes it.
+    let closed = Arc::into_inner(objects.ep).map(|ep| ep.close()).transpose()?.is_some();
+    if pending && (closing == Closing::PeersKeepCopying || !closed) {
+        return Err(caller.unsupported("withdrawing the transfers that are pending"));
+    }
+    Ok(())
+}
+
+/// What the provider borrows while we look for early messages.
+#[derive(Default)]
+struct Probe {
+    context: sys::fi_context2,
+    room: Vec<u8>,
+}
+
+/// The provider may be in the middle of an arrival.
+struct InDoubt;
+
+struct Drain<'a> {
+    objects: &'a EndpointObjects,
+    inbound: Inbound,
+    probe: &'a mut Probe,
+    deadline: Instant,
+}
+
+/// A completion or an error entry.
+struct Ended {
+    context: *mut c_void,
+    /// The length, or the positive code.
+    result: Result<usize, i32>,
+}
+
+impl Drain<'_> {
+    fn finish(&mut self, arrival: Arrival) -> Result<(), InDoubt> {
+        match arrival {
+            Arrival::Read => {
+                while self.inbound.reads > 0 {
+                    self.poll()?;
+                }
+            }
+            Arrival::Receive => {
+                while self.inbound.receives > 0 {
+                    self.poll()?;
+                }
+            }
+            // Only receiving a message shows that it is whole. Closing would discard it anyway.
+            Arrival::EarlySegmented => {
+                while let Some(len) = self.claim_early_message()? {
+                    if SEGMENTED.contains(&len) {
+                        self.receive_claimed(len)?;
+                    }
+                }
+            }
+            // Receiving one whose connection broke would read freed memory.
+            Arrival::EarlyLong => {
+                while let Some(len) = self.claim_early_message()? {
+                    if len > BUFFER_LEN {
+                        return Err(InDoubt);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the oldest early message out of matching, and gives its length.
+    fn claim_early_message(&mut self) -> Result<Option<usize>, InDoubt> {
+        match self.run_probe(0, sys::FI_PEEK | sys::FI_CLAIM)? {
+            Ok(len) => Ok(Some(len)),
+            Err(sys::FI_ENOMSG) => Ok(None),
+            Err(_) => Err(InDoubt),
+        }
+    }
+
+    fn receive_claimed(&mut self, len: usize) -> Result<(), InDoubt> {
+        if self.objects.needs_descriptors {
+            return Err(InDoubt);
+        }
+        self.probe.room.resize(len, 0);
+        self.run_probe(len, sys::FI_CLAIM)?.map(drop).map_err(|_| InDoubt)
+    }
+
+    /// Posts a receive of any tag into `len` bytes of the probe's room, and waits for its result.
+    fn run_probe(&mut self, len: usize, flags: u64) -> Result<Result<usize, i32>, InDoubt> {
+        let (ep, context) = (&self.objects.ep, (&raw mut self.probe.context).cast());
+        let room = sys::iovec { iov_base: self.probe.room.as_mut_ptr().cast(), iov_len: len };
+        let message = sys::fi_msg_tagged {
+            msg_iov: &room,
+            desc: &mut ptr::null_mut(),
+            iov_count: (len > 0).into(),
+            addr: sys::FI_ADDR_UNSPEC,
+            ignore: u64::MAX,
+            context,
+            ..Default::default()
+        };
+        // SAFETY: the endpoint is enabled, and the room needs no descriptor. Unless the result
+        // comes, `close` leaks the probe.
+        let posted = ep.caller().call("fi_trecvmsg", || unsafe {
+            sys::fi_trecvmsg(ep.as_ptr(), &message, flags | sys::FI_COMPLETION) as _
+        });
+        posted.map_err(|_| InDoubt)?;
+        loop {
+            if let Some(ended) = self.poll()?.filter(|ended| ended.context == context) {
+                return Ok(ended.result);
+            }
+        }
+    }
+
+    /// Makes progress, and reads one entry. Its op hears only that the endpoint has closed.
+    fn poll(&mut self) -> Result<Option<Ended>, InDoubt> {
+        if Instant::now() > self.deadline {
+            return Err(InDoubt);
+        }
+        let cq = &self.objects.cq;
+        let (mut entry, mut error) =
+            (sys::fi_cq_msg_entry::default(), sys::fi_cq_err_entry::default());
+        let turn = cq.caller().turn();
+        // SAFETY: the queue is open with `FI_CQ_FORMAT_MSG`, and there is room for one entry.
+        let count = unsafe { sys::fi_cq_read(cq.as_ptr(), (&raw mut entry).cast(), 1) };
+        // SAFETY: the queue is open, and the entry is zeroed, with room for later releases.
+        let mut read_error = || unsafe { sys::fi_cq_readerr(cq.as_ptr(), &mut error, 0) } == 1;
+        let (flags, ended) = if count == 1 {
+            (entry.flags, Ended { context: entry.op_context, result: Ok(entry.len) })
+        } else if count == -(sys::FI_EAVAIL as isize) && read_error() {
+            let result = Err(error.err.saturating_abs());
+            (error.flags, Ended { context: error.op_context, result })
+        } else {
+            drop(turn);
+            thread::yield_now();
+            return Ok(None);
+        };
+        if !ended.context.is_null() && ended.context != (&raw mut self.probe.context).cast() {
+            self.inbound.count_ended(flags);
+        }
+        Ok(Some(ended))
+    }
+}
