@@ -24,7 +24,6 @@ compile_error!("only pinlane-core runs under loom: depend on it alone when `pinl
 
 pub mod buffer;
 pub mod domain;
-#[allow(dead_code)]
 mod fork;
 pub mod memory;
 pub mod progress;

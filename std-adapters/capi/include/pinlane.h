@@ -16,6 +16,8 @@
 //            must not have been destroyed. A buffer lasts as long as its allocator.
 // Threads.   Any number of threads may use a handle that a function takes as const. Other handles
 //            are for one thread at a time, so nothing may be using one that is destroyed.
+// Forks.     A child gets -ECHILD from what it inherited, except that a pool still gives the buffers
+//            that were free. Destroying such a handle releases nothing. New ones work.
 // Callbacks. They return normally: no longjmp and no exception. Those of a domain or a pool must
 //            not call the allocator, or the cache, that called them.
 // Cost.      A call that is described as lock-free or wait-free allocates nothing, and makes no

@@ -27,6 +27,20 @@ pub(crate) fn create<T>(
     Ok(())
 }
 
+/// The process that made a handle. In a forked child nothing is released, so nothing is ever busy.
+pub(crate) struct Maker(u32);
+
+impl Maker {
+    pub(crate) fn current() -> Self {
+        Self(std::process::id())
+    }
+
+    /// Whether the caller is a forked child of it. Makes a system call.
+    pub(crate) fn is_ancestor(&self) -> bool {
+        self.0 != std::process::id()
+    }
+}
+
 /// Frees a handle, if `prepare` agrees.
 ///
 /// # Safety

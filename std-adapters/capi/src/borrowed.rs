@@ -77,7 +77,7 @@ pub unsafe extern "C" fn pinlane_domain_create_borrowed(
     // SAFETY: the caller vouches for the options, and keeps what they name open.
     let borrow = || unsafe {
         let raw = pinlane_borrowed_options::read(options, "options")?.describe()?;
-        Ok(pinlane_domain(Kind::Borrowed(Libfabric::from_raw(raw)?)))
+        Ok(pinlane_domain::new(Kind::Borrowed(Libfabric::from_raw(raw)?)))
     };
     guard(|| create(domain, "domain", borrow))
 }
@@ -93,7 +93,7 @@ pub unsafe extern "C" fn pinlane_domain_exclusively(
 ) -> c_int {
     guard(|| {
         let (domain, calls) = (required(domain, "domain")?, required(calls, "calls")?);
-        let Kind::Borrowed(domain) = &domain.0 else {
+        let Kind::Borrowed(domain) = &domain.own()?.0 else {
             return Err(fail(EINVAL, "`domain` is not a borrowed libfabric domain"));
         };
         // SAFETY: the caller gave us this function for this context.

@@ -12,7 +12,7 @@ use libc::{EBUSY, ENOKEY};
 use pinlane::buffer::{Block, Buffer, Entry as PoolEntry, Exposed, Pool, Region, SlotRun};
 use pinlane::domain::{Domain, Registration};
 
-use crate::arguments::required;
+use crate::arguments::{Maker, required};
 use crate::domain::pinlane_domain;
 use crate::error::{Result, fail, guard};
 
@@ -131,6 +131,7 @@ pub(crate) unsafe fn inspect<T>(
 pub(crate) struct Carriers {
     entries: Entries,
     last_domain: Option<Arc<dyn Domain>>,
+    maker: Maker,
 }
 
 impl Carriers {
@@ -141,7 +142,7 @@ impl Carriers {
                 Ok::<_, String>(Record::new(pinlane_buffer::new(entry.region(), 0, 0, None)))
             })
             .build()?;
-        Ok(Self { entries, last_domain })
+        Ok(Self { entries, last_domain, maker: Maker::current() })
     }
 
     #[inline]
@@ -164,7 +165,7 @@ impl Carriers {
     }
 
     pub(crate) fn check_all_back(&self) -> Result {
-        check_all_back(&self.entries)
+        if self.maker.is_ancestor() { Ok(()) } else { check_all_back(&self.entries) }
     }
 }
 

@@ -26,7 +26,7 @@ pub extern "C" fn pinlane_cache_create(
     cache: Option<&mut MaybeUninit<*mut pinlane_cache>>,
 ) -> c_int {
     guard(|| {
-        let pinlane_pool { entries, caches } = required(pool, "pool")?;
+        let pinlane_pool { entries, caches, .. } = required(pool, "pool")?;
         let make = || Ok(pinlane_cache { entries: entries.cache(), _counted: Arc::clone(caches) });
         create(cache, "cache", make)
     })

@@ -190,5 +190,5 @@ pub unsafe extern "C" fn pinlane_domain_create_custom(
 ) -> c_int {
     // SAFETY: the caller vouches for the options and their callbacks.
     let make = || unsafe { Custom::new(&pinlane_custom_options::read(options, "options")?) };
-    guard(|| create(domain, "domain", || Ok(pinlane_domain(Kind::Other(Arc::new(make()?))))))
+    guard(|| create(domain, "domain", || Ok(pinlane_domain::new(Kind::Other(Arc::new(make()?))))))
 }

@@ -4,11 +4,11 @@ use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use libc::{EBUSY, EINVAL};
+use libc::{EBUSY, ECHILD, EINVAL};
 use pinlane::domain::{Accelerator, Domain, Host, Libfabric, LibfabricOptions, Ugni};
 use pinlane::memory::Vendor;
 
-use crate::arguments::{Versioned, check_flags, create, destroy, string};
+use crate::arguments::{Maker, Versioned, check_flags, create, destroy, string};
 use crate::error::{Result, fail, guard};
 
 /// Domain kind: registers nothing.
@@ -28,7 +28,7 @@ pub const PINLANE_DOMAIN_HIP: u32 = 5;
 pub const PINLANE_DOMAIN_FLAG_DEVICE_MEMORY: u32 = 1;
 
 /// Whatever must be told about memory before a device can use it: a NIC, or a GPU.
-pub struct pinlane_domain(pub(crate) Kind);
+pub struct pinlane_domain(pub(crate) Kind, Maker);
 
 pub(crate) enum Kind {
     Borrowed(Arc<Libfabric>),
@@ -37,6 +37,18 @@ pub(crate) enum Kind {
 }
 
 impl pinlane_domain {
+    pub(crate) fn new(kind: Kind) -> Self {
+        Self(kind, Maker::current())
+    }
+
+    /// Refuses a forked child, whose calls would reach its parent's device.
+    pub(crate) fn own(&self) -> Result<&Self> {
+        if self.1.is_ancestor() {
+            return Err(fail(ECHILD, "the domain was inherited across a fork; make a new one"));
+        }
+        Ok(self)
+    }
+
     pub(crate) fn get(&self) -> &dyn Domain {
         match &self.0 {
             Kind::Borrowed(domain) => &**domain,
@@ -55,7 +67,7 @@ impl pinlane_domain {
 
     fn check_unused(&self) -> Result {
         // One for the handle, and one for this look.
-        if Arc::strong_count(&self.share()) == 2 {
+        if Arc::strong_count(&self.share()) == 2 || self.1.is_ancestor() {
             return Ok(());
         }
         let name = &self.get().info().name;
@@ -129,7 +141,7 @@ pub unsafe extern "C" fn pinlane_domain_create(
 ) -> c_int {
     // SAFETY: the caller vouches for the options and their strings.
     let open = || unsafe { pinlane_domain_options::read(options, "options")?.open() };
-    guard(|| create(domain, "domain", || open().map(pinlane_domain)))
+    guard(|| create(domain, "domain", || open().map(pinlane_domain::new)))
 }
 
 /// Frees a domain of any kind. After a success, nothing of ours is registered there. Blocking.

@@ -52,6 +52,7 @@ impl Errno for DomainError {
         match *self {
             Self::Unavailable { .. } => ENODEV,
             Self::Unsupported { .. } => EOPNOTSUPP,
+            Self::Forked { .. } => ECHILD,
             Self::Call { call: callback @ REGISTER_CALLBACK, code, .. } => {
                 CallbackError { callback, code }.errno()
             }
@@ -67,6 +68,7 @@ impl Errno for MemoryError {
             Self::OutOfMemory { .. } => ENOMEM,
             Self::Os { errno, .. } => *errno,
             Self::Device(cause) => cause.errno(),
+            Self::Forked => ECHILD,
             _ => EINVAL,
         }
     }
@@ -92,6 +94,7 @@ impl Errno for TakeError {
             Self::Registration { cause, .. } => cause.errno(),
             Self::Init { cause, .. } => cause.downcast_ref().map_or(EIO, CallbackError::errno),
             Self::Reentered { .. } => EDEADLK,
+            Self::Forked { .. } => ECHILD,
             _ => EIO,
         }
     }
@@ -114,6 +117,7 @@ impl Errno for SharedBuffersError {
         match self {
             Self::Full { .. } => EAGAIN,
             Self::Reentered => EDEADLK,
+            Self::Forked => ECHILD,
             Self::TooLarge { .. } => EMSGSIZE,
             Self::Memory { cause, .. } => cause.errno(),
             Self::Registration { cause, .. } => cause.errno(),
@@ -127,6 +131,7 @@ impl Errno for StagingError {
         match self {
             Self::AtCap { .. } => EAGAIN,
             Self::Reentered { .. } => EDEADLK,
+            Self::Forked => ECHILD,
             Self::TooLarge { .. } => EMSGSIZE,
             Self::Memory { cause, .. } => cause.errno(),
             Self::Registration { cause, .. } => cause.errno(),

@@ -64,7 +64,9 @@ impl Supply {
         let listed = unsafe { array(options.domains, options.domain_count, "memory->domains") }?;
         let domains = listed.iter().map(|&domain| {
             // SAFETY: the caller vouches for its elements.
-            required(unsafe { domain.as_ref() }, "memory->domains[i]").map(pinlane_domain::share)
+            required(unsafe { domain.as_ref() }, "memory->domains[i]")?
+                .own()
+                .map(pinlane_domain::share)
         });
         let domains = domains.collect::<Result<_>>()?;
 

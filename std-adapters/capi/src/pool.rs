@@ -7,7 +7,7 @@ use std::sync::Arc;
 use libc::EBUSY;
 use pinlane::buffer::{EntryView, Pool, PoolBuilder};
 
-use crate::arguments::{UserData, Versioned, create, destroy, given, required, string};
+use crate::arguments::{Maker, UserData, Versioned, create, destroy, given, required, string};
 use crate::buffer::{Entries, Record, check_all_back, lend, pinlane_buffer, reclaim};
 use crate::errno::CallbackError;
 use crate::error::{Result, fail, guard};
@@ -18,6 +18,7 @@ pub struct pinlane_pool {
     pub(crate) entries: Entries,
     /// Each cache holds a clone.
     pub(crate) caches: Arc<()>,
+    maker: Maker,
 }
 
 /// For pinlane_pool_create.
@@ -118,6 +119,9 @@ impl pinlane_pool_options {
 
 impl pinlane_pool {
     fn check_unused(&self) -> Result {
+        if self.maker.is_ancestor() {
+            return Ok(());
+        }
         let name = self.entries.name();
         match Arc::strong_count(&self.caches) - 1 {
             0 => check_all_back(&self.entries),
@@ -134,7 +138,8 @@ pub unsafe extern "C" fn pinlane_pool_create(
 ) -> c_int {
     // SAFETY: the caller vouches for the options and all that they name.
     let build = || unsafe { pinlane_pool_options::read(options, "options")?.build() };
-    guard(|| create(pool, "pool", || Ok(pinlane_pool { entries: build()?, caches: Arc::new(()) })))
+    let wrap = |entries| pinlane_pool { entries, caches: Arc::new(()), maker: Maker::current() };
+    guard(|| create(pool, "pool", || build().map(wrap)))
 }
 
 /// Deregisters and frees a pool. Blocking.

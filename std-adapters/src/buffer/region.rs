@@ -10,6 +10,7 @@ use pinlane_core::sync::{AtomicUsize, Ordering};
 
 use super::{Exposure, RegisterError};
 use crate::domain::{Access, Domain, DomainError, KeyError, Registration, RemoteKey};
+use crate::fork::Origin;
 use crate::memory::{Memory, MemoryError, MemoryKind, PageKind, Retired, check_range};
 
 static LEAKED_BYTES: AtomicUsize = AtomicUsize::new(0);
@@ -30,6 +31,7 @@ pub struct Region {
     memory: ManuallyDrop<Memory>,
     bindings: Vec<Binding>,
     access: Access,
+    origin: Origin,
 }
 
 #[derive(Debug)]
@@ -75,10 +77,14 @@ impl Region {
             );
             return Err(RegisterError::unsuitable(cause, memory));
         }
+        if let Err(cause) = memory.check_origin() {
+            return Err(RegisterError::unsuitable(cause, memory));
+        }
         let mut region = Self {
             memory: ManuallyDrop::new(memory),
             bindings: Vec::with_capacity(domains.len()),
             access: access & E::ACCESS,
+            origin: Origin::current(),
         };
         for domain in domains {
             if let Err(cause) = region.bind(domain) {
@@ -123,6 +129,9 @@ impl Region {
     /// Deregisters from every domain, last first. On success the domains are still to be dropped.
     /// A domain that fails or panics is leaked, because its registration lives on.
     ///
+    /// A forked child leaks both: the registrations are its parent's, and a driver may have kept
+    /// the pages from it, so that their addresses now belong to something else.
+    ///
     /// A panic goes on once every domain has been asked, unless that would abort the process.
     ///
     /// # Safety
@@ -134,6 +143,9 @@ impl Region {
         // SAFETY: this is the field's last use. Unless every domain lets go, it is never dropped.
         let memory = ManuallyDrop::new(Arc::new(unsafe { ManuallyDrop::take(&mut self.memory) }));
         let mut bindings = ManuallyDrop::new(std::mem::take(&mut self.bindings));
+        if let Some(Binding { domain, .. }) = bindings.first() {
+            DomainError::check_origin(self.origin, &domain.info().name)?;
+        }
         let (mut outcome, mut first_panic) = (Ok(()), None);
         for Binding { domain, registration } in bindings.iter().rev().filter(|_| !span.is_empty()) {
             let deregister = || {

@@ -1,5 +1,7 @@
 use std::borrow::Cow;
 
+use crate::fork::{INHERITED, Origin};
+
 /// Why a domain could not be opened, or refused a request.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -34,6 +36,20 @@ pub enum DomainError {
         /// What to try, where the cause is a common one.
         cure: Option<String>,
     },
+    /// The caller is a forked child of the process that opened the domain or made the registration.
+    #[error("domain {domain} {INHERITED}")]
+    #[non_exhaustive]
+    Forked {
+        /// The domain's name.
+        domain: String,
+    },
+}
+
+impl DomainError {
+    /// Refuses a forked child of the process that opened `domain`.
+    pub(crate) fn check_origin(origin: Origin, domain: &str) -> Result<(), Self> {
+        if origin.is_inherited() { Err(Self::Forked { domain: domain.to_owned() }) } else { Ok(()) }
+    }
 }
 
 fn cure_clause(cure: Option<&str>) -> String {

@@ -1,7 +1,7 @@
 //! The domain for a machine with no device to tell.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::{io, ptr};
 
 use rustix::io::Errno;
@@ -9,11 +9,12 @@ use rustix::mm;
 use rustix::process::{Resource, getrlimit};
 
 use super::{Access, Domain, DomainError, DomainInfo, Registration};
+use crate::fork::PerProcess;
 use crate::memory::{Span, page_size};
 
 /// The pages of each locked span in this process. The kernel does not count locks, so a page that
 /// two spans share must stay locked until both have gone.
-static LOCKED: Mutex<Vec<Range<usize>>> = Mutex::new(Vec::new());
+static LOCKED: PerProcess<Vec<Range<usize>>> = PerProcess::new();
 
 /// Host memory, left as it is or locked into RAM. It has no keys.
 ///
@@ -72,7 +73,7 @@ unsafe impl Domain for Host {
 
     unsafe fn register(&self, span: Span, _: Access) -> Result<Registration, DomainError> {
         if self.locks {
-            let mut locked = LOCKED.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut locked = LOCKED.lock();
             // SAFETY: the caller keeps the span allocated, and `mlock` only faults it in.
             if let Err(errno) = unsafe { mm::mlock(span.address().cast(), span.len()) } {
                 // It may have locked a part. The first error is the one that says why.
@@ -88,7 +89,7 @@ unsafe impl Domain for Host {
         if !self.locks {
             return Ok(());
         }
-        let mut locked = LOCKED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut locked = LOCKED.lock();
         if let Some(ours) = locked.iter().position(|pages| *pages == pages_of(span)) {
             locked.swap_remove(ours);
         }

@@ -1,6 +1,7 @@
 use std::io;
 
 use crate::domain::DomainError;
+use crate::fork::INHERITED;
 
 /// Why memory could not be allocated, used or copied.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -42,6 +43,9 @@ pub enum MemoryError {
     /// An accelerator's library refused.
     #[error(transparent)]
     Device(#[from] DomainError),
+    /// The caller is a forked child, and these bytes are not a copy but its parent's own.
+    #[error("the shared or device memory {INHERITED}")]
+    Forked,
 }
 
 impl MemoryError {

@@ -1,13 +1,15 @@
 //! The owner of a range of bytes, whatever allocated them.
 
 use std::any::Any;
-use std::fmt;
 use std::ptr::NonNull;
+use std::{fmt, mem};
 
+use super::pages::Mapping;
 use super::{MemoryError, MemoryKind, PageKind, SharedName, Span, check_range, racy};
+use crate::fork::Origin;
 
 /// What keeps foreign memory alive, and copies for the host where it is not host memory.
-/// Dropping it releases the memory. See [`Memory::from_raw`].
+/// Dropping it releases the memory, so a forked child never does. See [`Memory::from_raw`].
 pub trait Backing: Any + Send + Sync {
     /// Copies `source` to the device, and returns once it is there. Not called for host memory.
     ///
@@ -58,6 +60,7 @@ pub struct Memory {
     pub(super) pages: PageKind,
     pub(super) shared: Option<SharedName>,
     pub(super) backing: Box<dyn Backing>,
+    pub(super) origin: Origin,
 }
 
 impl Memory {
@@ -76,13 +79,14 @@ impl Memory {
         backing: impl Backing,
     ) -> Self {
         let span = Span::new(start.as_ptr(), len, kind);
-        Self { span, len, pages: PageKind::Normal, shared: None, backing: Box::new(backing) }
+        let (backing, origin) = (Box::new(backing), Origin::current());
+        Self { span, len, pages: PageKind::Normal, shared: None, backing, origin }
     }
 
     /// Gives back the vector that this was made from, or itself if there was none.
     pub fn into_vec(mut self) -> Result<Vec<u8>, Self> {
         match (&mut *self.backing as &mut dyn Any).downcast_mut::<CallerBytes>() {
-            Some(CallerBytes(bytes)) => Ok(std::mem::take(bytes)),
+            Some(CallerBytes(bytes)) => Ok(mem::take(bytes)),
             None => Err(self),
         }
     }
@@ -135,6 +139,7 @@ impl Memory {
     /// Lock-free for host memory; blocking for a device's. Allocates nothing.
     pub fn copy_in(&self, offset: usize, source: &[u8]) -> Result<(), MemoryError> {
         check_range(offset, source.len(), self.len)?;
+        self.check_origin()?;
         if self.kind() == MemoryKind::Host {
             // SAFETY: the range was checked, and `&self` rules out a slice over these bytes.
             unsafe { racy::store(self.span, offset, source) };
@@ -148,6 +153,7 @@ impl Memory {
     /// Fills `target` from `offset`, with the guarantees of [`copy_in`](Self::copy_in).
     pub fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<(), MemoryError> {
         check_range(offset, target.len(), self.len)?;
+        self.check_origin()?;
         if self.kind() == MemoryKind::Host {
             // SAFETY: the range was checked, and `&self` rules out a slice over these bytes.
             unsafe { racy::load(self.span, offset, target) };
@@ -161,6 +167,33 @@ impl Memory {
     #[inline]
     pub(crate) fn is_private_host(&self) -> bool {
         self.kind() == MemoryKind::Host && self.shared.is_none()
+    }
+
+    /// A forked child has a copy of private host memory. Any other is still its parent's.
+    #[inline]
+    pub(crate) fn check_origin(&self) -> Result<(), MemoryError> {
+        match self.origin.is_inherited() && !self.is_private_host() {
+            true => Err(MemoryError::Forked),
+            false => Ok(()),
+        }
+    }
+
+    pub(super) fn is_backed_by<B: Any>(&self) -> bool {
+        (&*self.backing as &dyn Any).is::<B>()
+    }
+
+    /// Whether the backing is pinlane's own, and so does nothing but release addresses.
+    pub(super) fn has_own_backing(&self) -> bool {
+        self.is_backed_by::<CallerBytes>() || self.is_backed_by::<Mapping>()
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // Another's backing might free a device's memory, or unlink a file, that the parent uses.
+        if self.origin.is_inherited() && !self.has_own_backing() {
+            mem::forget(mem::replace(&mut self.backing, Box::new(())));
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice};
 
 use super::{Backing, Memory, MemoryError, MemoryKind, MemorySource, PageKind, Span};
+use crate::fork::Origin;
 
 pub(super) const HUGE_PAGE: usize = 2 << 20;
 const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
@@ -115,7 +116,14 @@ fn map_private(
     let start = base.wrapping_add(base.addr().wrapping_neg() % align);
     let mapping = Mapping { span: Span::new(base, mapped, MemoryKind::Host), _file: None };
     let span = Span::new(start, owned, MemoryKind::Host);
-    Ok(Memory { span, len, pages, shared: None, backing: Box::new(mapping) })
+    Ok(Memory {
+        span,
+        len,
+        pages,
+        shared: None,
+        backing: Box::new(mapping),
+        origin: Origin::current(),
+    })
 }
 
 /// Maps a segment whose file holds `len` bytes in whole pages and cannot shrink.
@@ -129,5 +137,12 @@ pub(super) fn map_shared(
     let base = map(mapped, MAP_SHARED, Some(&file)).map_err(MemoryError::os("mmap", len))?;
     let span = Span::new(base, mapped, MemoryKind::Host);
     let backing = Box::new(Mapping { span, _file: is_creator.then_some(file) });
-    Ok(Memory { span, len, pages: PageKind::Normal, shared: Some(name), backing })
+    Ok(Memory {
+        span,
+        len,
+        pages: PageKind::Normal,
+        shared: Some(name),
+        backing,
+        origin: Origin::current(),
+    })
 }

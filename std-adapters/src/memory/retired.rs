@@ -1,10 +1,9 @@
 //! Memory that has been deregistered, but that a peer's transfer may still reach.
 
-use std::any::Any;
 use std::sync::Arc;
 
 use super::owned::CallerBytes;
-use super::pages::{HUGE_PAGE, Mapping};
+use super::pages::HUGE_PAGE;
 use super::{HostMemory, HugePages, Memory, MemoryError, MemorySource, PageKind, page_size};
 
 /// Keeps deregistered memory allocated until it is dropped. It gives no access to the bytes.
@@ -22,10 +21,6 @@ impl Retired {
 }
 
 impl Memory {
-    fn is_backed_by<B: Any>(&self) -> bool {
-        (&*self.backing as &dyn Any).is::<B>()
-    }
-
     /// The same bytes elsewhere: in a vector if these are in one, and otherwise in our own pages.
     pub(crate) fn duplicate(&self) -> Result<Self, MemoryError> {
         const NO_SLICE: MemoryError = MemoryError::Unsuitable("it is device or shared memory");
@@ -55,11 +50,10 @@ impl Memory {
     ///
     /// No reference to the bytes exists, and nothing relies on their contents any more.
     pub(crate) unsafe fn discard_pages(&self) {
-        let is_ours = self.is_backed_by::<CallerBytes>() || self.is_backed_by::<Mapping>();
         let (start, page) = (self.address(), page_size());
         let skipped = start.addr().wrapping_neg() % page;
         let len = self.span.len().saturating_sub(skipped) / page * page;
-        if is_ours && self.is_private_host() && len > 0 {
+        if self.has_own_backing() && self.is_private_host() && len > 0 {
             // If the kernel refuses, as it does under `mlockall`, the pages just stay.
             // SAFETY: these pages lie within the span, and the caller has given up their contents.
             unsafe { libc::madvise(start.add(skipped).cast(), len, libc::MADV_DONTNEED) };

@@ -10,20 +10,31 @@ use super::shared::{KeyedRegion, Shared, local_offset};
 use super::{ExposeError, WindowError};
 use crate::buffer::Region;
 use crate::domain::Access;
+use crate::fork::Origin;
 use crate::memory::Memory;
 
 /// Memory on its way out of a dynamic window. See [`Window::detach`](super::Window::detach).
 ///
 /// If this is dropped, the memory is freed once it is safe to.
 #[derive(Debug)]
-pub struct Detached(Arc<Mutex<Option<Memory>>>);
+pub struct Detached {
+    memory: Arc<Mutex<Option<Memory>>>,
+    origin: Origin,
+}
 
 impl Detached {
+    fn new(memory: Arc<Mutex<Option<Memory>>>) -> Self {
+        Self { memory, origin: Origin::current() }
+    }
+
     /// The memory, once a [`fence`](super::Window::fence) or [`close`](super::Window::close) that
-    /// began after the detach has succeeded. Until then, it gives itself back.
-    /// Takes a brief lock; does not allocate.
+    /// began after the detach has succeeded. Until then, and in a forked child, it gives itself
+    /// back. Takes a brief lock; does not allocate.
     pub fn into_memory(self) -> Result<Memory, Self> {
-        let memory = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if self.origin.is_inherited() {
+            return Err(self);
+        }
+        let memory = self.memory.lock().unwrap_or_else(PoisonError::into_inner).take();
         memory.ok_or(self)
     }
 }
@@ -77,9 +88,9 @@ impl Attachments {
             WindowError::invalid(format_args!("no region is attached at address {address:#x}"))
         })?;
         let handle = Arc::default();
-        self.retired.push((region, Detached(Arc::clone(&handle))));
+        self.retired.push((region, Detached::new(Arc::clone(&handle))));
         self.publish(shared);
-        Ok(Detached(handle))
+        Ok(Detached::new(handle))
     }
 
     /// The region that holds `len` bytes at `address`, and how far into it they start.
@@ -101,7 +112,7 @@ impl Attachments {
     /// No peer can be using them any more.
     pub(super) unsafe fn release(&mut self, count: usize) -> Result<(), WindowError> {
         let mut outcome = Ok(());
-        for (region, Detached(handle)) in self.retired.drain(..count) {
+        for (region, Detached { memory: handle, .. }) in self.retired.drain(..count) {
             // SAFETY: the caller's promise.
             match unsafe { region.into_memory_unchecked() } {
                 Ok(memory) => *handle.lock().unwrap_or_else(PoisonError::into_inner) = Some(memory),
@@ -118,7 +129,7 @@ impl Attachments {
     /// No peer can be using any region any more.
     pub(super) unsafe fn release_all(mut self) -> Result<(), WindowError> {
         let attached = std::mem::take(&mut self.attached).into_values();
-        self.retired.extend(attached.map(|each| (each.region, Detached(Arc::default()))));
+        self.retired.extend(attached.map(|each| (each.region, Detached::new(Arc::default()))));
         // SAFETY: the caller's promise.
         unsafe { self.release(self.retired.len()) }
     }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use crate::Rank;
 use crate::domain::{DomainError, KeyError};
+use crate::fork::INHERITED;
 use crate::memory::{Memory, MemoryError};
 use crate::progress::{OpError, Refusal, WaitError};
 use crate::transport::TransportError;
@@ -107,6 +108,9 @@ pub enum WindowError {
     /// The op was cancelled, or the engine has stopped or cannot be waited on from here.
     #[error(transparent)]
     Engine(OpError),
+    /// The caller is a forked child of the process that made the window or its endpoints.
+    #[error("the window or its endpoint {INHERITED}")]
+    Forked,
 }
 
 impl WindowError {

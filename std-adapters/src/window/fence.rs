@@ -23,6 +23,7 @@ impl Window {
     /// If the fence itself fails, later collectives are refused, but puts and gets still work.
     /// An op or callback of the window's engine is refused at once, and changes nothing.
     pub fn fence(&self) -> Result<(), WindowError> {
+        self.check_origin()?;
         self.shared.endpoints[0].engine().check_may_wait()?;
         let mut messenger = self.messenger.lock().unwrap_or_else(PoisonError::into_inner);
         let retired = self.shared.attachments().retired();
@@ -59,6 +60,7 @@ impl Window {
     /// If a rank does not take part in time, it may still be using our memory, so that stays until
     /// the engine stops, as it does for a window that is dropped.
     pub fn close(self) -> Result<Option<Memory>, WindowError> {
+        self.check_origin()?;
         {
             let messenger = self.messenger.lock().unwrap_or_else(PoisonError::into_inner);
             let messenger = usable(&messenger)?;

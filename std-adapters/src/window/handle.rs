@@ -18,6 +18,7 @@ use super::{
 };
 use crate::Rank;
 use crate::buffer::Buffer;
+use crate::fork::Origin;
 use crate::memory::Memory;
 use crate::progress::{Direction, Lane, Op, Options, SourceKey, Ticket};
 use crate::transport::Endpoint;
@@ -81,6 +82,7 @@ pub struct Window {
     /// Where our data starts in the segment, if the window is allocated.
     offset: u64,
     pub(super) timeout: Duration,
+    origin: Origin,
 }
 
 impl Window {
@@ -108,7 +110,14 @@ impl Window {
             shape,
             offset,
             timeout,
+            origin: Origin::current(),
         })
+    }
+
+    /// A forked child shares the segment with its parent, and may have inherited a held lock.
+    #[inline]
+    pub(super) fn check_origin(&self) -> Result<(), WindowError> {
+        if self.origin.is_inherited() { Err(WindowError::Forked) } else { Ok(()) }
     }
 
     /// This rank.
@@ -210,6 +219,9 @@ impl Window {
 
     #[inline]
     pub(super) fn submit<O: Op>(&self, op: O) -> Result<Ticket<O>, Refused<O>> {
+        if let Err(reason) = self.check_origin() {
+            return Err(Refused { reason, value: op });
+        }
         self.lane
             .submit_with(op, Options::new().wait_for_room(self.timeout))
             .map_err(|refused| Refused { reason: refused.reason.into(), value: refused.value })
@@ -287,6 +299,7 @@ impl Window {
         len: usize,
         copy: impl FnOnce(&Memory, usize) -> Result<(), WindowError>,
     ) -> Result<(), WindowError> {
+        self.check_origin()?;
         let (rank, len) = (self.rank(), len as u64);
         if self.shared.atlas.plan.flavour == Flavour::Dynamic {
             let attachments = self.shared.attachments();
@@ -325,6 +338,7 @@ impl Window {
     }
 
     fn check_dynamic(&self) -> Result<(), WindowError> {
+        self.check_origin()?;
         match self.shared.atlas.plan.flavour {
             Flavour::Dynamic => Ok(()),
             _ => Err(WindowError::invalid("only a dynamic window attaches and detaches memory")),

@@ -7,6 +7,7 @@ mod allocators;
 mod conformance;
 mod embedded;
 mod failures;
+mod forks;
 mod host;
 mod libfabric;
 mod stand_ins;

@@ -1,4 +1,8 @@
+#define _POSIX_C_SOURCE 200809L
 #include "check.h"
+
+#include <sys/wait.h>
+#include <unistd.h>
 
 static void ids_are_unique_and_come_back_once(void) {
     pinlane_ids *ids;
@@ -81,7 +85,57 @@ static void staging_gives_any_size_under_its_cap(void) {
     OK(pinlane_staging_destroy(staging));
 }
 
+static void a_forked_child_is_refused_and_releases_nothing(void) {
+    struct nic nic = {0};
+    pinlane_domain *domain = nic_domain(&nic, 0);
+    SIZED(pinlane_memory_options, memory, .domains = &domain, .domain_count = 1);
+    SIZED(pinlane_pool_options, pool_options, .memory = &memory, .entry_size = 64, .growth_step = 1);
+    SIZED(pinlane_slots_options, slots_options, .memory = &memory, .slot_size = 64);
+    SIZED(pinlane_staging_options, staging_options, .memory = &memory);
+    pinlane_pool *pool, *other;
+    pinlane_slots *slots;
+    pinlane_staging *staging;
+    pinlane_buffer *entry, *run, *block, *extra;
+    OK(pinlane_pool_create(&pool_options, &pool));
+    OK(pinlane_slots_create(&slots_options, &slots));
+    OK(pinlane_staging_create(&staging_options, &staging));
+    OK(pinlane_pool_take(pool, &entry));
+    OK(pinlane_slots_take(slots, 0, PINLANE_SEND, 1, &run));
+    OK(pinlane_staging_take(staging, 1, 0, &block));
+
+    pid_t child = fork();
+    if (child == 0) {
+        FAILS(pinlane_pool_take(pool, &extra), ECHILD, "fork");
+        FAILS(pinlane_slots_take(slots, 0, PINLANE_SEND, 1, &extra), ECHILD, "fork");
+        FAILS(pinlane_staging_take(staging, 1, 0, &extra), ECHILD, "fork");
+        FAILS(pinlane_pool_create(&pool_options, &other), ECHILD, "fork");
+        OK(pinlane_staging_put(staging, block));
+        OK(pinlane_staging_trim(staging));
+        OK(pinlane_pool_destroy(pool));
+        OK(pinlane_slots_destroy(slots));
+        OK(pinlane_staging_destroy(staging));
+        OK(pinlane_domain_destroy(domain));
+        CHECK(nic.total == 3 && nic.live == 3);
+        OK(pinlane_pool_take(plain_pool(1), &extra));
+        // The child leaks by design, so it leaves without Valgrind's verdict.
+        execlp("true", "true", (char *)NULL);
+        _exit(1);
+    }
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+
+    OK(pinlane_pool_put(pool, entry));
+    OK(pinlane_slots_put(slots, run));
+    OK(pinlane_staging_put(staging, block));
+    OK(pinlane_pool_destroy(pool));
+    OK(pinlane_slots_destroy(slots));
+    OK(pinlane_staging_destroy(staging));
+    OK(pinlane_domain_destroy(domain));
+    CHECK(nic.live == 0);
+}
+
 void test_allocators(void) {
+    a_forked_child_is_refused_and_releases_nothing();
     ids_are_unique_and_come_back_once();
     slots_share_one_region();
     staging_gives_any_size_under_its_cap();

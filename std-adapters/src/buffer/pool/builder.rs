@@ -15,6 +15,7 @@ use super::{LeakReport, Pool};
 use crate::buffer::build_error::BuildCause;
 use crate::buffer::{BuildError, Device, Exposed, Exposure, Local, Region};
 use crate::domain::{Access, Domain};
+use crate::fork::Origin;
 use crate::memory::{HostMemory, Memory, MemorySource};
 
 const DEFAULT_CHUNK_BYTES: usize = 2 << 20;
@@ -242,6 +243,7 @@ impl<E: Exposure, S: Send + 'static> PoolBuilder<E, S> {
             domains: settings.domains,
             counters: Default::default(),
             grower: Default::default(),
+            origin: Origin::current(),
         };
         let core = CorePool::new(source, plan.config).map_err(|error| BuildCause::PoolField {
             pool: settings.name,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::EntryIndex;
 use crate::domain::DomainError;
+use crate::fork::INHERITED;
 use crate::memory::MemoryError;
 
 pub(super) type HookError = Box<dyn Error + Send + Sync>;
@@ -65,6 +66,13 @@ pub enum TakeError {
     #[error("pool {pool:?} cannot grow from inside its own growth")]
     #[non_exhaustive]
     Reentered {
+        /// The pool's name.
+        pool: Arc<str>,
+    },
+    /// The caller is a forked child of the process that made the pool, and no entry is free.
+    #[error("pool {pool:?} {INHERITED}, so it cannot grow; make a new one")]
+    #[non_exhaustive]
+    Forked {
         /// The pool's name.
         pool: Arc<str>,
     },

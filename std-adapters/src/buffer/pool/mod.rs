@@ -54,6 +54,11 @@ use super::{Exposure, Local};
 /// Each cache parks up to two [magazines](PoolBuilder::magazine_size), by default at most an eighth
 /// of the cap, so a pool can grow or be at its cap while that many for each other cache are idle.
 /// Flush a cache that goes idle, or leave that much room in the cap.
+///
+/// # After a fork
+///
+/// A child can take the entries that were free, whose host bytes are its own copy. It cannot grow
+/// the pool, and dropping the pool there releases nothing and runs no hook.
 pub struct Pool<E: Exposure = Local, S: Send + 'static = ()> {
     core: CorePool<S>,
     exposure: PhantomData<E>,
@@ -256,6 +261,10 @@ impl<E: Exposure, S: Send + 'static> Clone for Pool<E, S> {
 
 impl<E: Exposure, S: Send + 'static> Drop for Pool<E, S> {
     fn drop(&mut self) {
+        if self.core.source().origin.is_inherited() {
+            // Never torn down: a thread that the child lacks may have left it half grown.
+            std::mem::forget(self.core.clone());
+        }
         self.core.source().implicit.drop_handle();
     }
 }

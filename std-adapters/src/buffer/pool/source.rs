@@ -20,6 +20,7 @@ use super::{EntryIndex, LeakReport, TakeError};
 use crate::buffer::reentry::this_thread;
 use crate::buffer::{Refusal, Region, RegisterError};
 use crate::domain::{Access, Domain};
+use crate::fork::Origin;
 use crate::memory::{Memory, MemoryError, MemorySource, PageKind, allocate_checked};
 
 pub(super) type CorePool<S> = core_pool::Pool<ChunkSource<S>>;
@@ -78,6 +79,8 @@ pub(super) struct ChunkSource<S> {
     pub(super) counters: Counters,
     /// The thread that is growing the pool, or 0. A thread only ever compares it with itself.
     pub(super) grower: AtomicUsize,
+    /// A forked child neither grows the pool nor runs its hooks.
+    pub(super) origin: Origin,
 }
 
 fn panic_message(payload: &(dyn Any + Send)) -> &str {
@@ -102,6 +105,9 @@ impl<S: Send + 'static> ChunkSource<S> {
         }
 
         let source = pool.source();
+        if source.origin.is_inherited() {
+            return Err(TakeError::Forked { pool: source.name.clone() });
+        }
         if source.grower.load(Ordering::Relaxed) == this_thread() {
             return Err(TakeError::Reentered { pool: source.name.clone() });
         }
@@ -209,6 +215,9 @@ impl<S: Send + 'static> Source for ChunkSource<S> {
     }
 
     fn retire(&self, index: EntryIndex, Descriptor { mut extent, state }: Descriptor<S>) {
+        if self.origin.is_inherited() {
+            return std::mem::forget(state);
+        }
         extent.mark(Mark::Allowed);
         self.contain_panic("fini", || (self.fini)(EntryView::new(index, &mut extent), state));
     }
@@ -223,7 +232,7 @@ impl<S: Send + 'static> Source for ChunkSource<S> {
     }
 
     fn closed(&self, missing: usize) {
-        if missing == 0 {
+        if missing == 0 || self.origin.is_inherited() {
             return;
         }
         let bytes = self.counters.bytes.load(Ordering::Relaxed);

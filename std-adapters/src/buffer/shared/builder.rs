@@ -5,6 +5,7 @@ use super::{Inner, SharedBuffers};
 use crate::buffer::reentry::CalloutLock;
 use crate::buffer::supply::{Supply, supply_options, whole_pages};
 use crate::buffer::{BuildError, Exposure, Local};
+use crate::fork::Origin;
 
 /// The most slots in all pools together. Each has a descriptor on the heap.
 const MAX_SLOTS: usize = 1 << 20;
@@ -81,6 +82,7 @@ impl<E: Exposure> SharedBuffersBuilder<E> {
             geometry: Geometry { region_len, ..self.config },
             supply: CalloutLock::new(self.supply),
             made: OnceLock::new(),
+            origin: Origin::current(),
         };
         Ok(SharedBuffers { inner: Arc::new(inner), exposure: PhantomData })
     }

@@ -18,6 +18,7 @@ use super::reentry::CalloutLock;
 use super::supply::{Supply, SupplyError};
 use super::{Exposed, Exposure, Local, Region};
 use crate::domain::{Domain, DomainError, KeyError, RemoteKey};
+use crate::fork::{INHERITED, Origin};
 use crate::memory::MemoryError;
 
 /// Buffers that all the peers of a channel share, so that memory does not grow with their number.
@@ -52,6 +53,7 @@ struct Inner {
     /// Held by the thread that makes the pools, so that a failure can be tried again.
     supply: CalloutLock<Supply>,
     made: OnceLock<Made>,
+    origin: Origin,
 }
 
 #[derive(Debug)]
@@ -134,12 +136,15 @@ impl<E: Exposure> SharedBuffers<E> {
 
     #[inline]
     fn made(&self) -> Result<&Made, SharedBuffersError> {
+        if self.inner.origin.is_inherited() {
+            return Err(SharedBuffersError::Forked);
+        }
         self.inner.made.get().map_or_else(|| self.make(), Ok)
     }
 
     #[cold]
     fn make(&self) -> Result<&Made, SharedBuffersError> {
-        let Inner { geometry, supply, made } = &*self.inner;
+        let Inner { geometry, supply, made, .. } = &*self.inner;
         // A domain that panicked left nothing half made.
         let supply = supply.lock().ok_or(SharedBuffersError::Reentered)?;
         if let Some(made) = made.get() {
@@ -244,4 +249,7 @@ pub enum SharedBuffersError {
     /// The domain issued no key for the region.
     #[error(transparent)]
     Key(KeyError),
+    /// The caller is a forked child of the process that made the shared buffers.
+    #[error("the region of shared buffers {INHERITED}; make a new one")]
+    Forked,
 }

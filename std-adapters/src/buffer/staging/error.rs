@@ -1,4 +1,5 @@
 use crate::domain::DomainError;
+use crate::fork::INHERITED;
 use crate::memory::MemoryError;
 
 /// Why a [`Staging`](super::Staging) allocator gave no block. It is still usable.
@@ -49,4 +50,7 @@ pub enum StagingError {
         /// The bytes asked for.
         len: usize,
     },
+    /// The caller is a forked child of the process that made the allocator.
+    #[error("the staging allocator {INHERITED}; make a new one")]
+    Forked,
 }

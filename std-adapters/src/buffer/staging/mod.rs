@@ -86,6 +86,9 @@ impl<E: Exposure> Staging<E> {
         if !align.is_power_of_two() {
             return Err(StagingError::BadAlignment { align });
         }
+        if self.store.origin.is_inherited() {
+            return Err(StagingError::Forked);
+        }
         let warm = Class::of(len, align).and_then(|class| self.store.bins.pop(class.own_bin()));
         let piece = match warm {
             Some(piece) => piece,
@@ -97,16 +100,25 @@ impl<E: Exposure> Staging<E> {
     }
 
     /// Deregisters and releases every segment that has no live block, and returns their bytes.
-    /// Blocking. From inside a domain or memory source that this allocator is calling, it does
-    /// nothing.
+    /// Blocking. From inside a domain or memory source that this allocator is calling, and in a
+    /// forked child, it does nothing.
     pub fn trim(&self) -> usize {
-        self.store.trim()
+        if self.store.origin.is_inherited() { 0 } else { self.store.trim() }
     }
 
     /// Counts the memory, in time proportional to the number of blocks. Blocking. The live bytes
-    /// are exact only while no other thread takes or drops a block.
+    /// are exact only while no other thread takes or drops a block. A forked child counts none.
     pub fn stats(&self) -> StagingStats {
-        self.store.stats()
+        if self.store.origin.is_inherited() { StagingStats::default() } else { self.store.stats() }
+    }
+}
+
+impl<E: Exposure> Drop for Staging<E> {
+    fn drop(&mut self) {
+        if self.store.origin.is_inherited() {
+            // Never torn down: a thread that the child lacks may have left the heap half changed.
+            std::mem::forget(Arc::clone(&self.store));
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use super::{StagingError, StagingStats};
 use crate::buffer::reentry::CalloutLock;
 use crate::buffer::supply::{Supply, SupplyError, whole_pages};
 use crate::buffer::{Exposure, Region};
+use crate::fork::Origin;
 use crate::memory::MemoryError;
 
 /// Adding up the live bytes visits every descriptor, so it waits until it costs at most this many
@@ -29,6 +30,8 @@ pub(super) struct Limits {
 pub(super) struct Store<E> {
     pub(super) bins: Bins<Piece>,
     pub(super) limits: Limits,
+    /// In a forked child, both locks may be held for good.
+    pub(super) origin: Origin,
     /// Never held across a call to a domain or a memory source.
     state: Mutex<State>,
     /// Held while segments are added or released, so that the cap holds at every moment.
@@ -58,7 +61,8 @@ impl<E: Exposure> Store<E> {
         let (bins, stock) = Bins::new(BINS);
         let (heap, robbed) = Default::default();
         let state = Mutex::new(State { heap, stock, cut: 0, merged: 0, robbed, refused_at: None });
-        Self { bins, limits, state, growth: CalloutLock::new(supply), exposure: PhantomData }
+        let (origin, growth) = (Origin::current(), CalloutLock::new(supply));
+        Self { bins, limits, origin, state, growth, exposure: PhantomData }
     }
 
     /// Finds at least `len` bytes aligned to `align`, a power of two, wherever they may be.

@@ -7,6 +7,7 @@ use super::driver::{Driver, MemoryCalls, Names, Runtime};
 use super::status::{INVALID_VALUE, check, check_ordinal, check_start, name_of};
 use crate::domain::DomainError;
 use crate::domain::loader::{Function, Library};
+use crate::fork::Origin;
 use crate::memory::Vendor::Cuda;
 use crate::memory::{DeviceId, MemoryKind};
 
@@ -47,6 +48,7 @@ struct PrimaryContext {
     calls: Calls,
     device: c_int,
     context: Context,
+    origin: Origin,
 }
 
 // SAFETY: the driver is thread-safe, and a context may be current on many threads at once.
@@ -79,8 +81,9 @@ pub(super) fn open(ordinal: u32) -> Result<Driver, DomainError> {
         check(Cuda, calls.get_device.name, (calls.get_device.call)(&mut device, ordinal))?;
         check(Cuda, calls.retain.name, (calls.retain.call)(&mut context, device))?;
     }
-    let runtime = Box::new(PrimaryContext { calls, device, context });
-    Ok(Driver { device: DeviceId { vendor: Cuda, ordinal }, calls: memory_calls, runtime })
+    let origin = Origin::current();
+    let runtime = Box::new(PrimaryContext { calls, device, context, origin });
+    Ok(Driver { device: DeviceId { vendor: Cuda, ordinal }, calls: memory_calls, runtime, origin })
 }
 
 impl Runtime for PrimaryContext {
@@ -121,6 +124,9 @@ impl Runtime for PrimaryContext {
 
 impl Drop for PrimaryContext {
     fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            return;
+        }
         // SAFETY: this undoes our one retain. Every allocation and pin of ours holds us alive.
         let code = unsafe { (self.calls.release.call)(self.device) };
         if let Err(error) = check(Cuda, self.calls.release.name, code) {

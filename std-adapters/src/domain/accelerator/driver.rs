@@ -4,9 +4,10 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::fmt::Debug;
 use std::ptr;
 
-use super::status::check;
+use super::status::{check, name_of};
 use crate::domain::DomainError;
 use crate::domain::loader::{Function, Library};
+use crate::fork::Origin;
 use crate::memory::{DeviceId, MemoryKind, Span};
 
 /// Pinned for every device, not only the current one.
@@ -78,13 +79,20 @@ pub(super) struct Driver {
     pub(super) device: DeviceId,
     pub(super) calls: MemoryCalls,
     pub(super) runtime: Box<dyn Runtime>,
+    pub(super) origin: Origin,
 }
 
 impl Driver {
+    /// A forked child shares its parent's queues to the device, and lacks the driver's threads.
+    pub(super) fn check_origin(&self) -> Result<(), DomainError> {
+        DomainError::check_origin(self.origin, name_of(self.device.vendor))
+    }
+
     fn on_device<T>(
         &self,
         work: impl FnOnce() -> Result<T, DomainError>,
     ) -> Result<T, DomainError> {
+        self.check_origin()?;
         let entered = self.runtime.enter()?;
         let outcome = work();
         // The work is done, so an error here would lose what it allocated or pinned.

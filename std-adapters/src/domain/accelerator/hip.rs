@@ -8,6 +8,7 @@ use super::driver::{Driver, MemoryCalls, Names, Runtime};
 use super::status::{INVALID_VALUE, check, check_ordinal, check_start, name_of};
 use crate::domain::DomainError;
 use crate::domain::loader::{Function, Library, unavailable};
+use crate::fork::Origin;
 use crate::memory::Vendor::Hip;
 use crate::memory::{DeviceId, MemoryKind};
 
@@ -85,7 +86,8 @@ pub(super) fn open(ordinal: u32) -> Result<Driver, DomainError> {
         return Err(unavailable(name_of(Hip), reason));
     }
     let runtime = Box::new(Device { calls, ordinal: check_ordinal(Hip, ordinal, count)?, major });
-    Ok(Driver { device: DeviceId { vendor: Hip, ordinal }, calls: memory_calls, runtime })
+    let device = DeviceId { vendor: Hip, ordinal };
+    Ok(Driver { device, calls: memory_calls, runtime, origin: Origin::current() })
 }
 
 impl Device {

@@ -123,6 +123,7 @@ unsafe impl Domain for Accelerator {
     }
 
     unsafe fn register(&self, span: Span, _: Access) -> Result<Registration, DomainError> {
+        self.driver.check_origin()?;
         if span.kind() == MemoryKind::Host {
             // SAFETY: our caller keeps the span allocated until `deregister` succeeds.
             unsafe { pins::pin(&self.driver, span)? };
@@ -131,6 +132,7 @@ unsafe impl Domain for Accelerator {
     }
 
     unsafe fn deregister(&self, span: Span, _: &Registration) -> Result<(), DomainError> {
+        self.driver.check_origin()?;
         if span.kind() == MemoryKind::Host {
             // SAFETY: `register` pinned this span, and our caller brings each registration once.
             unsafe { pins::unpin(&self.driver, span)? };

@@ -3,14 +3,15 @@
 //! A pin serves every device of its vendor. CUDA refuses a second one and HIP does not count it,
 //! so the domains of two devices share the first.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use super::driver::Driver;
 use super::status::name_of;
 use crate::domain::DomainError;
+use crate::fork::PerProcess;
 use crate::memory::{Span, page_size};
 
-static PINS: Mutex<Vec<Pin>> = Mutex::new(Vec::new());
+static PINS: PerProcess<Vec<Pin>> = PerProcess::new();
 
 struct Pin {
     span: Span,
@@ -40,7 +41,7 @@ pub(super) unsafe fn pin(driver: &Arc<Driver>, span: Span) -> Result<(), DomainE
     if !(span.address().addr() | span.len()).is_multiple_of(page_size()) {
         return Err(unsupported("pinning part of a page; `Memory::host` gives whole ones"));
     }
-    let mut pins = PINS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut pins = PINS.lock();
     match pins.iter_mut().find(|pin| pin.overlaps(driver, span)) {
         Some(pin) if pin.span == span => pin.users += 1,
         Some(_) => return Err(unsupported("pinning a range that overlaps a pinned one")),
@@ -57,7 +58,7 @@ pub(super) unsafe fn pin(driver: &Arc<Driver>, span: Span) -> Result<(), DomainE
 ///
 /// This undoes one successful [`pin`] of `span`.
 pub(super) unsafe fn unpin(driver: &Driver, span: Span) -> Result<(), DomainError> {
-    let mut pins = PINS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut pins = PINS.lock();
     let Some(index) = pins.iter().position(|pin| pin.overlaps(driver, span)) else {
         unreachable!("only a pinned span is unpinned");
     };

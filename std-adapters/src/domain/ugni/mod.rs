@@ -3,7 +3,7 @@
 mod job;
 mod nic;
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use self::job::Credentials;
 use self::nic::{Calls, MemoryHandle, Nic};
@@ -12,6 +12,7 @@ use super::{
     Access, Domain, DomainError, DomainInfo, KeyError, KeyFamily, Registration, RegistrationCost,
     RemoteKey,
 };
+use crate::fork::PerProcess;
 use crate::memory::Span;
 
 const NAME: &str = "ugni";
@@ -21,7 +22,7 @@ const UCX_MAGIC: u64 = 0xdead_beef;
 const COST: RegistrationCost = RegistrationCost::new(1000.0, 0.007);
 
 /// The process's domain while anyone holds it, and how many there have been.
-static SHARED: Mutex<(Weak<Ugni>, u32)> = Mutex::new((Weak::new(), 0));
+static SHARED: PerProcess<(Weak<Ugni>, u32)> = PerProcess::new();
 
 /// The process's uGNI communication domain, through `libugni.so.0`.
 ///
@@ -65,7 +66,7 @@ impl Ugni {
     ///
     /// [`DomainError::Unavailable`] names the library, variable or device that is missing.
     pub fn open() -> Result<Arc<Self>, DomainError> {
-        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shared = SHARED.lock();
         let (current, serial) = &mut *shared;
         if let Some(open) = current.upgrade() {
             return Ok(open);

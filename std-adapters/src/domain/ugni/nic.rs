@@ -2,12 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::MutexGuard;
 
 use super::NAME;
 use super::job::Credentials;
 use crate::domain::DomainError;
 use crate::domain::loader::{Function, Library, unavailable};
+use crate::fork::{Origin, PerProcess};
 use crate::memory::Span;
 
 const SUCCESS: c_int = 0;
@@ -59,8 +60,8 @@ type MemRegister =
 
 /// The library is not thread-safe, and Cray does not promise that two handles are independent.
 fn take_turn() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+    static TURN: PerProcess<()> = PerProcess::new();
+    TURN.lock()
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -117,6 +118,7 @@ pub(super) struct Nic {
     domain: Handle,
     nic: Handle,
     pub(super) address: u32,
+    origin: Origin,
 }
 
 // SAFETY: the handles belong to no thread, and are used only during a turn.
@@ -133,7 +135,8 @@ impl Nic {
             // SAFETY: it is our turn, and the call writes only `domain`.
             unsafe { (calls.create.call)(instance, job.ptag, job.cookie, MODES, &mut domain) }
         })?;
-        let mut opened = Self { calls, domain, nic: ptr::null_mut(), address: 0 };
+        let mut opened =
+            Self { calls, domain, nic: ptr::null_mut(), address: 0, origin: Origin::current() };
         let mut attempts = (0..ATTACH_ATTEMPTS).map(|_| {
             let _turn = take_turn();
             // SAFETY: it is our turn, `domain` is live, and the call writes only the two results.
@@ -152,6 +155,7 @@ impl Nic {
         is_writable: bool,
         handle: &mut MemoryHandle,
     ) -> Result<(), DomainError> {
+        DomainError::check_origin(self.origin, NAME)?;
         let flags = MEM_RELAXED_PI_ORDERING | if is_writable { 0 } else { MEM_READ_ONLY };
         let (address, len) = (span.address().expose_provenance() as u64, span.len() as u64);
         let (register, no_queue) = (self.calls.register, ptr::null_mut());
@@ -166,6 +170,7 @@ impl Nic {
     ///
     /// Our `register` filled `handle`, which has not been deregistered since.
     pub(super) unsafe fn deregister(&self, handle: *mut MemoryHandle) -> Result<(), DomainError> {
+        DomainError::check_origin(self.origin, NAME)?;
         let deregister = self.calls.deregister;
         let _turn = take_turn();
         // SAFETY: it is our turn, `nic` is attached while we live, and the caller has the handle.
@@ -175,6 +180,9 @@ impl Nic {
 
 impl Drop for Nic {
     fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            return;
+        }
         let code = {
             let _turn = take_turn();
             // SAFETY: it is our turn, and this is the handle's last use.

@@ -8,6 +8,7 @@ use super::Faults;
 use super::bytes::Bytes;
 use super::faults::Fault;
 use crate::domain::{Access, Domain, DomainError, DomainInfo, KeyFamily, Registration, RemoteKey};
+use crate::fork::Origin;
 use crate::memory::{MemoryKind, Span};
 use crate::transport::TransportError;
 
@@ -18,6 +19,7 @@ pub(super) struct EmbeddedDomain {
     faults: Faults,
     /// Held for reading during a peer's access, so that deregistering waits for it.
     table: RwLock<Table>,
+    origin: Origin,
 }
 
 #[derive(Default)]
@@ -32,7 +34,7 @@ impl EmbeddedDomain {
         let mut info = DomainInfo::new(NAME);
         info.key_family = Some(KeyFamily::new(*b"embd"));
         info.key_size = size_of::<u64>();
-        Self { info, faults, table: RwLock::default() }
+        Self { info, faults, table: RwLock::default(), origin: Origin::current() }
     }
 
     /// Lends a peer the bytes that it names, if it has the right. It never waits: `None` means that
@@ -72,6 +74,7 @@ unsafe impl Domain for EmbeddedDomain {
     }
 
     unsafe fn register(&self, span: Span, access: Access) -> Result<Registration, DomainError> {
+        DomainError::check_origin(self.origin, NAME)?;
         let unsupported = |request| DomainError::Unsupported { domain: NAME.into(), request };
         if span.kind() != MemoryKind::Host {
             return Err(unsupported(format!("registering {}", span.kind())));
@@ -94,6 +97,7 @@ unsafe impl Domain for EmbeddedDomain {
     }
 
     unsafe fn deregister(&self, _: Span, registration: &Registration) -> Result<(), DomainError> {
+        DomainError::check_origin(self.origin, NAME)?;
         if self.faults.strikes(Fault::Deregistration) {
             return Err(injected("deregister"));
         }

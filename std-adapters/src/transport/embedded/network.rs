@@ -9,6 +9,7 @@ use super::nic::Nic;
 use super::packet::Mailbox;
 use crate::Rank;
 use crate::domain::{Domain, DomainError};
+use crate::fork::Origin;
 use crate::progress::Handle;
 use crate::transport::backend::Limits;
 use crate::transport::{Endpoint, Transport, TransportError};
@@ -29,6 +30,7 @@ pub struct Network {
     id: u64,
     /// A port's address is its place here.
     ports: Arc<Mutex<Vec<Weak<Mailbox>>>>,
+    origin: Origin,
 }
 
 /// One rank's transport on a [`Network`]. Give it to [`Endpoint::connect`].
@@ -41,11 +43,12 @@ pub struct Port {
 impl Network {
     /// A network with no ports. Ports of different networks are unreachable to each other.
     pub fn new() -> Self {
-        Self { id: crate::wire::unique_id(), ports: Arc::default() }
+        Self { id: crate::wire::unique_id(), ports: Arc::default(), origin: Origin::current() }
     }
 
     /// Opens a port, with a domain of its own. It takes one file descriptor. Blocking; allocates.
     pub fn open(&self) -> Result<Port, TransportError> {
+        DomainError::check_origin(self.origin, NAME)?;
         let mailbox = Arc::new(Mailbox::new().map_err(|errno| DomainError::Call {
             domain: NAME.into(),
             call: "eventfd",

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use pinlane_core::queue::{Closed, Drain, Node, Queue, Wake};
 use rustix::event::{EventfdFlags, eventfd};
 
+use crate::fork::Origin;
 use crate::transport::TransportError;
 
 /// The most that one packet carries, and so the longest message that is delivered unasked.
@@ -102,12 +103,14 @@ pub(super) fn answer(mut packet: Packet, body: Body) -> bool {
 pub(super) struct Mailbox {
     queue: Queue<Packet>,
     bell: OwnedFd,
+    /// A forked child has a copy of the queue, but the same bell.
+    origin: Origin,
 }
 
 impl Mailbox {
     pub(super) fn new() -> rustix::io::Result<Self> {
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { queue: Queue::new(), bell })
+        Ok(Self { queue: Queue::new(), bell, origin: Origin::current() })
     }
 
     /// Hands the packet back if the port has closed.
@@ -128,7 +131,7 @@ impl Mailbox {
     }
 
     fn ring(&self, wake: Wake) {
-        if wake == Wake::Needed {
+        if wake == Wake::Needed && !self.origin.is_inherited() {
             // It fails only if the counter is full, and then the bell is ringing already.
             let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
         }
