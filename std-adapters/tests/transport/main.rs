@@ -9,6 +9,7 @@ mod dependence;
 mod faults;
 mod huge_pages;
 mod lingering;
+mod lock_limit;
 mod messages;
 mod rma;
 mod warm;

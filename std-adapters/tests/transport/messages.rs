@@ -14,6 +14,7 @@ on_transports!({
     a_rank_can_send_to_itself,
     a_long_first_message_arrives_between_every_two_of_four_ranks,
     truncation_is_an_error_and_the_next_message_arrives,
+    an_early_message_is_truncated_too_even_by_a_buffer_with_no_bytes,
     every_kind_of_buffer_can_be_sent_and_received,
     bad_requests_are_refused_with_their_buffers,
     a_symmetric_exchange_of_16_mib_in_one_batch_completes,
@@ -82,9 +83,11 @@ fn a_rank_can_send_to_itself(fabric: Fabric) {
 
 fn truncation_is_an_error_and_the_next_message_arrives(fabric: Fabric) {
     let [a, b] = fabric.job();
-    for (len, capacity) in
-        [(9, 8), (1, 0), (1000, 999), (10_000, 100), (50_000, 0), (300_000, 200_000)]
-    {
+    let short = [(9, 8), (1, 0), (1000, 999), (10_000, 100)];
+    // `ofi_rxm` sends up to 128 KiB in segments, and has a longer message read by its receiver.
+    let segmented = [(50_000, 0), (50_000, 100), (50_000, 25_000), (128 << 10, 0)];
+    let long = [((128 << 10) + 1, 1), (300_000, 200_000), (1_000_000, 100), (1_000_000, 0)];
+    for (len, capacity) in [short, segmented, long].concat() {
         let room = b.buffer(vec![0xEE; capacity + 8]).slice(..capacity).unwrap();
         let receive = b.receives.submit(b.endpoint.recv(a.rank(), TAG, room)).unwrap();
         let _either_way = a.send(&b, TAG, pattern(len, 4));
@@ -94,6 +97,23 @@ fn truncation_is_an_error_and_the_next_message_arrives(fabric: Fabric) {
 
         let sent = a.send(&b, TAG, "next");
         assert_eq!(b.receive(&a, TAG, 8), b"next");
+        done(sent);
+    }
+}
+
+fn an_early_message_is_truncated_too_even_by_a_buffer_with_no_bytes(fabric: Fabric) {
+    let [a, b] = fabric.job();
+    for (len, capacity) in [(50_000, 100), (50_000, 25_000), (50_000, 0), (1_000_000, 0)] {
+        let _either_way = a.send(&b, TAG, pattern(len, 4));
+        // A round trip gives the message time to come first.
+        let sent = b.send(&a, TAG, "ready");
+        a.receive(&b, TAG, 8);
+        done(sent);
+        let receive = b.endpoint.recv(a.rank(), TAG, b.buffer(vec![0; capacity]));
+        assert_eq!(b.refusal(receive), TransportError::Truncated { capacity }, "{len} bytes");
+
+        let sent = a.send(&b, TAG, pattern(10, 5));
+        assert_eq!(b.receive(&a, TAG, 10), pattern(10, 5));
         done(sent);
     }
 }

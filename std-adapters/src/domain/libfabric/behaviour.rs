@@ -27,6 +27,8 @@ pub struct ProviderBehaviour {
     pub(crate) medium: Medium,
     /// Whether it survives a message that is longer than its receive.
     pub(crate) truncates: bool,
+    /// Whether `ofi_rxm` copies messages through pools that it registers at the first connection.
+    pub(crate) registers_rxm_pools: bool,
     /// Whether short sends are better injected.
     pub(crate) injects: bool,
     /// Whether `fi_trecv` says `FI_ENOMEM` for a full queue, where others say `FI_EAGAIN`.
@@ -107,6 +109,7 @@ pub(super) const OTHER: ProviderBehaviour = ProviderBehaviour {
     before: None,
     medium: Medium::Device,
     truncates: true,
+    registers_rxm_pools: false,
     injects: true,
     full_queue_is_enomem: false,
     wakes_sleepers: true,
@@ -155,6 +158,7 @@ const VERBS: ProviderBehaviour = ProviderBehaviour {
 const VERBS_RXM: ProviderBehaviour = ProviderBehaviour {
     names: &["verbs;ofi_rxm"],
     truncates: false,
+    registers_rxm_pools: true,
     faults: &[faults::CACHE_KEEPS_KEYS, faults::LOST_SEGMENTS_CRASH],
     ..VERBS
 };

@@ -3,7 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
+use std::sync::Arc;
 
 use pinlane_libfabric_sys as sys;
 
@@ -11,9 +12,11 @@ use super::address::Form;
 use super::closing::{self, Inbound};
 use super::events::Events;
 use super::failure::Failure;
+use super::headroom::Headroom;
 use super::neighbours::Neighbours;
 use super::spill::Spill;
 use crate::domain::libfabric::{Caller, EndpointObjects, Entry, is_of_this_process, provider_key};
+use crate::domain::{Domain, DomainError};
 use crate::memory::MemoryKind;
 use crate::transport::TransportError;
 use crate::transport::backend::{
@@ -44,20 +47,26 @@ struct Open {
     objects: EndpointObjects,
     /// Sends of host memory that are shorter than this are injected.
     inject_below: usize,
-    /// For providers that cannot truncate, and need no descriptor for it.
+    /// For providers that cannot truncate.
     spill: Option<Spill>,
+    /// Until the first bytes have moved.
+    headroom: Option<Headroom>,
     address_form: Form,
     events: Option<Events>,
     inbound: Inbound,
 }
 
 impl LibfabricBackend {
-    pub(super) fn new(objects: EndpointObjects, entry: Entry<'_>, address: &[u8]) -> Self {
+    pub(super) fn new(
+        objects: EndpointObjects,
+        entry: Entry<'_>,
+        address: &[u8],
+        domain: &Arc<dyn Domain>,
+    ) -> Result<Self, DomainError> {
         let behaviour = objects.behaviour;
-        let spills =
-            !behaviour.truncates && entry.rx_attr().iov_limit >= 2 && !objects.needs_descriptors;
-        Self(Some(Open {
-            spill: spills.then(Spill::get).flatten(),
+        Ok(Self(Some(Open {
+            headroom: Headroom::check(entry, domain)?,
+            spill: Spill::for_endpoint(entry, domain)?,
             neighbours: entry.is_shm().then(|| Neighbours::join(address, &objects)),
             events: objects.events.clone().map(Events::new),
             inbound: Inbound::default(),
@@ -68,7 +77,7 @@ impl LibfabricBackend {
                 limit => limit.min(MAX_INJECT) + 1,
             },
             address_form: Form::like(address, entry),
-        }))
+        })))
     }
 
     #[inline]
@@ -134,6 +143,9 @@ unsafe impl Backend for LibfabricBackend {
         // SAFETY: the same contract.
         let (call, code, posted) = unsafe { open.post(request) };
         let behaviour = open.objects.behaviour;
+        if open.headroom.is_some() && !matches!(request.action, Action::Receive { .. }) {
+            Headroom::note_transmit(&mut open.headroom, code)?;
+        }
         match code {
             0 => {
                 match request.action {
@@ -172,12 +184,13 @@ unsafe impl Backend for LibfabricBackend {
             let entry = unsafe { entry.assume_init_ref() };
             if let Some(context) = NonNull::new(entry.op_context.cast::<ProviderContext>()) {
                 open.inbound.count_ended(entry.flags);
+                open.headroom = None;
                 // SAFETY: `post` was given this context, which is still pending.
                 let capacity = unsafe { context.as_ref() }.capacity.get();
                 let result = if entry.len <= capacity {
                     Ok(entry.len)
                 } else {
-                    open.spill.into_iter().for_each(Spill::empty);
+                    open.spill.iter().for_each(Spill::empty);
                     Err(TransportError::Truncated { capacity })
                 };
                 report(Completion { context, result });
@@ -212,7 +225,10 @@ unsafe impl Backend for LibfabricBackend {
     }
 
     fn close(&mut self, pending: bool) -> Result<(), TransportError> {
-        let Some(Open { neighbours, objects, inbound, .. }) = self.0.take() else { return Ok(()) };
+        let Some(Open { neighbours, objects, inbound, spill: _until_closed, .. }) = self.0.take()
+        else {
+            return Ok(());
+        };
         Ok(closing::close(objects, neighbours, inbound, pending)?)
     }
 }
@@ -259,18 +275,10 @@ impl Open {
                 }
                 Action::Receive { tag } => {
                     let any = sys::FI_ADDR_UNSPEC;
-                    let code = if let Some(spill) = self.spill.filter(|_| on_host) {
-                        let (ranges, mut none) = ([local, spill.range()], [ptr::null_mut(); 2]);
-                        sys::fi_trecvv(
-                            ep,
-                            ranges.as_ptr(),
-                            none.as_mut_ptr(),
-                            2,
-                            any,
-                            tag,
-                            0,
-                            context,
-                        )
+                    let code = if let Some(spill) = self.spill.as_ref().filter(|_| on_host) {
+                        let (ranges, mut descs, count) = spill.after(local, descriptor);
+                        let (ranges, descs) = (ranges.as_ptr(), descs.as_mut_ptr());
+                        sys::fi_trecvv(ep, ranges, descs, count, any, tag, 0, context)
                     } else {
                         sys::fi_trecv(ep, bytes, len, descriptor, any, tag, 0, context)
                     };
@@ -324,7 +332,7 @@ impl Open {
             return Err(self.caller().error("fi_cq_read", code).into());
         }
         if code == sys::FI_ETRUNC {
-            self.spill.into_iter().for_each(Spill::empty);
+            self.spill.iter().for_each(Spill::empty);
         }
         let error = self.explain(failure);
         // An inject reports with no context, or with the endpoint's, which we left null.

@@ -5,13 +5,17 @@ mod backend;
 mod closing;
 mod events;
 mod failure;
+mod headroom;
 mod neighbours;
+mod rxm;
 mod spill;
+
+use std::sync::Arc;
 
 use self::backend::LibfabricBackend;
 use super::backend::{Limits, Transport};
 use crate::domain::libfabric::{Fabric, Setup};
-use crate::domain::{DomainError, Libfabric, LibfabricOptions};
+use crate::domain::{Domain, DomainError, Libfabric, LibfabricOptions};
 
 impl Transport {
     /// Loads libfabric, and opens a domain and a reliable endpoint on it. Blocking; signal handlers
@@ -32,12 +36,13 @@ impl Transport {
     /// # Errors
     ///
     /// [`DomainError::Unavailable`] if the library, provider or interface is missing. It lists the
-    /// providers or interfaces that there are.
+    /// providers or interfaces that there are. On verbs, also if the locked-memory limit leaves no
+    /// room for the provider's own buffers.
     pub fn libfabric(options: &LibfabricOptions) -> Result<Self, DomainError> {
         let _setup = Setup::begin()?;
         let fabric = Fabric::open(options)?;
         let endpoint = fabric.open_endpoint()?;
-        let domain = Libfabric::on(&fabric, Some(&endpoint))?;
+        let domain: Arc<dyn Domain> = Libfabric::on(&fabric, Some(&endpoint))?;
         let address = address::of(&endpoint)?;
 
         let entry = fabric.offer.entry();
@@ -45,7 +50,7 @@ impl Transport {
         // The format's highest set bit is the highest that the provider matches on.
         let tag_bits = attr.mem_tag_format.checked_ilog2().map_or(u64::BITS, |highest| highest + 1);
         Ok(Self {
-            backend: Box::new(LibfabricBackend::new(endpoint, entry, &address)),
+            backend: Box::new(LibfabricBackend::new(endpoint, entry, &address, &domain)?),
             domain,
             name: entry.provider().into_owned(),
             address,

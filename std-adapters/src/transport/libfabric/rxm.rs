@@ -1,0 +1,30 @@
+//! Sizes that `ofi_rxm` takes from the environment, and does not report.
+
+use std::env;
+
+/// A pool grows by this many buffers, each with a header of less than `HEADER` bytes.
+const POOL_BUFFERS: usize = 1024;
+const HEADER: usize = 512;
+
+/// The longest message that is sent in segments, with our settings or by a peer with the default.
+/// A longer one is read by its receiver.
+pub(super) fn segmented_limit() -> usize {
+    setting("FI_OFI_RXM_SAR_LIMIT").unwrap_or(0).max(buffer_len().saturating_mul(8))
+}
+
+/// What one pool of bounce buffers registers. An endpoint has one to send and one to receive.
+pub(super) fn pool_len() -> usize {
+    buffer_len().saturating_add(HEADER).saturating_mul(POOL_BUFFERS)
+}
+
+fn buffer_len() -> usize {
+    setting("FI_OFI_RXM_BUFFER_SIZE").unwrap_or(16 << 10)
+}
+
+fn setting(name: &str) -> Option<usize> {
+    let text = env::var(name).ok()?;
+    match text.trim().strip_prefix("0x") {
+        Some(digits) => usize::from_str_radix(digits, 16).ok(),
+        None => text.trim().parse().ok(),
+    }
+}
