@@ -68,7 +68,8 @@ mod tests {
     /// The targets, less those whose loops are in C and have not been compiled.
     fn built_targets() -> impl Iterator<Item = targets::Target> {
         targets::all().filter(|it| {
-            let is_c = it.case == "pool/from-c" || ["DPDK", "UCX-inlined"].contains(&it.peer);
+            let is_c = it.case == "pool/from-c"
+                || ["DPDK", "UCX-inlined", "moodycamel"].contains(&it.peer);
             cfg!(feature = "c-peers") || !is_c
         })
     }

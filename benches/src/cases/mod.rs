@@ -5,6 +5,7 @@
 //! cannot cancel a take against its return.
 
 mod bitmap;
+mod device;
 mod footprint;
 mod freelist;
 mod pingpong;
@@ -24,6 +25,7 @@ pub(crate) fn run_all(suite: &mut Suite<'_>) {
     staging::run(suite);
     table::run(suite);
     progress::run(suite);
+    device::run(suite);
     pingpong::run(suite);
     footprint::run(suite);
 }

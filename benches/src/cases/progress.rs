@@ -58,7 +58,9 @@ fn enter(case: &mut Case<'_>, shape: Shape) {
         let proxy = Proxy::start(shape.ops(), move || cpus::pin(shape.submitters));
         contender.threads(shape.submitters, move |worker| {
             let submit = |(): &mut _, word| proxy.submit(black_box, word).expect("a descriptor");
-            keep_in_flight(worker, shape.in_flight, (), submit, |(), ticket| ticket.wait());
+            let ((), left) =
+                keep_in_flight(worker, shape.in_flight, (), submit, |(), ticket| ticket.wait());
+            left.into_iter().for_each(|ticket| _ = ticket.wait());
         });
     });
     case.enter("crossbeam-channel", |contender| channels(contender, shape));
@@ -125,14 +127,15 @@ fn queue_then_run(contender: &mut Contender, depth: usize) {
     });
 }
 
-/// Each op carries a word there and back. `wait` returns it, and it is checked.
-fn keep_in_flight<S, T>(
+/// Each op carries a word there and back. `wait` returns it, and it is checked. The result is what
+/// is still in flight at the end.
+pub(super) fn keep_in_flight<S, T>(
     worker: Worker,
     in_flight: usize,
     mut state: S,
     mut submit: impl FnMut(&mut S, u64) -> T,
     mut wait: impl FnMut(&mut S, T) -> u64,
-) {
+) -> (S, VecDeque<T>) {
     let first_tickets = (0..in_flight as u64).map(|word| submit(&mut state, word));
     let (mut tickets, mut oldest): (VecDeque<_>, _) = (first_tickets.collect(), 0);
     worker.repeat(|count| {
@@ -142,7 +145,7 @@ fn keep_in_flight<S, T>(
         }
         oldest += count;
     });
-    tickets.into_iter().for_each(|ticket| _ = wait(&mut state, ticket));
+    (state, tickets)
 }
 
 trait BoxedOp: Send {
@@ -179,6 +182,7 @@ fn channels(contender: &mut Contender, shape: Shape) {
             submissions.send((submitter, Box::new(Empty(word)))).expect("a thread")
         };
         let wait = |(): &mut _, ()| completed.recv().expect("a thread").word();
-        keep_in_flight(worker, shape.in_flight, (), submit, wait);
+        let ((), left) = keep_in_flight(worker, shape.in_flight, (), submit, wait);
+        left.into_iter().for_each(|()| _ = wait(&mut (), ()));
     });
 }
