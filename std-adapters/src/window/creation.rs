@@ -25,7 +25,7 @@ use crate::Rank;
 use crate::buffer::Region;
 use crate::domain::{Access, Domain, RemoteKey};
 use crate::memory::{Memory, MemoryError};
-use crate::progress::{Activity, Handle, Sleep, Source, SourceKey, Wakeups};
+use crate::progress::{Activity, Handle, Sleep, Source, SourceKey, WaitError, Wakeups};
 use crate::transport::Endpoint;
 
 // When each step of the second round gives up, in percent of the timeout. The tree starts at 75.
@@ -52,6 +52,10 @@ pub(super) fn create(options: WindowBuilder, content: Content) -> Result<Window,
         Content::Allocated(size) => (Flavour::Allocated, size, None),
         Content::Dynamic => (Flavour::Dynamic, 0, None),
     };
+    if options.endpoints.iter().any(|each| each.engine().check_may_wait() == Err(WaitError::Forked))
+    {
+        return Err(ExposeError::new(WindowError::Forked, memory));
+    }
     let shape = Shape { size: size as u64, displacement_unit: options.displacement_unit };
     let domains: Vec<_> = options.endpoints.iter().map(|each| Arc::clone(each.domain())).collect();
     let messenger = Messenger::new(&options.endpoints);
