@@ -1,4 +1,4 @@
-//! Runs code in a forked child.
+//! Runs code in a forked child, or without privileges.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -8,7 +8,8 @@ const PATIENCE: libc::c_uint = 30;
 /// Forks without `exec`, runs `body` in the child, and waits for it.
 ///
 /// The child has its own copy of what `body` borrows, so it can take and drop that. Other tests'
-/// threads may hold locks at the fork, so call this inside [`isolated`](crate::isolated).
+/// threads may hold locks at the fork, so call this inside [`isolated`](crate::isolated). Borrow
+/// nothing from another thread's stack: the child's own threads will reuse that.
 ///
 /// # Panics
 ///
@@ -29,4 +30,20 @@ pub fn in_a_forked_child(body: impl FnOnce()) {
     assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
     assert!(!libc::WIFSIGNALED(status), "the child died of signal {}", libc::WTERMSIG(status));
     assert_eq!(libc::WEXITSTATUS(status), 0, "the child panicked");
+}
+
+/// Makes this process an ordinary user's that is not dumpable, as a daemon is once it has dropped
+/// root. It cannot be undone, so call it inside [`isolated`](crate::isolated).
+///
+/// # Panics
+///
+/// If the kernel refuses.
+pub fn become_undumpable() {
+    const NOBODY: libc::uid_t = 65_534;
+    // SAFETY: these take no pointers.
+    unsafe {
+        // Root may look into any process, which would hide what the tests are after.
+        assert!(libc::geteuid() != 0 || libc::setuid(NOBODY) == 0, "cannot drop root");
+        assert_eq!(libc::prctl(libc::PR_SET_DUMPABLE, 0), 0);
+    }
 }

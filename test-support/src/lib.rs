@@ -12,7 +12,7 @@ mod subscriber;
 
 pub use c_library::CLibrary;
 pub use counting::Counting;
-pub use fork::in_a_forked_child;
+pub use fork::{become_undumpable, in_a_forked_child};
 pub use isolate::{isolated, isolated_rounds, library_path};
 pub use libfabric_double::LibfabricDouble;
 pub use provider::network_provider;

@@ -9,6 +9,7 @@ mod pages;
 pub(crate) mod racy;
 mod retired;
 mod shared;
+mod system_v;
 
 use std::sync::Arc;
 

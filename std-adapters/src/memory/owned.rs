@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::{fmt, mem};
 
 use super::pages::Mapping;
+use super::system_v::Attachment;
 use super::{MemoryError, MemoryKind, PageKind, SharedName, Span, check_range, racy};
 use crate::fork::Origin;
 
@@ -184,7 +185,9 @@ impl Memory {
 
     /// Whether the backing is pinlane's own, and so does nothing but release addresses.
     pub(super) fn has_own_backing(&self) -> bool {
-        self.is_backed_by::<CallerBytes>() || self.is_backed_by::<Mapping>()
+        self.is_backed_by::<CallerBytes>()
+            || self.is_backed_by::<Mapping>()
+            || self.is_backed_by::<Attachment>()
     }
 }
 

@@ -1,26 +1,44 @@
 //! Segments that the processes of one host share.
 //!
 //! A segment is a sealed `memfd`, which peers open through `/proc`. It has no name in any file
-//! system, so a killed process leaves nothing behind.
+//! system, so a killed process leaves nothing behind. A process that is not dumpable makes a
+//! [System V segment](super::system_v) instead.
 
 use std::os::fd::AsRawFd;
 
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::Errno;
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{DumpableBehavior, Resource, dumpable_behavior, getrlimit};
 
 use super::pages::{map_shared, whole_pages};
-use super::{HostMemory, Memory, MemoryError, MemorySource, page_size};
+use super::system_v::Attachment;
+use super::{HostMemory, Memory, MemoryError, MemorySource, PageKind, page_size};
+use crate::fork::Origin;
 use crate::wire::{Reader, Writer, unique_id};
 
 const MAGIC: [u8; 4] = *b"PLSM";
-const VERSION: u32 = 1;
+
+pub(super) const GONE: MemoryError = MemoryError::BadSharedName(
+    "its creator has dropped it, has exited, or runs on another host or PID or IPC namespace",
+);
+pub(super) const MISSHAPEN: MemoryError =
+    MemoryError::BadSharedName("its size is not the one named");
+
+/// What kind of segment a name leads to. The numbers are the versions of the packed name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Kind {
+    Memfd = 1,
+    SystemV = 2,
+}
 
 /// What another process of the same host, user and PID namespace needs to open a shared segment.
+/// If its creator was not dumpable, they must share an IPC namespace instead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SharedName {
+    kind: Kind,
     process: u32,
-    descriptor: u32,
+    /// The creator's descriptor, or the number of a System V segment.
+    handle: u32,
     id: u64,
     len: u64,
 }
@@ -34,9 +52,9 @@ impl SharedName {
         let mut bytes = [0; Self::PACKED_LEN];
         Writer::new(&mut bytes)
             .bytes(&MAGIC)
-            .u32(VERSION)
+            .u32(self.kind as u32)
             .u32(self.process)
-            .u32(self.descriptor)
+            .u32(self.handle)
             .u64(self.id)
             .u64(self.len);
         bytes
@@ -45,13 +63,17 @@ impl SharedName {
     /// Reads what [`pack`](Self::pack) wrote. Wait-free; does not allocate.
     pub fn unpack(bytes: &[u8]) -> Result<Self, MemoryError> {
         let read = |mut from: Reader<'_>| {
-            (from.array()? == MAGIC && from.u32()? == VERSION).then_some(())?;
-            let (process, descriptor) = (from.u32()?, from.u32()?);
-            let name = Self { process, descriptor, id: from.u64()?, len: from.u64()? };
+            let kind = match (from.array()?, from.u32()?) {
+                (MAGIC, 1) => Kind::Memfd,
+                (MAGIC, 2) => Kind::SystemV,
+                _ => return None,
+            };
+            let (process, handle) = (from.u32()?, from.u32()?);
+            let name = Self { kind, process, handle, id: from.u64()?, len: from.u64()? };
             from.rest().is_empty().then_some(name)
         };
         read(Reader::new(bytes))
-            .ok_or(MemoryError::BadSharedName("these bytes are not a version 1 segment name"))
+            .ok_or(MemoryError::BadSharedName("these bytes are not a version 1 or 2 segment name"))
     }
 }
 
@@ -66,6 +88,12 @@ impl Memory {
         // The kernel admits a `memfd` of any size and kills whoever fills it, so first ask whether
         // it would grant this much private memory.
         drop(HostMemory.allocate(len, 1)?);
+        let (process, id) = (std::process::id(), unique_id());
+        let name = |kind, handle| SharedName { kind, process, handle, id, len: len as u64 };
+        if dumpable_behavior().is_ok_and(|behavior| behavior != DumpableBehavior::Dumpable) {
+            let (attachment, number) = Attachment::create(len, id)?;
+            return Ok(Self::attached(attachment, len, name(Kind::SystemV, number)));
+        }
         // Beyond this limit `ftruncate` raises SIGXFSZ, which ends the process.
         let size = whole_pages(len, page_size())? as u64;
         if getrlimit(Resource::Fsize).current.is_some_and(|limit| size > limit) {
@@ -73,25 +101,22 @@ impl Memory {
                 "a shared segment this large is above the file size limit, so raise `ulimit -f`",
             ));
         }
-        let id = unique_id();
         let file = fs::memfd_create(label(id), MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
             .map_err(MemoryError::os("memfd_create", len))?;
         fs::ftruncate(&file, size).map_err(MemoryError::os("ftruncate", len))?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
             .map_err(MemoryError::os("fcntl(F_ADD_SEALS)", len))?;
-        let descriptor = file.as_raw_fd().unsigned_abs();
-        let name = SharedName { process: std::process::id(), descriptor, id, len: len as u64 };
+        let name = name(Kind::Memfd, file.as_raw_fd().unsigned_abs());
         map_shared(file, len, name, true)
     }
 
     /// Maps the segment that another process or thread made with [`shared`](Self::shared).
     /// Blocking.
     pub fn open_shared(name: SharedName) -> Result<Self, MemoryError> {
-        const GONE: MemoryError = MemoryError::BadSharedName(
-            "its creator has dropped it, has exited, or runs on another host or PID namespace",
-        );
-        const MISSHAPEN: MemoryError = MemoryError::BadSharedName("its size is not the one named");
         let len = usize::try_from(name.len).map_err(|_| MISSHAPEN)?;
+        if name.kind == Kind::SystemV {
+            return Ok(Self::attached(Attachment::open(name.handle, len, name.id)?, len, name));
+        }
         let is_ours = |path: &str| match fs::readlink(path, Vec::new()) {
             Ok(target)
                 if target.to_bytes()
@@ -100,11 +125,15 @@ impl Memory {
                 Ok(())
             }
             Ok(_) | Err(Errno::NOENT) => Err(GONE),
+            Err(Errno::ACCESS) => Err(MemoryError::BadSharedName(
+                "its creator has another user, group or more capabilities, or has since ceased \
+                 to be dumpable",
+            )),
             Err(errno) => Err(MemoryError::os("readlink", len)(errno)),
         };
         // Descriptor numbers are reused, so look both before opening, which could block on a pipe,
         // and after.
-        let path = format!("/proc/{}/fd/{}", name.process, name.descriptor);
+        let path = format!("/proc/{}/fd/{}", name.process, name.handle);
         is_ours(&path)?;
         let file = fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
             .map_err(MemoryError::os("open", len))?;
@@ -117,6 +146,12 @@ impl Memory {
             return Err(MISSHAPEN);
         }
         map_shared(file, len, name, false)
+    }
+
+    fn attached(attachment: Attachment, len: usize, name: SharedName) -> Self {
+        let (span, backing) = (attachment.span(), Box::new(attachment));
+        let (pages, origin) = (PageKind::Normal, Origin::current());
+        Self { span, len, pages, shared: Some(name), backing, origin }
     }
 
     /// The name that opens this segment, if it is a shared one.

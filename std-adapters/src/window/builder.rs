@@ -54,7 +54,7 @@ impl WindowBuilder {
     /// The ranks that share this rank's node, in any order, with or without this one. The lowest is
     /// the node's leader. By default a rank is alone on its node.
     ///
-    /// They must run on one host, as one user and in one PID namespace. There can be 65,536.
+    /// They must run on one host, as one user and in one PID and IPC namespace. There can be 65,536.
     pub fn node(mut self, ranks: impl IntoIterator<Item = Rank>) -> Self {
         self.placement = Placement::With(ranks.into_iter().take(MAX_NODE_RANKS + 1).collect());
         self

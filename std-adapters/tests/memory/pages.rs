@@ -1,7 +1,12 @@
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+
 use pinlane::memory::{
     HostMemory, HugePages, Memory, MemoryError, MemorySource, PageKind, SharedName, page_size,
 };
 use pinlane_test_support::isolated;
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 #[test]
@@ -90,6 +95,30 @@ fn a_damaged_segment_name_opens_nothing() {
         let opened = SharedName::unpack(&damaged).and_then(Memory::open_shared);
         assert!(matches!(opened, Err(MemoryError::BadSharedName(_))), "byte {byte}: {opened:?}");
     }
+}
+
+#[test]
+fn a_version_1_segment_name_still_opens() {
+    const OLD: &[u8; 32] =
+        b"PLSM\x01\0\0\0\x39\x30\0\0\x07\0\0\0\xef\xcd\xab\x89\x67\x45\x23\x01\0\x10\0\0\0\0\0\0";
+    assert_eq!(&SharedName::unpack(OLD).unwrap().pack(), OLD);
+
+    // A segment as release 0.1.0 made it, under that name but for the process and descriptor.
+    let file = memfd_create("pinlane-0123456789abcdef", MemfdFlags::ALLOW_SEALING).unwrap();
+    let mut file = File::from(file);
+    file.write_all(b"old").unwrap();
+    file.set_len(page_size() as u64).unwrap();
+    fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL).unwrap();
+    let mut name = *OLD;
+    name[8..12].copy_from_slice(&std::process::id().to_le_bytes());
+    name[12..16].copy_from_slice(&file.as_raw_fd().to_le_bytes());
+    let mut seen = [0; 3];
+    Memory::open_shared(SharedName::unpack(&name).unwrap())
+        .unwrap()
+        .copy_out(0, &mut seen)
+        .unwrap();
+    assert_eq!(&seen, b"old");
+    assert_eq!(Memory::shared(1).unwrap().shared_name().unwrap().pack()[..8], OLD[..8]);
 }
 
 fn lower_limit(resource: Resource, to: u64) {
