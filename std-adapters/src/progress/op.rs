@@ -126,7 +126,6 @@ impl Context<'_> {
 
     /// Whether the op is on an [independent lane](super::Handle::independent_lane). Ask it in `poll`.
     #[inline]
-    #[allow(dead_code)]
     pub(crate) fn is_lane_independent(&self) -> bool {
         self.is_lane_independent
     }

@@ -4,13 +4,13 @@ use std::cell::{Cell, UnsafeCell};
 use std::ffi::c_void;
 use std::fmt;
 use std::os::fd::BorrowedFd;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use super::TransportError;
 use crate::buffer::Region;
-use crate::domain::{Domain, RemoteKey};
-use crate::memory::Span;
+use crate::domain::Domain;
+use crate::memory::{MemoryKind, Span};
 
 /// An open transport that does not know its peers yet. Give it to
 /// [`Endpoint::connect`](super::Endpoint::connect).
@@ -46,7 +46,6 @@ impl fmt::Debug for Transport {
 }
 
 #[derive(Clone, Copy, Debug)]
-#[allow(dead_code)]
 pub(super) struct Limits {
     /// The longest send. Longer ones are refused.
     pub(super) max_message: usize,
@@ -56,10 +55,20 @@ pub(super) struct Limits {
     pub(super) tag_bits: u32,
     /// How many entries the provider's transmit queue has, for all peers together.
     pub(super) transmit_queue: usize,
+    /// `None` if every send takes one of them.
+    pub(super) segments: Option<Segments>,
     /// How many receives the provider holds at once.
     pub(super) receive_queue: usize,
     /// Whether a failed transfer's context can be reported again, and so must never be reused.
     pub(super) repeats_errors: bool,
+}
+
+/// How a provider cuts up sends, where each piece takes an entry of its transmit queue.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Segments {
+    pub(super) len: usize,
+    /// A longer message waits for its receive, and takes one entry.
+    pub(super) longest_message: usize,
 }
 
 /// A backend's own number for a peer, such as an `fi_addr_t`.
@@ -78,27 +87,84 @@ pub(super) struct ProviderContext {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Action<'a> {
+pub(super) enum Action {
     /// The tag holds the source rank, so matching on it alone is enough.
-    Send { to: PeerAddress, tag: u64 },
+    Send { tag: u64 },
     /// From any address, with no tag bits ignored.
     Receive { tag: u64 },
-    /// `remote` is already narrowed to the length of the local bytes, which is not 0.
-    Read { from: PeerAddress, remote: &'a RemoteKey },
-    /// As `Read`. It completes only once the bytes are visible at the target.
-    Write { to: PeerAddress, remote: &'a RemoteKey },
+    /// As many bytes as the local ones, which are not 0.
+    Read(Remote),
+    /// As `Read`. It asks for completion only once the bytes have been delivered.
+    Write(Remote),
+}
+
+/// Where a read or write starts, in the provider's own terms.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Remote {
+    pub(super) address: u64,
+    pub(super) key: u64,
+}
+
+/// The local bytes of a transfer. It borrows nothing, since a region may move while its bytes stay.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Local {
+    pub(super) bytes: Span,
+    /// All that was registered with them.
+    pub(super) whole: Span,
+    /// Whether nobody else can be copying them, so that `memcpy` will do.
+    pub(super) is_exclusive: bool,
+    /// From the registration with this backend's domain; null for an empty region.
+    pub(super) descriptor: *mut c_void,
+}
+
+// SAFETY: it is only a description, and a descriptor belongs to no thread.
+unsafe impl Send for Local {}
+
+impl Local {
+    /// No bytes, which need no registration.
+    pub(super) const NONE: Self = {
+        let bytes = Span::new(ptr::dangling_mut(), 0, MemoryKind::Host);
+        Self { bytes, whole: bytes, is_exclusive: true, descriptor: ptr::null_mut() }
+    };
+
+    #[inline]
+    pub(super) fn within(
+        region: &Region,
+        offset: usize,
+        len: usize,
+        descriptor: *mut c_void,
+    ) -> Self {
+        let bytes = Span::new(region.address().wrapping_add(offset), len, region.kind());
+        Self {
+            bytes,
+            whole: region.memory().span(),
+            is_exclusive: region.is_exclusive(),
+            descriptor,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Request<'a> {
-    pub(super) action: Action<'a>,
-    /// The local bytes, which lie in `region`.
-    pub(super) local: Span,
-    /// The region may move after the call; its bytes and its registration do not.
-    pub(super) region: &'a Region,
-    /// From the region's registration with this backend's domain; null for an empty region.
-    pub(super) descriptor: *mut c_void,
+    pub(super) action: Action,
+    pub(super) peer: PeerAddress,
+    pub(super) local: &'a Local,
+    /// Whether a short send may be [`Posted::Complete`].
+    pub(super) may_inject: bool,
     pub(super) context: NonNull<ProviderContext>,
+}
+
+/// What a backend can find out about a peer without the peer's help.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Liveness {
+    /// Its endpoint exists, though it may be stopped.
+    Alive,
+    /// Its endpoint has gone for good.
+    Dead,
+    /// Ask again soon.
+    Checking,
+    /// There is no way to tell.
+    Unknown,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -162,6 +228,11 @@ pub(super) unsafe trait Backend: Send + 'static {
 
     /// Asks for a pending transfer to end early. Its completion is still reported, or never.
     fn cancel(&mut self, context: NonNull<ProviderContext>);
+
+    /// Looks for a peer that has failed a transfer or gone silent. It does not block.
+    fn liveness(&mut self, _peer: PeerAddress) -> Liveness {
+        Liveness::Unknown
+    }
 
     /// Says how the caller may sleep, now that `poll` has found nothing.
     fn prepare_sleep(&mut self) -> Rest<'_>;

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use pinlane_core::sync::{AtomicU32, Ordering};
 
-use super::driver::{Driver, Roster};
+use super::driver::Driver;
+use super::roster::Roster;
 use super::tag::TagLayout;
 use super::transfer::Transfer;
 use super::{ReadOp, RecvOp, SendOp, Tag, Transport, TransportError, WriteOp};

@@ -11,7 +11,7 @@ mod endpoint;
 mod error;
 mod libfabric;
 mod ops;
-mod slots;
+mod roster;
 mod tag;
 mod transfer;
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::Tag;
-use super::driver::Intent;
+use super::roster::Intent;
 use super::transfer::Transfer;
 use crate::Rank;
 use crate::buffer::Buffer;

@@ -24,6 +24,12 @@ impl Tag {
         Self { number, internal: true }
     }
 
+    /// Marks the empty message that asks whether a peer can be reached. Windows take internal tags
+    /// in fours and use three of each, so no receive has this one.
+    pub(super) fn probe(layout: TagLayout) -> Self {
+        Self::internal(layout.max())
+    }
+
     /// The tag's number.
     #[inline]
     pub const fn get(self) -> u32 {

@@ -3,28 +3,23 @@
 use std::fmt;
 
 use super::TransportError;
-use super::driver::{Attempt, Driver, Intent};
-use super::slots::SlotId;
+use super::backend::Action;
+use super::driver::{Claim, Driver, Progress};
+use super::roster::Intent;
 use crate::Rank;
 use crate::buffer::Buffer;
 use crate::progress::{Context, Custody, OpError, SourceKey, Step};
-
-/// A piece that the device has.
-struct Flight {
-    slot: SlotId,
-    len: usize,
-    cancel_requested: bool,
-}
 
 pub(super) struct Transfer<B> {
     /// `None` only while the transfer is being taken apart.
     buffer: Option<B>,
     endpoint: SourceKey<Driver>,
     peer: Rank,
-    /// While this is `Some`, the buffer is neither lent, given back nor dropped.
-    flight: Option<Flight>,
-    /// The bytes of the pieces that have completed in this run.
-    done: usize,
+    /// The piece that the endpoint has. While this is `Some`, the buffer is neither given back nor
+    /// dropped, and is lent only to the endpoint.
+    flight: Option<Claim>,
+    /// The bytes of this run's pieces, that one included.
+    submitted: usize,
     /// The bytes that the last run moved.
     moved: usize,
 }
@@ -34,7 +29,7 @@ const IN_FLIGHT: &str = "the op is in flight, so the device owns its buffer";
 impl<B> Transfer<B> {
     #[inline]
     pub(super) fn new(endpoint: SourceKey<Driver>, peer: Rank, buffer: B) -> Self {
-        Self { buffer: Some(buffer), endpoint, peer, flight: None, done: 0, moved: 0 }
+        Self { buffer: Some(buffer), endpoint, peer, flight: None, submitted: 0, moved: 0 }
     }
 
     #[inline]
@@ -64,7 +59,7 @@ impl<B> Transfer<B> {
 }
 
 impl<B: Buffer> Transfer<B> {
-    /// With `pipelined`, the lane moves on once the last piece is posted.
+    /// With `pipelined`, the lane moves on before the transfer is done.
     #[inline]
     pub(super) fn poll(
         &mut self,
@@ -81,7 +76,7 @@ impl<B: Buffer> Transfer<B> {
     #[cold]
     #[inline(never)]
     fn fail(&mut self, error: TransportError) -> OpError {
-        (self.done, self.moved) = (0, 0);
+        (self.submitted, self.moved) = (0, 0);
         OpError::new(error)
     }
 
@@ -95,56 +90,50 @@ impl<B: Buffer> Transfer<B> {
     ) -> Result<Step, TransportError> {
         let token = cx.token();
         let driver = cx.source(self.endpoint).ok_or(TransportError::Closed)?;
-        let buffer = self.buffer.as_ref().ok_or(TransportError::Closed)?;
-        let is_message = matches!(intent, Intent::Send(_) | Intent::Receive(_));
-        let piece = if let Some(flight) = self.flight.take() {
-            match driver.slots.collect(flight.slot, token) {
-                Ok(Ok(received)) if matches!(intent, Intent::Receive(_)) => received,
-                Ok(Ok(_)) => flight.len,
-                Ok(Err(TransportError::Truncated { .. })) => {
-                    return Err(TransportError::Truncated { capacity: flight.len });
-                }
-                // Only the endpoint's closing cancels a transfer whose op is still being polled.
-                Ok(Err(TransportError::Cancelled)) if driver.is_closed() => {
-                    return Err(TransportError::Closed);
-                }
-                Ok(Err(error)) => return Err(error),
-                Err(slot) => {
-                    self.flight = Some(Flight { slot, ..flight });
-                    return if driver.is_closed() {
-                        Err(TransportError::Closed)
-                    } else {
-                        Ok(Step::Parked)
-                    };
-                }
-            }
+        let buffer = self.buffer.as_mut().ok_or(TransportError::Closed)?;
+        let (len, is_receive) = (buffer.len(), matches!(intent, Intent::Receive(_)));
+        let progress = if let Some(claim) = self.flight.take() {
+            driver.collect(claim, token, buffer)
+        } else if driver.is_closed() {
+            return Err(TransportError::Closed);
         } else {
-            let bytes = (buffer.region(), buffer.range());
             // An op that holds this one may have swapped the buffer between pieces.
-            self.done = self.done.min(bytes.1.len());
-            self.moved = 0;
-            let left = bytes.1.len() - self.done;
-            // SAFETY: the buffer owns these bytes, and `flight` keeps everyone from it, `drop`
-            // included, until the slot is collected.
-            match unsafe { driver.post(intent, self.peer, bytes, self.done, token)? } {
-                Attempt::Again => return Ok(Step::Idle),
-                Attempt::Complete(len) => len,
-                Attempt::Pending(slot, len) => {
-                    self.flight = Some(Flight { slot, len, cancel_requested: false });
-                    if pipelined && (is_message || len == left) {
-                        cx.mark_posted();
-                    }
-                    return Ok(Step::Parked);
+            let (done, bytes) = (self.submitted.min(len), (buffer.region(), buffer.range()));
+            let (action, local) = driver.roster.check(intent, self.peer, bytes, done)?;
+            (self.submitted, self.moved) = (done + local.bytes.len(), 0);
+            match action {
+                Action::Read(_) | Action::Write(_) if local.bytes.is_empty() => {
+                    Progress::Ended(Ok(0))
                 }
+                // SAFETY: the buffer owns these bytes, and `flight` keeps everyone from it, `drop`
+                // included, for as long as there is a claim.
+                _ => unsafe { driver.submit(self.peer, (action, local), token) },
             }
         };
-        self.done += piece;
-        if is_message || self.done >= buffer.len() {
-            self.moved = std::mem::take(&mut self.done);
-            Ok(Step::Done)
-        } else {
-            Ok(Step::Progressed)
+        let is_last_piece = is_receive || self.submitted >= len;
+        let (claim, is_posted) = match progress {
+            Progress::Ended(result) => {
+                let received = result?;
+                if !is_last_piece {
+                    return Ok(Step::Progressed);
+                }
+                (self.submitted, self.moved) = (0, if is_receive { received } else { len });
+                return Ok(Step::Done);
+            }
+            Progress::Stuck(claim, error) => {
+                self.flight = Some(claim);
+                return Err(error);
+            }
+            // A receive that waits may be the one whose message comes first.
+            Progress::Waiting(claim) => (claim, is_receive),
+            Progress::Posted(claim) => (claim, is_last_piece),
+        };
+        self.flight = Some(claim);
+        // The peer's FIFO keeps the order, so on an independent lane other peers need not wait.
+        if pipelined && (is_posted || cx.is_lane_independent()) {
+            cx.mark_posted();
         }
+        Ok(Step::Parked)
     }
 
     /// Forgets the last run, so that it is not taken for one that never started.
@@ -153,26 +142,17 @@ impl<B: Buffer> Transfer<B> {
     }
 
     pub(super) fn stop(&mut self, cx: &mut Context<'_>) -> Custody {
-        self.done = 0;
+        self.submitted = 0;
         let token = cx.token();
-        let Some(driver) = cx.source(self.endpoint) else {
-            return if self.flight.is_some() { Custody::Retained } else { Custody::Released };
-        };
-        while let Some(flight) = self.flight.take() {
-            match driver.slots.collect(flight.slot, token) {
-                Ok(result) => self.moved = result.unwrap_or(0),
-                Err(slot) => {
-                    let again = flight.cancel_requested;
-                    let flight =
-                        self.flight.insert(Flight { slot, cancel_requested: true, ..flight });
-                    if again {
-                        return Custody::Retained;
-                    }
-                    driver.cancel(&flight.slot);
-                }
+        if let (Some(driver), Some(buffer)) = (cx.source(self.endpoint), &self.buffer)
+            && let Some(claim) = self.flight.take()
+        {
+            match driver.withdraw(claim, token, buffer) {
+                Ok(received) => self.moved = received,
+                Err(claim) => self.flight = Some(claim),
             }
         }
-        Custody::Released
+        if self.flight.is_some() { Custody::Retained } else { Custody::Released }
     }
 }
 

@@ -125,10 +125,7 @@ pub(crate) fn join<const N: usize>(
     let mut parts = transports.into_iter().zip(engines).zip(0..);
     std::array::from_fn(|_| {
         let ((transport, engine), rank) = parts.next().unwrap();
-        let endpoint = Endpoint::with_addresses(&engine, transport, Rank::new(rank), &addresses);
-        let sends = engine.independent_lane(Direction::Send);
-        let receives = engine.independent_lane(Direction::Receive);
-        Member { endpoint: endpoint.unwrap(), engine, sends, receives }
+        Member::new(transport, engine, Rank::new(rank), &addresses)
     })
 }
 
@@ -141,6 +138,18 @@ pub(crate) fn faulty_pair() -> ([Member; 2], [Faults; 2]) {
 }
 
 impl Member {
+    pub(crate) fn new(
+        transport: Transport,
+        engine: Engine,
+        rank: Rank,
+        addresses: &[Vec<u8>],
+    ) -> Self {
+        let endpoint = Endpoint::with_addresses(&engine, transport, rank, addresses).unwrap();
+        let sends = engine.independent_lane(Direction::Send);
+        let receives = engine.independent_lane(Direction::Receive);
+        Self { endpoint, engine, sends, receives }
+    }
+
     pub(crate) fn rank(&self) -> Rank {
         self.endpoint.rank()
     }

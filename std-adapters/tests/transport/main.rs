@@ -3,8 +3,10 @@
 #[macro_use]
 mod job;
 
+mod admission;
 mod connect;
 mod custody;
+mod dead_peers;
 mod dependence;
 mod faults;
 mod huge_pages;
@@ -12,4 +14,6 @@ mod lingering;
 mod lock_limit;
 mod messages;
 mod rma;
+mod stopped_receives;
+mod victim;
 mod warm;

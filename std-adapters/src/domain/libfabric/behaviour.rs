@@ -29,8 +29,11 @@ pub struct ProviderBehaviour {
     pub(crate) truncates: bool,
     /// Whether `ofi_rxm` copies messages through pools that it registers at the first connection.
     pub(crate) registers_rxm_pools: bool,
-    /// Whether short sends are better injected.
-    pub(crate) injects: bool,
+    /// The longest send that is injected, if the provider allows as much.
+    pub(crate) longest_inject: usize,
+    /// Whether `ofi_rxm` cuts sends into segments, which each take an entry of its transmit queue.
+    pub(crate) sends_segments: bool,
+    pub(crate) sign_of_life: SignOfLife,
     /// Whether `fi_trecv` says `FI_ENOMEM` for a full queue, where others say `FI_EAGAIN`.
     pub(crate) full_queue_is_enomem: bool,
     /// Whether traffic makes a completion queue's descriptor readable.
@@ -59,6 +62,17 @@ pub(crate) enum Medium {
     IpSockets,
     SharedMemory,
     Device,
+}
+
+/// What tells a dead peer from one that is slow, or has only dropped its connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum SignOfLife {
+    /// Its address is a TCP port that accepts connections.
+    Listener,
+    /// Its address names its process and a file.
+    Process,
+    /// Only that a message gets through.
+    Probe,
 }
 
 /// Whose numbers an error entry's `prov_errno` holds.
@@ -110,7 +124,10 @@ pub(super) const OTHER: ProviderBehaviour = ProviderBehaviour {
     medium: Medium::Device,
     truncates: true,
     registers_rxm_pools: false,
-    injects: true,
+    // Past a page, the copy costs more than the completion that it saves.
+    longest_inject: 4096,
+    sends_segments: false,
+    sign_of_life: SignOfLife::Probe,
     full_queue_is_enomem: false,
     wakes_sleepers: true,
     sizes_own_queues: false,
@@ -130,6 +147,9 @@ const OVER_IP: ProviderBehaviour =
 
 const TCP_RXM: ProviderBehaviour = ProviderBehaviour {
     names: &["tcp;ofi_rxm", "net;ofi_rxm"],
+    // It holds a longer one in its transmit queue, with no completion to say when it has left.
+    longest_inject: 64,
+    sign_of_life: SignOfLife::Listener,
     footprint_mib: 128,
     faults: &[faults::EARLY_MESSAGES_UNBOUNDED, faults::SOCKETS_SURVIVE_EXEC],
     ..OVER_IP
@@ -139,6 +159,7 @@ const SHM: ProviderBehaviour = ProviderBehaviour {
     names: &["shm"],
     medium: Medium::SharedMemory,
     truncates: false,
+    sign_of_life: SignOfLife::Process,
     full_queue_is_enomem: true,
     wakes_sleepers: false,
     needs_offsets: true,
@@ -157,6 +178,9 @@ const VERBS: ProviderBehaviour = ProviderBehaviour {
 
 const VERBS_RXM: ProviderBehaviour = ProviderBehaviour {
     names: &["verbs;ofi_rxm"],
+    // As on tcp: this is what a NIC takes inline, less rxm's header.
+    longest_inject: 192,
+    sends_segments: true,
     truncates: false,
     registers_rxm_pools: true,
     faults: &[faults::CACHE_KEEPS_KEYS, faults::LOST_SEGMENTS_CRASH],
@@ -186,17 +210,20 @@ pub(super) const TABLE: &[ProviderBehaviour] = &[
     ProviderBehaviour {
         before: before(2, 0),
         closing: Closing::CrashesOver(&[Arrival::Receive]),
+        sends_segments: true,
         faults: SEGMENTED_TCP_FAULTS,
         ..TCP_RXM
     },
     ProviderBehaviour {
         closing: Closing::CrashesOver(&[Arrival::Receive, Arrival::EarlySegmented]),
         footprint_mib: 208,
+        sends_segments: true,
         faults: SEGMENTED_TCP_FAULTS,
         ..TCP_RXM
     },
     ProviderBehaviour {
         names: &["tcp"],
+        sign_of_life: SignOfLife::Listener,
         // If the connection broke first, the message is freed twice.
         closing: Closing::CrashesOver(&[Arrival::EarlyLong]),
         faults: &[faults::SOCKETS_SURVIVE_EXEC, faults::LOST_EARLY_MESSAGE_CRASH],
@@ -205,7 +232,7 @@ pub(super) const TABLE: &[ProviderBehaviour] = &[
     ProviderBehaviour { names: &["net", "udp"], ..OVER_IP },
     // It works through queued injects one poll at a time, and an engine that sees no completions
     // naps between polls.
-    ProviderBehaviour { names: &["sockets"], injects: false, wakes_sleepers: false, ..OVER_IP },
+    ProviderBehaviour { names: &["sockets"], longest_inject: 0, wakes_sleepers: false, ..OVER_IP },
     ProviderBehaviour {
         before: before(1, 19),
         faults: &[faults::SHARED_SPIN_LOCK, faults::LONG_SEND_BLOCKS, faults::EARLY_MESSAGES_BLOCK],

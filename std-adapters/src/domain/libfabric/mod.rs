@@ -20,14 +20,13 @@ use std::sync::Arc;
 use pinlane_libfabric_sys as sys;
 
 pub use self::behaviour::ProviderBehaviour;
-pub(crate) use self::behaviour::{Arrival, Closing, DeviceCodes, Medium};
+pub(crate) use self::behaviour::{Arrival, Closing, DeviceCodes, Medium, SignOfLife};
 pub(crate) use self::fabric::{EndpointObjects, Fabric};
 pub use self::faults::ProviderFault;
 pub(crate) use self::object::{Caller, Object};
 pub(crate) use self::offer::Entry;
 pub use self::options::LibfabricOptions;
 pub use self::raw::RawDomain;
-pub(crate) use self::registrar::provider_key;
 use self::registrar::{Registrar, Rules};
 pub(crate) use self::setup::Setup;
 pub(crate) use self::shm_files::{SHM_DIRECTORY, is_of_this_process};

@@ -249,12 +249,6 @@ impl Registrar {
     }
 }
 
-/// The provider's own key inside one of ours.
-#[inline]
-pub(crate) fn provider_key(key: &RemoteKey) -> u64 {
-    key.token().iter().rev().fold(0, |key, &byte| key << 8 | u64::from(byte))
-}
-
 fn requested_keys(
     caller: &Caller,
     range: Option<Range<u64>>,

@@ -1,7 +1,7 @@
 //! The embedded device's access to memory.
 
 use crate::memory::{Span, racy};
-use crate::transport::backend::Request;
+use crate::transport::backend::{Local, Request};
 
 /// Host bytes that the device has been given.
 pub(super) struct Bytes {
@@ -18,9 +18,9 @@ impl Bytes {
     ///
     /// The request is being posted, and the result is dropped before its completion is reported.
     pub(super) unsafe fn posted(request: &Request<'_>) -> Self {
-        let whole = request.region.memory().span();
-        let offset = request.local.address().addr() - whole.address().addr();
-        Self { whole, offset, len: request.local.len(), exclusive: request.region.is_exclusive() }
+        let Local { bytes, whole, is_exclusive, .. } = *request.local;
+        let offset = bytes.address().addr() - whole.address().addr();
+        Self { whole, offset, len: bytes.len(), exclusive: is_exclusive }
     }
 
     /// The `len` bytes at `address`, if `whole` holds them.

@@ -57,11 +57,6 @@ impl EmbeddedDomain {
     }
 }
 
-/// The number that a key of this family carries.
-pub(super) fn key_number(key: &RemoteKey) -> u64 {
-    key.token().try_into().map_or(0, u64::from_le_bytes)
-}
-
 fn injected(call: &'static str) -> DomainError {
     let meaning = "an injected failure".into();
     DomainError::Call { domain: NAME.into(), call, code: libc::EIO, meaning, cure: None }

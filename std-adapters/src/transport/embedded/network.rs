@@ -14,13 +14,15 @@ use crate::progress::Handle;
 use crate::transport::backend::Limits;
 use crate::transport::{Endpoint, Transport, TransportError};
 
-/// The narrowest limits among real providers that carry long messages: those of `cxi`.
+/// The narrowest limits among real providers that carry long messages: those of `cxi`. Its queues
+/// grow as they must.
 const LIMITS: Limits = Limits {
     max_message: u32::MAX as usize,
     max_rma: u32::MAX as usize,
     tag_bits: 48,
-    transmit_queue: 4096,
-    receive_queue: 4096,
+    transmit_queue: usize::MAX,
+    segments: None,
+    receive_queue: usize::MAX,
     repeats_errors: false,
 };
 

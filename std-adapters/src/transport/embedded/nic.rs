@@ -5,14 +5,14 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::bytes::Bytes;
-use super::domain::{EmbeddedDomain, key_number};
+use super::domain::EmbeddedDomain;
 use super::faults::Fault;
 use super::packet::{Body, Contents, Mailbox, PAYLOAD, Packet, TransferId, answer};
 use super::{Faults, Network};
 use crate::domain::Access;
 use crate::transport::TransportError;
 use crate::transport::backend::{
-    Action, Backend, Completion, PeerAddress, Posted, ProviderContext, Request, Rest,
+    Action, Backend, Completion, Liveness, PeerAddress, Posted, ProviderContext, Request, Rest,
 };
 
 /// The packets that one transfer has out at a time.
@@ -347,15 +347,11 @@ unsafe impl Backend for Nic {
         if self.faults.is_armed(Fault::Pause) || self.faults.strikes(Fault::Refusal) {
             return Ok(Posted::Again);
         }
-        let (job, peer) = match request.action {
-            Action::Send { to, .. } => (Job::Announce, to),
-            Action::Receive { tag } => (Job::Receive { tag }, PeerAddress(0)),
-            Action::Read { from, remote } => {
-                (Job::Read { key: key_number(remote), base: remote.base() }, from)
-            }
-            Action::Write { to, remote } => {
-                (Job::Write { key: key_number(remote), base: remote.base() }, to)
-            }
+        let job = match request.action {
+            Action::Send { .. } => Job::Announce,
+            Action::Receive { tag } => Job::Receive { tag },
+            Action::Read(remote) => Job::Read { key: remote.key, base: remote.address },
+            Action::Write(remote) => Job::Write { key: remote.key, base: remote.address },
         };
         // SAFETY: the caller keeps the context alive, and the bytes for us, until we complete.
         let (slot, bytes) = unsafe { ((*request.context.as_ptr()).slot, Bytes::posted(request)) };
@@ -366,7 +362,7 @@ unsafe impl Backend for Nic {
             id: TransferId { slot: slot as usize, serial: self.serial },
             context: request.context,
             job,
-            peer: peer.0 as usize,
+            peer: request.peer.0 as usize,
             bytes,
             handled: 0,
             packets_out: 0,
@@ -384,7 +380,7 @@ unsafe impl Backend for Nic {
                 self.store(transfer);
             }
         } else {
-            if let Action::Send { tag, .. } = request.action {
+            if let Action::Send { tag } = request.action {
                 let first =
                     if len <= PAYLOAD { Body::Message { tag } } else { Body::Offer { tag, len } };
                 self.transmit(&mut transfer, first);
@@ -425,6 +421,10 @@ unsafe impl Backend for Nic {
         if let Some(receive) = id.and_then(|(_, id)| self.lift(id)) {
             self.complete(receive, Err(TransportError::Cancelled));
         }
+    }
+
+    fn liveness(&mut self, peer: PeerAddress) -> Liveness {
+        if self.peers[peer.0 as usize].is_closed() { Liveness::Dead } else { Liveness::Alive }
     }
 
     fn prepare_sleep(&mut self) -> Rest<'_> {

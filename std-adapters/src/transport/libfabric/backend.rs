@@ -1,5 +1,6 @@
 //! Posts transfers on a libfabric endpoint, and reads their completions.
 
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
@@ -13,21 +14,19 @@ use super::closing::{self, Inbound};
 use super::events::Events;
 use super::failure::Failure;
 use super::headroom::Headroom;
+use super::liveness::Whereabouts;
 use super::neighbours::Neighbours;
 use super::spill::Spill;
-use crate::domain::libfabric::{Caller, EndpointObjects, Entry, is_of_this_process, provider_key};
+use crate::domain::libfabric::{Caller, EndpointObjects, Entry, is_of_this_process};
 use crate::domain::{Domain, DomainError};
 use crate::memory::MemoryKind;
 use crate::transport::TransportError;
 use crate::transport::backend::{
-    Action, Backend, Completion, PeerAddress, Posted, ProviderContext, Request, Rest,
+    Action, Backend, Completion, Liveness, PeerAddress, Posted, ProviderContext, Request, Rest,
 };
 
 /// How many completions one call reads.
 const BATCH: usize = 32;
-
-/// The longest message to inject. Past a page, the copy costs more than the completion it saves.
-const MAX_INJECT: usize = 4096;
 
 const AGAIN: isize = -(sys::FI_EAGAIN as isize);
 const NO_MEMORY: isize = -(sys::FI_ENOMEM as isize);
@@ -54,6 +53,7 @@ struct Open {
     address_form: Form,
     events: Option<Events>,
     inbound: Inbound,
+    whereabouts: BTreeMap<sys::fi_addr_t, Whereabouts>,
 }
 
 impl LibfabricBackend {
@@ -70,11 +70,11 @@ impl LibfabricBackend {
             neighbours: entry.is_shm().then(|| Neighbours::join(address, &objects)),
             events: objects.events.clone().map(Events::new),
             inbound: Inbound::default(),
+            whereabouts: BTreeMap::new(),
             objects,
-            inject_below: match entry.tx_attr().inject_size {
+            inject_below: match entry.tx_attr().inject_size.min(behaviour.longest_inject) {
                 0 => 0,
-                _ if !behaviour.injects => 0,
-                limit => limit.min(MAX_INJECT) + 1,
+                limit => limit + 1,
             },
             address_form: Form::like(address, entry),
         })))
@@ -126,6 +126,8 @@ unsafe impl Backend for LibfabricBackend {
         if inserted != 1 || peer == sys::FI_ADDR_NOTAVAIL {
             return Err(open.caller().error("fi_av_insert", sys::FI_EADDRNOTAVAIL).into());
         }
+        let whereabouts = Whereabouts::of(address, open.objects.behaviour.sign_of_life);
+        open.whereabouts.extend(whereabouts.map(|whereabouts| (peer, whereabouts)));
         if let Some(neighbours) = self.neighbours().filter(|_| is_of_this_process(address)) {
             neighbours.entered(address, peer);
         }
@@ -134,9 +136,8 @@ unsafe impl Backend for LibfabricBackend {
 
     unsafe fn post(&mut self, request: &Request<'_>) -> Result<Posted, TransportError> {
         let open = self.open()?;
-        if let Action::Send { to, .. } | Action::Read { from: to, .. } | Action::Write { to, .. } =
-            request.action
-            && open.neighbours.as_mut().is_some_and(|neighbours| neighbours.must_wait_for(to.0))
+        if !matches!(request.action, Action::Receive { .. })
+            && open.neighbours.as_mut().is_some_and(|others| others.must_wait_for(request.peer.0))
         {
             return Ok(Posted::Again);
         }
@@ -149,9 +150,9 @@ unsafe impl Backend for LibfabricBackend {
         match code {
             0 => {
                 match request.action {
-                    Action::Read { .. } => open.inbound.count_read(),
+                    Action::Read(_) => open.inbound.count_read(),
                     Action::Receive { .. } => open.inbound.count_receive(),
-                    Action::Send { .. } | Action::Write { .. } => {}
+                    Action::Send { .. } | Action::Write(_) => {}
                 }
                 Ok(posted)
             }
@@ -208,6 +209,11 @@ unsafe impl Backend for LibfabricBackend {
         }
     }
 
+    fn liveness(&mut self, peer: PeerAddress) -> Liveness {
+        let whereabouts = self.open().ok().and_then(|open| open.whereabouts.get_mut(&peer.0));
+        whereabouts.map_or(Liveness::Unknown, Whereabouts::look)
+    }
+
     fn prepare_sleep(&mut self) -> Rest<'_> {
         let Ok(open) = self.open() else { return Rest::Briefly };
         let Some(descriptor) = open.objects.wait_descriptor else { return Rest::Briefly };
@@ -250,11 +256,12 @@ impl Open {
     /// As for [`Backend::post`].
     #[inline]
     unsafe fn post(&self, request: &Request<'_>) -> (&'static str, isize, Posted) {
-        let ep = self.objects.ep.as_ptr();
-        let (bytes, len) = (request.local.address().cast::<c_void>(), request.local.len());
-        let (mut descriptor, context) = (request.descriptor, request.context.as_ptr().cast());
+        let (ep, peer) = (self.objects.ep.as_ptr(), request.peer.0);
+        let (bytes, len) =
+            (request.local.bytes.address().cast::<c_void>(), request.local.bytes.len());
+        let (mut descriptor, context) = (request.local.descriptor, request.context.as_ptr().cast());
         let local = sys::iovec { iov_base: bytes, iov_len: len };
-        let on_host = request.local.kind() == MemoryKind::Host;
+        let on_host = request.local.bytes.kind() == MemoryKind::Host;
         // Only a receive's completion has a length that means anything.
         let is_receive = matches!(request.action, Action::Receive { .. });
         // SAFETY: the context is live, and the provider does not have it yet.
@@ -266,12 +273,14 @@ impl Open {
         // The provider copies the lists of ranges and descriptors before it returns.
         let (call, code) = unsafe {
             match request.action {
-                Action::Send { to, tag } if len < self.inject_below && on_host => {
-                    let code = sys::fi_tinject(ep, bytes, len, to.0, tag);
+                Action::Send { tag }
+                    if len < self.inject_below && on_host && request.may_inject =>
+                {
+                    let code = sys::fi_tinject(ep, bytes, len, peer, tag);
                     return ("fi_tinject", code, Posted::Complete);
                 }
-                Action::Send { to, tag } => {
-                    ("fi_tsend", sys::fi_tsend(ep, bytes, len, descriptor, to.0, tag, context))
+                Action::Send { tag } => {
+                    ("fi_tsend", sys::fi_tsend(ep, bytes, len, descriptor, peer, tag, context))
                 }
                 Action::Receive { tag } => {
                     let any = sys::FI_ADDR_UNSPEC;
@@ -284,18 +293,17 @@ impl Open {
                     };
                     ("fi_trecv", code)
                 }
-                Action::Read { from, remote } => {
-                    let (at, key) = (remote.base(), provider_key(remote));
-                    ("fi_read", sys::fi_read(ep, bytes, len, descriptor, from.0, at, key, context))
+                Action::Read(remote) => {
+                    let (at, key) = (remote.address, remote.key);
+                    ("fi_read", sys::fi_read(ep, bytes, len, descriptor, peer, at, key, context))
                 }
-                Action::Write { to, remote } => {
-                    let target =
-                        sys::fi_rma_iov { addr: remote.base(), len, key: provider_key(remote) };
+                Action::Write(remote) => {
+                    let target = sys::fi_rma_iov { addr: remote.address, len, key: remote.key };
                     let message = sys::fi_msg_rma {
                         msg_iov: &local,
                         desc: &mut descriptor,
                         iov_count: 1,
-                        addr: to.0,
+                        addr: peer,
                         rma_iov: &target,
                         rma_iov_count: 1,
                         context,

@@ -6,6 +6,7 @@ mod closing;
 mod events;
 mod failure;
 mod headroom;
+mod liveness;
 mod neighbours;
 mod rxm;
 mod spill;
@@ -60,6 +61,7 @@ impl Transport {
                 max_rma: attr.max_msg_size,
                 tag_bits,
                 transmit_queue: entry.tx_attr().size,
+                segments: entry.behaviour().sends_segments.then(rxm::segments),
                 receive_queue: entry.rx_attr().size,
                 repeats_errors: entry.behaviour().repeats_errors,
             },

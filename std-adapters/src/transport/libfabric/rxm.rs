@@ -2,14 +2,28 @@
 
 use std::env;
 
+use crate::transport::backend::Segments;
+
 /// A pool grows by this many buffers, each with a header of less than `HEADER` bytes.
 const POOL_BUFFERS: usize = 1024;
 const HEADER: usize = 512;
 
+const SEGMENTS_PER_MESSAGE: usize = 8;
+
+/// How this process cuts up what it sends.
+pub(super) fn segments() -> Segments {
+    let longest_message = setting("FI_OFI_RXM_SAR_LIMIT").unwrap_or(default_segmented_limit());
+    Segments { len: buffer_len().max(1), longest_message }
+}
+
 /// The longest message that is sent in segments, with our settings or by a peer with the default.
 /// A longer one is read by its receiver.
 pub(super) fn segmented_limit() -> usize {
-    setting("FI_OFI_RXM_SAR_LIMIT").unwrap_or(0).max(buffer_len().saturating_mul(8))
+    segments().longest_message.max(default_segmented_limit())
+}
+
+fn default_segmented_limit() -> usize {
+    buffer_len().saturating_mul(SEGMENTS_PER_MESSAGE)
 }
 
 /// What one pool of bounce buffers registers. An endpoint has one to send and one to receive.

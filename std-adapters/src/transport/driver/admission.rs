@@ -1,0 +1,318 @@
+//! Decides when a transfer goes to the provider.
+//!
+//! A provider has one transmit queue and one receive queue for all peers, and misbehaves when they
+//! fill. So each peer has a share of each, and a FIFO for what does not fit.
+
+use std::cell::LazyCell;
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::Driver;
+use super::list::List;
+use super::slots::{Posting, Slot, SlotIndex, State};
+use crate::Rank;
+use crate::transport::TransportError;
+use crate::transport::backend::{Action, Limits, Posted, Request};
+
+/// An eighth of a queue is kept for peers that have little in it.
+const RESERVED_PART: u32 = 8;
+
+/// A post that the provider refuses is tried again after an eighth of the time that it has waited,
+/// up to this. Each try to a peer that is not connected costs system calls.
+const LONGEST_RETRY: Duration = Duration::from_millis(4);
+
+/// How many sends to a peer may be injected before one must report its completion.
+const LONGEST_INJECT_RUN: u8 = 64;
+
+/// One of the provider's two queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Side {
+    Transmit,
+    Receive,
+}
+
+impl Side {
+    #[inline]
+    pub(super) fn of(action: Action) -> Self {
+        if matches!(action, Action::Receive { .. }) { Self::Receive } else { Self::Transmit }
+    }
+}
+
+/// The entries of one queue, and who waits for them.
+pub(super) struct Queue {
+    limit: u32,
+    /// Any peer may fill the queue this far.
+    open_limit: u32,
+    /// Beyond that, a peer may have this many.
+    floor: u32,
+    pub(super) used: u32,
+    /// The peers whose FIFOs may have something in them, in the order of their turns.
+    pub(super) backlog: VecDeque<Rank>,
+}
+
+/// One peer's part of a queue.
+#[derive(Default)]
+pub(super) struct Share {
+    pub(super) used: u32,
+    pub(super) waiting: List,
+    is_backlogged: bool,
+    pub(super) refusal: Option<Refusal>,
+}
+
+/// The provider has been answering "try again".
+#[derive(Clone, Copy)]
+pub(super) struct Refusal {
+    since: Instant,
+    pub(super) retry: Instant,
+}
+
+/// An injected send reports no completion, so it cannot be counted against a share. Its bytes have
+/// left the provider once a later send has completed, which is what ends a run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum InjectRun {
+    Open(u8),
+    EndsWith(SlotIndex),
+}
+
+impl Default for InjectRun {
+    fn default() -> Self {
+        Self::Open(0)
+    }
+}
+
+impl Queue {
+    pub(super) fn new(limit: usize, ranks: usize) -> Self {
+        let limit = limit.clamp(1, u32::MAX as usize / 2) as u32;
+        let reserve = limit / RESERVED_PART;
+        let floor = (reserve as usize / ranks.max(1)) as u32;
+        let backlog = VecDeque::with_capacity(ranks.min(64));
+        Self { limit, open_limit: limit - reserve, floor, used: 0, backlog }
+    }
+
+    #[inline]
+    pub(super) fn admits(&self, share: &Share, cost: u32) -> bool {
+        let has_little = share.used == 0 || share.used + cost <= self.floor;
+        self.used + cost <= if has_little { self.limit } else { self.open_limit }
+    }
+}
+
+/// How many entries of its queue a transfer takes.
+#[inline]
+fn cost(limits: &Limits, queue: &Queue, slot: &Slot) -> u32 {
+    let len = slot.local.bytes.len();
+    match (slot.action, limits.segments) {
+        (Action::Send { .. }, Some(segments)) if len <= segments.longest_message => {
+            len.div_ceil(segments.len).clamp(1, queue.open_limit as usize) as u32
+        }
+        _ => 1,
+    }
+}
+
+impl Driver {
+    /// Whether the peer's share has room for this transfer, and the peer is fit to be sent to.
+    #[inline]
+    pub(super) fn has_room_for(&self, index: SlotIndex) -> bool {
+        let slot = &self.slots[index];
+        let (side, peer) = (Side::of(slot.action), &self.peers[slot.peer]);
+        let queue = &self.queues[side as usize];
+        queue.admits(&peer.shares[side as usize], cost(&self.roster.limits, queue, slot))
+    }
+
+    #[inline]
+    fn may_go(&self, index: SlotIndex) -> bool {
+        let slot = &self.slots[index];
+        let is_fit = slot.awaited_tag().is_some() || self.peers[slot.peer].health.is_alive();
+        is_fit && self.has_room_for(index)
+    }
+
+    #[inline]
+    pub(super) fn share_of(&mut self, index: SlotIndex) -> &mut Share {
+        let slot = &self.slots[index];
+        &mut self.peers[slot.peer].shares[Side::of(slot.action) as usize]
+    }
+
+    /// Posts a new transfer if nothing is ahead of it, and otherwise puts it in its peer's FIFO.
+    #[inline]
+    pub(super) fn post_or_enqueue(&mut self, index: SlotIndex) {
+        let is_next = !self.share_of(index).is_backlogged && self.may_go(index);
+        if !(is_next && self.post(index, Posting::Standing)) {
+            self.enqueue(index);
+        }
+    }
+
+    pub(super) fn enqueue(&mut self, index: SlotIndex) {
+        let (peer, side) = (self.slots[index].peer, Side::of(self.slots[index].action));
+        let share = &mut self.peers[peer].shares[side as usize];
+        self.fifos.push_back(&mut share.waiting, index);
+        if !std::mem::replace(&mut share.is_backlogged, true) {
+            self.queues[side as usize].backlog.push_back(peer);
+        }
+        if side == Side::Transmit {
+            self.watch(peer);
+        }
+    }
+
+    #[inline]
+    pub(super) fn dequeue(&mut self, index: SlotIndex) {
+        if self.fifos.is_listed(index) {
+            let slot = &self.slots[index];
+            let share = &mut self.peers[slot.peer].shares[Side::of(slot.action) as usize];
+            self.fifos.remove(&mut share.waiting, index);
+        }
+    }
+
+    /// Gives each peer that has a backlog a turn, and says whether anything was posted.
+    pub(super) fn admit(&mut self, side: Side) -> bool {
+        let (now, mut posted) = (LazyCell::new(Instant::now), false);
+        for _ in 0..self.queues[side as usize].backlog.len() {
+            let Some(peer) = self.queues[side as usize].backlog.pop_front() else { break };
+            if self.peers[peer].shares[side as usize].refusal.is_none_or(|last| last.retry <= *now)
+            {
+                posted |= self.admit_for(peer, side);
+            }
+            let share = &mut self.peers[peer].shares[side as usize];
+            match share.waiting.first() {
+                Some(_) => self.queues[side as usize].backlog.push_back(peer),
+                None => (share.is_backlogged, share.refusal) = (false, None),
+            }
+        }
+        // The first in line takes all the entries that are open to anyone.
+        let backlog = &mut self.queues[side as usize].backlog;
+        backlog.rotate_left(usize::from(posted && !backlog.is_empty()));
+        posted
+    }
+
+    fn admit_for(&mut self, peer: Rank, side: Side) -> bool {
+        let mut posted = false;
+        while let Some(index) = self.peers[peer].shares[side as usize].waiting.first() {
+            if self.slots[index].awaited_tag().is_some_and(|tag| !self.may_be_posted(index, tag)) {
+                // Its line has changed since it was queued, and will queue it again.
+                self.dequeue(index);
+                continue;
+            }
+            if !self.may_go(index) {
+                // A completion will make room, so there is nothing to retry meanwhile.
+                self.share_of(index).refusal = None;
+                break;
+            }
+            if !self.post(index, Posting::Standing) {
+                break;
+            }
+            posted = true;
+            match side {
+                // It may be holding its lane until it is posted.
+                Side::Transmit => _ = self.slots.wake(index),
+                Side::Receive => self.enqueue_next_receive(index),
+            }
+        }
+        posted
+    }
+
+    /// Offers a waiting transfer to the provider. `false` means that it must be offered again.
+    #[inline]
+    pub(super) fn post(&mut self, index: SlotIndex, posting: Posting) -> bool {
+        let Some(backend) = &mut self.backend else { return false };
+        let slot = &mut self.slots[index];
+        let (rank, side) = (slot.peer, Side::of(slot.action));
+        let peer = &mut self.peers[rank];
+        let request = Request {
+            action: slot.action,
+            peer: peer.address,
+            local: &slot.local,
+            may_inject: matches!(peer.injects, InjectRun::Open(..LONGEST_INJECT_RUN))
+                && slot.is_wanted(),
+            context: self.contexts.of(index),
+        };
+        // SAFETY: the caller of `Driver::submit` keeps the bytes, and the slot keeps the context,
+        // until the slot is released, which a state that the provider has rules out.
+        let posted = unsafe { backend.post(&request) };
+        let share = &mut peer.shares[side as usize];
+        match posted {
+            Ok(Posted::Pending) => {
+                let queue = &mut self.queues[side as usize];
+                let cost = cost(&self.roster.limits, queue, slot);
+                (queue.used, share.used) = (queue.used + cost, share.used + cost);
+                (share.refusal, slot.state) = (None, State::Posted(posting));
+                if matches!(slot.action, Action::Send { .. })
+                    && peer.injects == InjectRun::Open(LONGEST_INJECT_RUN)
+                {
+                    peer.injects = InjectRun::EndsWith(index);
+                }
+                if side == Side::Transmit || !peer.health.is_alive() {
+                    self.watch(rank);
+                }
+            }
+            Ok(Posted::Complete) => {
+                if let InjectRun::Open(len) = &mut peer.injects {
+                    *len += 1;
+                }
+                (share.refusal, slot.state) = (None, State::Complete(Ok(0)));
+            }
+            Ok(Posted::Again) => {
+                share.note_refusal();
+                return false;
+            }
+            Err(error @ TransportError::PeerLost) => self.fail_and_suspect(index, error),
+            Err(error) => self.complete(index, Err(error)),
+        }
+        self.dequeue(index);
+        true
+    }
+
+    /// Gives back the entries of a transfer that the provider has finished with.
+    #[inline]
+    pub(super) fn return_entries(&mut self, index: SlotIndex) {
+        let slot = &self.slots[index];
+        let (peer, side) = (&mut self.peers[slot.peer], Side::of(slot.action));
+        let (queue, share) = (&mut self.queues[side as usize], &mut peer.shares[side as usize]);
+        let cost = cost(&self.roster.limits, queue, slot);
+        (queue.used, share.used) = (queue.used - cost, share.used - cost);
+        if let Some(refusal) = &mut share.refusal {
+            refusal.retry = refusal.since;
+        }
+        if peer.injects == InjectRun::EndsWith(index) {
+            peer.injects = InjectRun::default();
+        }
+    }
+
+    /// When a refused post is next due to be tried.
+    pub(super) fn next_retry(&self) -> Option<Instant> {
+        let retries = [Side::Transmit, Side::Receive].into_iter().flat_map(|side| {
+            let backlog = self.queues[side as usize].backlog.iter();
+            backlog.filter_map(move |&peer| self.peers[peer].shares[side as usize].refusal)
+        });
+        retries.map(|refusal| refusal.retry).min()
+    }
+}
+
+impl Share {
+    #[cold]
+    fn note_refusal(&mut self) {
+        let now = Instant::now();
+        let since = self.refusal.map_or(now, |refusal| refusal.since);
+        self.refusal = Some(Refusal { since, retry: now + ((now - since) / 8).min(LONGEST_RETRY) });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Gives `share` entries until it is refused, and counts them.
+    fn fill(queue: &mut Queue, cost: u32) -> u32 {
+        let mut share = Share::default();
+        while queue.admits(&share, cost) {
+            (queue.used, share.used) = (queue.used + cost, share.used + cost);
+        }
+        share.used
+    }
+
+    #[test]
+    fn each_peer_has_room_whatever_the_others_hold_and_the_queue_never_overruns() {
+        let mut queue = Queue::new(2048, 4);
+        assert_eq!([(); 4].map(|()| fill(&mut queue, 1)), [1792, 64, 64, 64]);
+        let mut queue = Queue::new(2048, 10_000);
+        assert_eq!(fill(&mut queue, 8), 1792);
+        assert_eq!((0..10_000).map(|_| fill(&mut queue, 1)).sum::<u32>(), 256);
+    }
+}

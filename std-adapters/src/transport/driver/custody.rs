@@ -1,0 +1,136 @@
+//! What an op does with its transfer: submit it, collect it, or withdraw it.
+
+use super::Driver;
+use super::slots::{Owner, Slot, SlotIndex, State};
+use crate::Rank;
+use crate::buffer::Buffer;
+use crate::progress::Token;
+use crate::transport::TransportError;
+use crate::transport::backend::{Action, Local};
+
+/// An op's right to one slot. It cannot be copied, so a slot is given up at most once.
+#[derive(Debug)]
+pub(in crate::transport) struct Claim(SlotIndex);
+
+/// How far a transfer has got.
+pub(in crate::transport) enum Progress {
+    /// The provider does not have it yet, but its place among its peer's transfers is fixed.
+    Waiting(Claim),
+    Posted(Claim),
+    /// It has failed, but the provider still has the buffer.
+    Stuck(Claim, TransportError),
+    /// The buffer is the op's again. For a receive, the number is the length of the message.
+    Ended(Result<usize, TransportError>),
+}
+
+impl Driver {
+    /// Accepts one checked transfer.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns the bytes of `local`, and leaves them alive, registered and untouched for as
+    /// long as it has a claim, and for good if it drops one.
+    #[inline(always)]
+    pub(in crate::transport) unsafe fn submit(
+        &mut self,
+        peer: Rank,
+        (action, local): (Action, Local),
+        token: Token,
+    ) -> Progress {
+        // A receive enters its source too: some providers deliver only from known addresses.
+        if (!self.peers.contains(peer) || !self.peers[peer].health.is_alive())
+            && let Err(error) = self.check_peer(peer, action)
+        {
+            return Progress::Ended(Err(error));
+        }
+        let index = self.claim(Slot::new(Owner::Op(token), peer, action, local));
+        match action {
+            Action::Receive { tag } => self.start_receive(index, tag),
+            _ => self.post_or_enqueue(index),
+        }
+        self.progress(Claim(index))
+    }
+
+    /// Says how far a transfer has got, and has `token` woken when that changes.
+    ///
+    /// `buffer` is the transfer's own. It is used only while the provider does not have it.
+    #[inline]
+    pub(in crate::transport) fn collect(
+        &mut self,
+        claim: Claim,
+        token: Token,
+        buffer: &mut dyn Buffer,
+    ) -> Progress {
+        let index = claim.0;
+        let slot = &mut self.slots[index];
+        (slot.owner, slot.is_woken) = (Owner::Op(token), false);
+        match self.slots[index].state {
+            State::Landed(_) if self.keeps_its_message(index) => Progress::Ended(self.end(index)),
+            State::Landed(_) | State::Waiting => match self.take_saved(index, buffer) {
+                Some(result) => Progress::Ended(result),
+                None => self.progress(claim),
+            },
+            _ => self.progress(claim),
+        }
+    }
+
+    #[inline(always)]
+    fn progress(&mut self, claim: Claim) -> Progress {
+        match &self.slots[claim.0].state {
+            State::Complete(_) => Progress::Ended(self.end(claim.0)),
+            // One that has failed must go on holding its lane, until it can fail that too.
+            State::Waiting | State::Suspended(_) => Progress::Waiting(claim),
+            State::Stuck(error) => Progress::Stuck(claim, error.clone()),
+            _ => Progress::Posted(claim),
+        }
+    }
+
+    /// Frees a slot that has a result, and gives that.
+    #[inline]
+    fn end(&mut self, index: SlotIndex) -> Result<usize, TransportError> {
+        if self.lines.links.is_listed(index) {
+            self.leave_line(index);
+        }
+        match self.slots.release(index) {
+            State::Complete(result) | State::Landed(result) => result,
+            state => unreachable!("a transfer has no result while it is {state:?}"),
+        }
+    }
+
+    /// Ends a transfer early, or hands the claim back if the provider still has the buffer.
+    ///
+    /// The number is the length of a message that a receive's op is to report. That is only ever in
+    /// the first call, since the outcome of an op that is retained has been given without it. Any
+    /// other message is saved for the next receive, and so is an empty or truncated one, which an
+    /// outcome could not tell from none.
+    #[cold]
+    pub(in crate::transport) fn withdraw(
+        &mut self,
+        claim: Claim,
+        token: Token,
+        buffer: &dyn Buffer,
+    ) -> Result<usize, Claim> {
+        let index = claim.0;
+        let is_first_call = self.slots[index].is_wanted();
+        self.slots[index].owner = Owner::StoppedOp(token);
+        if is_first_call && self.slots[index].is_with_provider() {
+            // Looking for the answer at once usually gets a receive's buffer into its outcome.
+            self.cancel(index);
+            self.read_completions_until(|driver| !driver.slots[index].is_with_provider());
+        }
+        self.slots[index].is_woken = false;
+        match self.slots[index].state {
+            State::Posted(_) | State::Stuck(_) => {
+                self.serve_line_of(index);
+                return Err(claim);
+            }
+            State::Landed(Ok(len @ 1..)) if is_first_call && self.keeps_its_message(index) => {
+                self.discard(index);
+                return Ok(len);
+            }
+            State::Landed(_) => self.save(index, buffer),
+            _ => self.discard(index),
+        }
+        Ok(0)
+    }
+}

@@ -1,0 +1,231 @@
+//! Keeps the messages of one source and tag in order, and none lost, when receives end early.
+//!
+//! The provider matches the oldest posted receive, and cannot take a match back. So the receives of
+//! one tag form a line, and the message nearest its front goes to the first receive that is still
+//! wanted. A stopped receive that turns out to have a message *saves* it, in its own place in the
+//! line. The next receive is then cancelled and takes the saved message, or, if it has matched one
+//! too, saves its own in turn.
+
+use std::iter::successors;
+
+use super::Driver;
+use super::list::{Links, List};
+use super::slots::{Owner, Posting, SlotIndex, Slots, State};
+use crate::buffer::Buffer;
+use crate::memory::MemoryError;
+use crate::transport::TransportError;
+
+const BUCKET_BITS: u32 = 10;
+
+/// Every line, in a hash table of lists. A list holds the lines of all the tags that hash to it.
+pub(super) struct Lines {
+    buckets: Box<[List]>,
+    pub(super) links: Links,
+}
+
+/// Fibonacci hashing, which spreads both the tag's number and the source rank above it.
+#[inline]
+fn bucket_of(tag: u64) -> usize {
+    (tag.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (u64::BITS - BUCKET_BITS)) as usize
+}
+
+impl Lines {
+    pub(super) fn new() -> Self {
+        Self { buckets: vec![List::default(); 1 << BUCKET_BITS].into(), links: Links::default() }
+    }
+
+    #[inline]
+    fn first(&self, slots: &Slots, tag: u64) -> Option<SlotIndex> {
+        successors(self.buckets[bucket_of(tag)].first(), |&each| self.links.next(each))
+            .find(|&each| slots[each].awaited_tag() == Some(tag))
+    }
+
+    /// The rest of the line in front of `index`, nearest first.
+    #[inline]
+    fn ahead(&self, slots: &Slots, index: SlotIndex) -> impl Iterator<Item = SlotIndex> {
+        successors(self.links.previous(index), |&each| self.links.previous(each))
+            .filter(move |&each| slots[each].awaited_tag() == slots[index].awaited_tag())
+    }
+
+    #[inline]
+    fn behind(&self, slots: &Slots, index: SlotIndex) -> impl Iterator<Item = SlotIndex> {
+        successors(self.links.next(index), |&each| self.links.next(each))
+            .filter(move |&each| slots[each].awaited_tag() == slots[index].awaited_tag())
+    }
+}
+
+impl Driver {
+    /// Puts a new receive at the back of its line, and posts it if the line allows.
+    #[inline]
+    pub(super) fn start_receive(&mut self, index: SlotIndex, tag: u64) {
+        self.lines.links.push_back(&mut self.lines.buckets[bucket_of(tag)], index);
+        if self.may_be_posted(index, tag) {
+            self.post_or_enqueue(index);
+        } else {
+            self.serve_line(tag);
+        }
+    }
+
+    /// A receive is posted only behind others that stand posted, so that the provider's order is the
+    /// line's. It is not posted while a saved message waits, or the copying might never catch up.
+    #[inline]
+    pub(super) fn may_be_posted(&self, index: SlotIndex, tag: u64) -> bool {
+        let Some(ahead) = self.lines.ahead(&self.slots, index).next() else { return true };
+        let ahead = &self.slots[ahead];
+        let first = self.lines.first(&self.slots, tag).map(|first| &self.slots[first].state);
+        ahead.is_wanted()
+            && matches!(ahead.state, State::Posted(Posting::Standing) | State::Landed(_))
+            && !matches!(first, Some(State::Saved(_)))
+    }
+
+    #[inline]
+    pub(super) fn is_first_in_line(&self, index: SlotIndex) -> bool {
+        self.lines.ahead(&self.slots, index).next().is_none()
+    }
+
+    /// Lets the receive behind one that has just been posted follow it.
+    pub(super) fn enqueue_next_receive(&mut self, index: SlotIndex) {
+        let next = self.lines.behind(&self.slots, index).next();
+        if let Some((next, tag)) = next.zip(self.slots[index].awaited_tag())
+            && matches!(self.slots[next].state, State::Waiting)
+            && self.may_be_posted(next, tag)
+        {
+            self.enqueue(next);
+        }
+    }
+
+    /// Takes a receive out of its line. Any other transfer is in none.
+    #[inline]
+    pub(super) fn leave_line(&mut self, index: SlotIndex) {
+        if let Some(tag) = self.slots[index].awaited_tag() {
+            self.lines.links.remove(&mut self.lines.buckets[bucket_of(tag)], index);
+            self.serve_line(tag);
+        }
+    }
+
+    pub(super) fn serve_line_of(&mut self, index: SlotIndex) {
+        if let Some(tag) = self.slots[index].awaited_tag() {
+            self.serve_line(tag);
+        }
+    }
+
+    /// Does what the front of a line needs. Call it whenever that may have changed.
+    #[inline]
+    fn serve_line(&mut self, tag: u64) {
+        if let Some(first) = self.lines.first(&self.slots, tag) {
+            self.serve_front(first, tag);
+        }
+    }
+
+    fn serve_front(&mut self, mut first: SlotIndex, tag: u64) {
+        // A loop, since `complete` would come back here for each receive of a long line.
+        while matches!(self.slots[first].state, State::Waiting) && self.slots[first].is_in_vain {
+            self.lines.links.remove(&mut self.lines.buckets[bucket_of(tag)], first);
+            self.dequeue(first);
+            self.slots[first].state = State::Complete(Err(TransportError::PeerLost));
+            self.slots.wake(first);
+            let Some(next) = self.lines.first(&self.slots, tag) else { return };
+            first = next;
+        }
+        match self.slots[first].state {
+            State::Waiting => self.enqueue(first),
+            State::Landed(_) => self.wake_landed(first),
+            State::Saved(_) => {
+                let taker =
+                    self.lines.behind(&self.slots, first).find(|&at| self.slots[at].is_wanted());
+                match taker {
+                    Some(taker) if self.slots[taker].is_with_provider() => self.cancel(taker),
+                    Some(taker) => _ = self.slots.wake(taker),
+                    None => {}
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Wakes a receive that has a message, and those right behind it that were waiting for that.
+    #[inline]
+    fn wake_landed(&mut self, index: SlotIndex) {
+        let mut next = Some(index);
+        while let Some(index) = next
+            && matches!(self.slots[index].state, State::Landed(_))
+            && self.slots.wake(index)
+        {
+            next = self.lines.behind(&self.slots, index).next();
+        }
+    }
+
+    /// Records that a receive has a message in its buffer.
+    #[inline]
+    pub(super) fn land(&mut self, index: SlotIndex, tag: u64, len: Result<usize, TransportError>) {
+        // One that was given up for stuck has left its line.
+        self.lines.links.push_back(&mut self.lines.buckets[bucket_of(tag)], index);
+        self.slots[index].state = State::Landed(len);
+        self.wake_landed(index);
+    }
+
+    /// Puts a receive that the provider has cancelled, but that is still wanted, back on our side.
+    pub(super) fn take_back(&mut self, index: SlotIndex, tag: u64) {
+        let slot = &mut self.slots[index];
+        (slot.state, slot.is_in_vain) = (State::Waiting, self.peers[slot.peer].health.is_lost());
+        self.serve_line(tag);
+    }
+
+    /// Whether the message in this receive's buffer is the one that it should get: every receive
+    /// ahead of it has one too, and wants it.
+    #[inline]
+    pub(super) fn keeps_its_message(&self, index: SlotIndex) -> bool {
+        self.lines.ahead(&self.slots, index).all(|ahead| {
+            self.slots[ahead].is_wanted() && matches!(self.slots[ahead].state, State::Landed(_))
+        })
+    }
+
+    /// Gives the saved message at the front of the line to a receive that the provider does not
+    /// have, if that receive is next. The slot is then no longer its op's.
+    #[cold]
+    pub(super) fn take_saved(
+        &mut self,
+        index: SlotIndex,
+        buffer: &mut dyn Buffer,
+    ) -> Option<Result<usize, TransportError>> {
+        let mut front = None;
+        for ahead in self.lines.ahead(&self.slots, index) {
+            if self.slots[ahead].is_wanted() {
+                return None;
+            }
+            front = Some(ahead);
+        }
+        let front = front.filter(|&front| matches!(self.slots[front].state, State::Saved(_)))?;
+        let (tag, capacity) =
+            (self.slots[index].awaited_tag()?, self.slots[index].local.bytes.len());
+        self.lines.links.remove(&mut self.lines.buckets[bucket_of(tag)], front);
+        let State::Saved(message) = self.slots.release(front) else { return None };
+        match self.slots[index].state {
+            State::Landed(_) => self.save(index, buffer),
+            _ => self.discard(index),
+        }
+        Some(message.and_then(|bytes| {
+            if bytes.len() > capacity {
+                return Err(TransportError::Truncated { capacity });
+            }
+            buffer.copy_in(0, &bytes)?;
+            Ok(bytes.len())
+        }))
+    }
+
+    /// Copies the message out of a receive's buffer, and keeps it in that receive's place.
+    #[cold]
+    pub(super) fn save(&mut self, index: SlotIndex, buffer: &dyn Buffer) {
+        let slot = &mut self.slots[index];
+        let (State::Landed(len), Some(tag)) = (&slot.state, slot.awaited_tag()) else { return };
+        let message = len.clone().and_then(|len| {
+            let mut bytes = Vec::new();
+            bytes.try_reserve_exact(len).map_err(|_| MemoryError::OutOfMemory { len })?;
+            bytes.resize(len, 0);
+            buffer.copy_out(0, &mut bytes)?;
+            Ok(bytes)
+        });
+        (slot.state, slot.owner) = (State::Saved(message), Owner::Endpoint);
+        self.serve_line(tag);
+    }
+}

@@ -1,0 +1,369 @@
+//! The half of an endpoint that lives in the engine: it posts transfers, and collects their
+//! completions.
+
+mod admission;
+mod contexts;
+mod custody;
+mod health;
+mod list;
+mod matching;
+mod peeking;
+mod peers;
+mod slots;
+
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use self::admission::{Queue, Side};
+use self::contexts::Contexts;
+pub(super) use self::custody::{Claim, Progress};
+use self::health::{Health, Watchlist};
+use self::list::Links;
+use self::matching::Lines;
+use self::peeking::Peeking;
+use self::peers::Peers;
+use self::slots::{Owner, Posting, Slot, SlotIndex, Slots, State};
+use super::TransportError;
+use super::backend::{Action, Backend, Rest};
+use super::roster::Roster;
+use crate::Rank;
+use crate::progress::{Activity, OpError, Sleep, Source, Wakeups};
+
+/// Peers can keep an endpoint busy for ever, so reading all completions stops after this many polls.
+const MOST_POLLS_AT_ONCE: usize = 4096;
+
+/// While the engine is awake, the clock is read for the watchlist in one poll of this many.
+const POLLS_PER_CLOCK_READ: u8 = 16;
+
+pub(super) struct Driver {
+    /// `None` once closed.
+    backend: Option<Box<dyn Backend>>,
+    pub(super) roster: Arc<Roster>,
+    /// Dangles once every `Endpoint` handle has gone.
+    handles: Weak<()>,
+    /// Kept for the engine's next poll.
+    fatal: Option<TransportError>,
+    is_closing: bool,
+
+    slots: Slots,
+    contexts: Contexts,
+    /// What the provider has reported in one poll. It has room for every slot.
+    completions: Vec<(SlotIndex, Result<usize, TransportError>)>,
+    peers: Peers,
+    /// By [`Side`].
+    queues: [Queue; 2],
+    /// The links of the peers' FIFOs.
+    fifos: Links,
+    lines: Lines,
+    peeking: Peeking,
+    watchlist: Watchlist,
+    polls_until_clock_read: u8,
+}
+
+impl Driver {
+    pub(super) fn new(
+        mut backend: Box<dyn Backend>,
+        roster: Arc<Roster>,
+        handles: Weak<()>,
+    ) -> Self {
+        let ranks = roster.contacts.len();
+        let mut peers = Peers::new(ranks);
+        for (rank, contact) in (0..).map(Rank::new).zip(&roster.contacts) {
+            // An error here comes again on first use, where there is an op to fail.
+            if let Some(contact) = contact
+                && backend.is_wanted_early(&contact.address)
+                && let Ok(address) = backend.add_peer(&contact.address)
+            {
+                peers.enter(rank, address);
+            }
+        }
+        backend.greet_early_peers();
+        let peeking = Peeking::new(roster.limits.receive_queue);
+        let sizes = [roster.limits.transmit_queue, peeking.standing_limit()];
+        let mut driver = Self {
+            backend: Some(backend),
+            roster,
+            handles,
+            fatal: None,
+            is_closing: false,
+            slots: Slots::default(),
+            contexts: Contexts::default(),
+            completions: Vec::new(),
+            peers,
+            queues: sizes.map(|size| Queue::new(size, ranks)),
+            fifos: Links::default(),
+            lines: Lines::new(),
+            peeking,
+            watchlist: Watchlist::new(ranks),
+            polls_until_clock_read: 0,
+        };
+        driver.grow();
+        driver
+    }
+
+    #[inline]
+    pub(super) fn is_closed(&self) -> bool {
+        self.backend.is_none()
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let len = self.contexts.grow();
+        self.slots.grow_to(len);
+        self.completions.reserve(len);
+        self.fifos.grow_to(len);
+        self.lines.links.grow_to(len);
+    }
+
+    #[inline(always)]
+    fn claim(&mut self, slot: Slot) -> SlotIndex {
+        loop {
+            if let Some(index) = self.slots.take_free() {
+                self.slots[index] = slot;
+                return index;
+            }
+            self.grow();
+        }
+    }
+
+    /// Enters a peer on first use, and refuses to transmit to one that is lost.
+    #[cold]
+    fn check_peer(&mut self, rank: Rank, action: Action) -> Result<(), TransportError> {
+        if !self.peers.contains(rank) {
+            let backend = self.backend.as_mut().ok_or(TransportError::Closed)?;
+            self.peers.enter(rank, backend.add_peer(&self.roster.contact(rank)?.address)?);
+        }
+        let health = self.peers[rank].health;
+        if health == Health::PresumedDead {
+            self.probe(rank);
+        }
+        match Side::of(action) {
+            Side::Transmit if health.is_lost() => Err(TransportError::PeerLost),
+            _ => Ok(()),
+        }
+    }
+
+    /// Gives its result to a transfer that the provider does not have.
+    #[inline]
+    fn complete(&mut self, index: SlotIndex, result: Result<usize, TransportError>) {
+        if self.slots[index].owner == Owner::Endpoint {
+            self.slots.release(index);
+            if result.is_ok() {
+                self.acquit(self.slots[index].peer);
+            }
+            return;
+        }
+        self.slots[index].state = State::Complete(result);
+        self.slots.wake(index);
+        self.dequeue(index);
+        self.leave_line(index);
+    }
+
+    /// Forgets a transfer that the provider does not have.
+    fn discard(&mut self, index: SlotIndex) {
+        self.dequeue(index);
+        self.leave_line(index);
+        self.slots.release(index);
+    }
+
+    /// Tells the op of a posted transfer that no completion is expected.
+    fn give_up(&mut self, index: SlotIndex, error: TransportError) {
+        self.slots[index].state = State::Stuck(error);
+        self.slots.wake(index);
+        self.leave_line(index);
+    }
+
+    /// Asks the provider, once, to drop a posted transfer. Only its completion ends it.
+    fn cancel(&mut self, index: SlotIndex) {
+        if let (Some(backend), State::Posted(posting @ (Posting::Standing | Posting::Peek))) =
+            (&mut self.backend, &mut self.slots[index].state)
+        {
+            *posting = Posting::Cancelling;
+            backend.cancel(self.contexts.of(index));
+        }
+    }
+
+    /// Says whether anything happened.
+    #[inline]
+    fn read_completions(&mut self) -> bool {
+        let (Some(backend), None) = (&mut self.backend, &self.fatal) else { return false };
+        let polled = backend.poll(&mut |completion| {
+            // SAFETY: a backend reports only the contexts that `post` gave it.
+            let index = unsafe { Contexts::slot_of(completion.context) };
+            self.completions.push((index, completion.result));
+        });
+        if !self.completions.is_empty() {
+            let mut completions = std::mem::take(&mut self.completions);
+            completions.drain(..).for_each(|(index, result)| self.on_completion(index, result));
+            self.completions = completions;
+        }
+        polled.unwrap_or_else(|error| {
+            self.fatal = Some(error);
+            true
+        })
+    }
+
+    /// Reads until the provider has no more, or `is_enough`.
+    fn read_completions_until(&mut self, is_enough: impl Fn(&Self) -> bool) {
+        for _ in 0..MOST_POLLS_AT_ONCE {
+            if !self.read_completions() || is_enough(self) {
+                break;
+            }
+        }
+    }
+
+    #[inline]
+    fn on_completion(&mut self, index: SlotIndex, result: Result<usize, TransportError>) {
+        if !self.slots[index].is_with_provider() {
+            return;
+        }
+        self.return_entries(index);
+        let slot = &self.slots[index];
+        match (result, slot.awaited_tag()) {
+            (Ok(len), Some(tag)) => self.land(index, tag, Ok(len)),
+            (Ok(_), None) => {
+                if let Some(watch) = &mut self.peers[slot.peer].watch {
+                    watch.silent_since = None;
+                }
+                self.complete(index, Ok(0));
+            }
+            (Err(error), _) => self.on_failure(index, error),
+        }
+    }
+
+    #[cold]
+    fn on_failure(&mut self, index: SlotIndex, error: TransportError) {
+        let slot = &mut self.slots[index];
+        let was_cancelled = matches!(slot.state, State::Posted(Posting::Cancelling));
+        match (error, slot.awaited_tag()) {
+            (TransportError::Cancelled, _) if self.is_closing => {
+                self.complete(index, Err(TransportError::Closed));
+            }
+            (TransportError::Cancelled, Some(tag)) if was_cancelled && slot.is_wanted() => {
+                self.take_back(index, tag);
+            }
+            (error @ TransportError::Cancelled, _) if was_cancelled => {
+                self.complete(index, Err(error));
+            }
+            (error, tag) => {
+                slot.is_spent = self.roster.limits.repeats_errors;
+                match (error, tag) {
+                    (TransportError::Truncated { .. }, Some(tag)) => {
+                        let capacity = slot.local.bytes.len();
+                        self.land(index, tag, Err(TransportError::Truncated { capacity }));
+                    }
+                    // Providers cancel what they flush from a broken connection.
+                    (
+                        error @ (TransportError::PeerLost
+                        | TransportError::Cancelled
+                        | TransportError::Provider(_)),
+                        _,
+                    ) => self.fail_and_suspect(index, error),
+                    (error, _) => self.complete(index, Err(error)),
+                }
+            }
+        }
+    }
+
+    /// Does what is left to do besides reading completions, and says whether that was progress.
+    #[inline]
+    fn attend_to_peers(&mut self) -> bool {
+        if let Some(due) = self.watchlist.due {
+            self.polls_until_clock_read = self.polls_until_clock_read.saturating_sub(1);
+            if self.polls_until_clock_read == 0 {
+                self.polls_until_clock_read = POLLS_PER_CLOCK_READ;
+                let now = Instant::now();
+                if due <= now {
+                    self.look_at_peers(now);
+                }
+            }
+        }
+        let has_backlog = |driver: &Self, side| !driver.queues[side as usize].backlog.is_empty();
+        let mut posted = has_backlog(self, Side::Transmit) && self.admit(Side::Transmit);
+        posted |= has_backlog(self, Side::Receive) && self.admit(Side::Receive);
+        if has_backlog(self, Side::Receive) || self.peeking.has_posted() {
+            self.peek();
+        }
+        posted
+    }
+}
+
+impl Source for Driver {
+    fn poll(&mut self, wakeups: &mut Wakeups<'_>) -> Activity {
+        if self.handles.strong_count() == 0 {
+            self.close();
+        }
+        let mut progressed = self.read_completions();
+        progressed |= !self.is_closing && self.attend_to_peers();
+        progressed |= !self.slots.woken.is_empty();
+        self.slots.woken.drain(..).for_each(|token| wakeups.wake(token));
+        let has_result = |slot: &Slot| matches!(slot.state, State::Complete(_) | State::Landed(_));
+        match &self.fatal {
+            Some(error) => Activity::Fatal(OpError::new(error.clone())),
+            None if progressed => Activity::Progressed,
+            // An op that cannot find its endpoint has to assume that its buffer is still in use.
+            None if self.is_closed() && !self.slots.any(has_result) => Activity::Finished,
+            None => Activity::Idle,
+        }
+    }
+
+    fn prepare_sleep(&mut self) -> Sleep<'_> {
+        if self.fatal.is_some() || !self.slots.woken.is_empty() {
+            return Sleep::Busy;
+        }
+        self.polls_until_clock_read = 0;
+        let due = [self.watchlist.due, self.next_retry(), self.next_peek()];
+        let left = due.into_iter().flatten().min().map(|due| due - Instant::now());
+        match (self.backend.as_mut().map(|backend| backend.prepare_sleep()), left) {
+            (None, _) => Sleep::Indefinitely,
+            (Some(Rest::NotYet), _) => Sleep::Busy,
+            (_, Some(left)) if left.is_zero() => Sleep::Busy,
+            (Some(Rest::UntilReadable(descriptor)), None) => Sleep::Until(descriptor),
+            (Some(Rest::UntilReadable(descriptor)), Some(left)) => {
+                Sleep::UntilWithin(descriptor, left)
+            }
+            (Some(Rest::Briefly), _) => Sleep::Backoff,
+        }
+    }
+
+    fn close(&mut self) {
+        if std::mem::replace(&mut self.is_closing, true) {
+            return;
+        }
+        // Some providers cannot close over a pending transfer, so first withdraw all that will go.
+        for index in self.slots.select(Slot::is_with_provider) {
+            self.cancel(index);
+        }
+        self.read_completions_until(|_| false);
+        let Some(mut backend) = self.backend.take() else { return };
+        let pending = self.slots.select(Slot::is_with_provider);
+        let closed = backend.close(!pending.is_empty());
+        for &index in &pending {
+            match closed {
+                Ok(()) => self.complete(index, Err(TransportError::Closed)),
+                Err(_) => self.give_up(index, TransportError::Closed),
+            }
+        }
+        for index in self.slots.select(|_| true) {
+            match &self.slots[index].state {
+                State::Waiting => self.complete(index, Err(TransportError::Closed)),
+                State::Suspended(error) => self.complete(index, Err(error.clone())),
+                _ => {}
+            }
+        }
+        if let Err(error) = closed {
+            let pending = pending.len();
+            tracing::error!(%error, pending, "cannot close the endpoint; its buffers are leaked");
+        }
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.close();
+        if self.is_closed() && !self.slots.any(Slot::is_with_provider) {
+            // SAFETY: the endpoint has gone, and every transfer that it had has ended.
+            unsafe { self.contexts.free() };
+        }
+    }
+}

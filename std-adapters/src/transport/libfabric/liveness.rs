@@ -1,0 +1,147 @@
+//! Asks the kernel whether a peer still exists, since the software providers do not say.
+
+use std::ffi::CStr;
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::sockopt::{set_socket_linger, socket_error};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, connect, socket_with};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use crate::domain::libfabric::{SHM_DIRECTORY, SignOfLife};
+use crate::transport::backend::Liveness;
+
+/// Where to look for one peer.
+pub(super) enum Whereabouts {
+    /// The port that its endpoint listens on. The kernel accepts for a stopped process too.
+    Listener { address: SocketAddr, connecting: Option<OwnedFd> },
+    /// Its shm file, and its process unless that is in another namespace.
+    Process { file: PathBuf, pid: Option<Pid> },
+}
+
+impl Whereabouts {
+    /// Takes the provider's own form of the peer's address.
+    pub(super) fn of(address: &[u8], sign: SignOfLife) -> Option<Self> {
+        match sign {
+            SignOfLife::Listener => {
+                Some(Self::Listener { address: socket_address(address)?, connecting: None })
+            }
+            SignOfLife::Process => {
+                let name =
+                    CStr::from_bytes_until_nul(address).ok()?.to_str().ok()?.rsplit('/').next()?;
+                let pid = name
+                    .split(':')
+                    .next()?
+                    .parse()
+                    .ok()
+                    .filter(|&pid| pid > 0)
+                    .and_then(Pid::from_raw);
+                let pid = pid.filter(|&pid| pidfd_open(pid, PidfdFlags::empty()).is_ok());
+                Some(Self::Process { file: Path::new(SHM_DIRECTORY).join(name), pid })
+            }
+            SignOfLife::Probe => None,
+        }
+    }
+
+    /// It does not block.
+    pub(super) fn look(&mut self) -> Liveness {
+        let exists = match self {
+            Self::Listener { address, connecting } => knock(address, connecting),
+            Self::Process { file, .. }
+                if file.metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) =>
+            {
+                Err(Errno::SRCH)
+            }
+            Self::Process { pid: Some(pid), .. } => is_running(*pid),
+            Self::Process { pid: None, .. } => Ok(()),
+        };
+        match exists {
+            Ok(()) => Liveness::Alive,
+            Err(Errno::CONNREFUSED | Errno::SRCH) => Liveness::Dead,
+            Err(Errno::INPROGRESS) => Liveness::Checking,
+            Err(_) => Liveness::Unknown,
+        }
+    }
+}
+
+/// Connects, or goes on connecting, and resets the connection as soon as there is one.
+fn knock(address: &SocketAddr, connecting: &mut Option<OwnedFd>) -> Result<(), Errno> {
+    let socket = match connecting.take() {
+        Some(socket) => socket,
+        None => {
+            let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+            let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+            let socket = socket_with(family, SocketType::STREAM, flags, None)?;
+            set_socket_linger(&socket, Some(Duration::ZERO))?;
+            match connect(&socket, address) {
+                Err(Errno::INPROGRESS) => socket,
+                connected => return connected,
+            }
+        }
+    };
+    if is_ready(&socket, PollFlags::OUT)? {
+        return socket_error(&socket)?;
+    }
+    *connecting = Some(socket);
+    Err(Errno::INPROGRESS)
+}
+
+/// A process that has exited keeps its id until it is waited for, but its pidfd is readable.
+fn is_running(pid: Pid) -> Result<(), Errno> {
+    let has_exited = is_ready(&pidfd_open(pid, PidfdFlags::empty())?, PollFlags::IN)?;
+    if has_exited { Err(Errno::SRCH) } else { Ok(()) }
+}
+
+fn is_ready(descriptor: &OwnedFd, event: PollFlags) -> Result<bool, Errno> {
+    Ok(poll(&mut [PollFd::new(descriptor, event)], Some(&Timespec::default()))? > 0)
+}
+
+/// Reads a `sockaddr_in` or a `sockaddr_in6`.
+fn socket_address(bytes: &[u8]) -> Option<SocketAddr> {
+    let (family, rest) = bytes.split_first_chunk()?;
+    let (port, rest) = rest.split_first_chunk()?;
+    let port = u16::from_be_bytes(*port);
+    match u16::from_ne_bytes(*family).into() {
+        libc::AF_INET => Some(SocketAddr::new(IpAddr::from(*rest.first_chunk::<4>()?), port)),
+        libc::AF_INET6 => {
+            let (host, scope) = rest.get(size_of::<u32>()..)?.split_first_chunk::<16>()?;
+            let scope = u32::from_ne_bytes(*scope.first_chunk()?);
+            Some(SocketAddrV6::new((*host).into(), port, 0, scope).into())
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn a_port_is_alive_while_it_listens_even_if_nobody_accepts() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = listener.local_addr().unwrap().port().to_be_bytes();
+        let address = [&(libc::AF_INET as u16).to_ne_bytes()[..], &port, &[127, 0, 0, 1], &[0; 8]];
+        let mut peer = Whereabouts::of(&address.concat(), SignOfLife::Listener).unwrap();
+        let mut verdict =
+            || std::iter::repeat_with(|| peer.look()).find(|&seen| seen != Liveness::Checking);
+        assert_eq!(verdict(), Some(Liveness::Alive));
+        drop(listener);
+        assert_eq!(verdict(), Some(Liveness::Dead));
+    }
+
+    #[test]
+    fn an_ipv6_address_keeps_its_port_and_scope() {
+        let family = (libc::AF_INET6 as u16).to_ne_bytes();
+        let bytes =
+            [&family[..], &[1, 2], &[0; 4], &1u128.to_be_bytes(), &7u32.to_ne_bytes()].concat();
+        assert_eq!(socket_address(&bytes), "[::1%7]:258".parse().ok());
+        assert_eq!(socket_address(&bytes[..27]), None);
+    }
+}
