@@ -21,8 +21,13 @@ use crate::progress::{Handle, SourceKey};
 /// The op checks its rank, tag, key, bounds and buffer when it starts, and fails with a
 /// [`TransportError`] before anything is posted.
 ///
-/// A peer that has died may never answer, and not every provider notices. So wait with a timeout,
-/// or give the op a [deadline](crate::progress::Options::timeout).
+/// Transmits to one peer keep their order. On an [independent
+/// lane](crate::progress::Handle::independent_lane), a send, receive or pipelined transfer that
+/// waits for one peer holds up no other's.
+///
+/// Ops for a peer that is known to be dead fail with [`TransportError::PeerLost`]. A stopped peer
+/// is not, and nor is a dead one from which there are only receives. So wait with a timeout, or give
+/// the op a [deadline](crate::progress::Options::timeout).
 ///
 /// Clones are the same endpoint. It closes when the last is dropped or its engine stops, and ops
 /// that have not finished by then fail.
@@ -143,7 +148,10 @@ impl Endpoint {
 
     /// Receives the oldest unmatched message from rank `from` with `tag`, however early it came.
     ///
-    /// A message longer than `buffer` is an error. The next op of its lane starts once it is posted.
+    /// A message longer than `buffer` is an error. The next op of its lane starts at once.
+    ///
+    /// If it is cancelled or times out, a message that it has matched is either in its outcome, as
+    /// [`RecvOp::received`] tells, or goes to the next receive from that rank with that tag.
     #[inline]
     #[must_use = "an op does nothing until it is submitted"]
     pub fn recv<B: Buffer>(&self, from: Rank, tag: Tag, buffer: B) -> RecvOp<B> {
@@ -162,7 +170,9 @@ impl Endpoint {
     /// Copies all of `buffer` to the start of `key`'s range, which rank `to` must have issued.
     ///
     /// The peer's engine must be making progress. The op holds its lane until it is done, which is
-    /// when the bytes are visible at the peer.
+    /// when the provider says that the bytes are delivered. On verbs they may then still be in the
+    /// peer's NIC, so tell the peer with a [dependent](crate::progress::Options::depend_on_earlier)
+    /// send.
     #[inline]
     #[must_use = "an op does nothing until it is submitted"]
     pub fn write<B: Buffer>(&self, to: Rank, key: &RemoteKey, buffer: B) -> WriteOp<B> {

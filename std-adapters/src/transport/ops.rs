@@ -38,7 +38,7 @@ pub struct WriteOp<B> {
 
 impl<B> RecvOp<B> {
     /// The length of the message. A receive that was cancelled or timed out just as its message
-    /// arrived has that length too; otherwise it has 0. One that no engine took, because it was
+    /// arrived has that length too; otherwise it has 0, and has taken no message. One that no engine took, because it was
     /// refused or its batch was dropped, is unchanged.
     #[inline]
     pub fn received(&self) -> usize {
@@ -120,8 +120,9 @@ transport_op!(WriteOp, |op| Intent::Write(&op.key), op.pipelined);
 macro_rules! may_pipeline {
     ($($name:ident),*) => {$(
         impl<B> $name<B> {
-            /// Lets the next op of the lane start once this one is posted. Providers keep no order
-            /// between reads, writes and messages in flight, so that op may overtake this one.
+            /// Lets the next op of the lane start once this one is posted, or on an independent
+            /// lane at once. Providers keep no order between reads, writes and messages in flight,
+            /// so that op may overtake this one.
             #[inline]
             #[must_use]
             pub fn pipelined(mut self) -> Self {

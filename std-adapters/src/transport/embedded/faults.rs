@@ -55,7 +55,8 @@ impl Faults {
     }
 
     /// Ends the port as if its process had died. Transfers to it fail with
-    /// [`PeerLost`](crate::transport::TransportError::PeerLost), but a receive from it just waits.
+    /// [`PeerLost`](crate::transport::TransportError::PeerLost), and after that so do receives
+    /// from it, which until then just wait.
     pub fn kill(&self) {
         self.mailbox.close();
     }
