@@ -2,10 +2,15 @@
 //! that only hardware uses. The shared domain and transport suites cover the rest.
 
 mod borrowing;
+mod closing;
 mod failures;
+mod fork;
+mod hardware;
 mod job;
 mod opening;
+mod peer;
 mod providers;
 mod registration;
+mod shm_files;
 mod support;
 mod transfers;

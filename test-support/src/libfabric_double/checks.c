@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <semaphore.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <sys/mman.h>
@@ -30,6 +31,12 @@ static struct {
     long count;
 } tallies[64];
 
+/* The next call named `name` says so on `reached`, and waits for `released`. */
+static struct {
+    char name[32];
+    sem_t reached, released;
+} hold;
+
 static void tally(const char *name) {
     int i = 0;
     while (tallies[i].name && strcmp(tallies[i].name, name))
@@ -46,6 +53,13 @@ struct call enter(const char *name, struct domain *domain) {
         sched_yield(); /* Gives a second caller the time to arrive. */
     }
     pthread_mutex_lock(&lock);
+    if (!strcmp(hold.name, name)) {
+        *hold.name = '\0';
+        pthread_mutex_unlock(&lock);
+        sem_post(&hold.reached);
+        while (sem_wait(&hold.released)) {}
+        pthread_mutex_lock(&lock);
+    }
     current_call = name;
     tally(name);
     if (overlapped)
@@ -169,6 +183,19 @@ size_t double_hardware_events(void) {
     LOCKED;
     return hardware_events;
 }
+
+void double_hold(const char *name) {
+    LOCKED;
+    snprintf(hold.name, sizeof hold.name, "%s", name);
+    sem_init(&hold.reached, 0, 0);
+    sem_init(&hold.released, 0, 0);
+}
+
+void double_wait_until_held(void) {
+    while (sem_wait(&hold.reached)) {}
+}
+
+void double_release(void) { sem_post(&hold.released); }
 
 void double_stall(int on) {
     LOCKED;

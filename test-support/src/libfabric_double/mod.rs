@@ -1,6 +1,7 @@
 //! Builds and controls the strict double of libfabric; `double.h` says how it behaves.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_long};
+use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::{fs, process, thread};
@@ -115,6 +116,19 @@ impl LibfabricDouble {
     /// How many events cxi's hardware queues hold, going by the last completion queue opened.
     pub fn hardware_events(&self) -> usize {
         control!(self, double_hardware_events() -> usize)
+    }
+
+    /// Runs `call` on another thread as far as the libfabric call `name`, and `meanwhile` on this.
+    pub fn while_held_in(&self, name: &str, call: impl FnOnce() + Send, meanwhile: impl FnOnce()) {
+        let name = CString::new(name).unwrap();
+        control!(self, double_hold(name.as_ptr() => *const c_char) -> ());
+        thread::scope(|scope| {
+            scope.spawn(call);
+            control!(self, double_wait_until_held() -> ());
+            let outcome = panic::catch_unwind(AssertUnwindSafe(meanwhile));
+            control!(self, double_release() -> ());
+            outcome.unwrap_or_else(|payload| panic::resume_unwind(payload));
+        });
     }
 
     /// Stops or restarts all data movement.

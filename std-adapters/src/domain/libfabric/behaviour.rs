@@ -48,6 +48,11 @@ pub struct ProviderBehaviour {
     pub(crate) repeats_errors: bool,
     /// Whether it checks keys only if remote addresses are offsets.
     pub(crate) needs_offsets: bool,
+    /// Whether receiving a long message of a lost peer crashes it unless it has another connection.
+    /// With one, `fi_trecv` gives `FI_EOTHER`.
+    pub(crate) needs_a_connection: bool,
+    /// Whether it crashes on a handshake from a peer whose file has gone before we mapped it.
+    pub(crate) needs_peers_early: bool,
     pub(crate) device_codes: DeviceCodes,
     pub(crate) finished_write: FinishedWrite,
     pub(crate) closing: Closing,
@@ -135,6 +140,8 @@ pub(super) const OTHER: ProviderBehaviour = ProviderBehaviour {
     optional_inner_shm: false,
     repeats_errors: false,
     needs_offsets: false,
+    needs_a_connection: false,
+    needs_peers_early: false,
     device_codes: DeviceCodes::Unknown,
     finished_write: FinishedWrite::Visible,
     closing: Closing::Withdraws,
@@ -152,6 +159,7 @@ const TCP_RXM: ProviderBehaviour = ProviderBehaviour {
     sign_of_life: SignOfLife::Listener,
     footprint_mib: 128,
     faults: &[faults::EARLY_MESSAGES_UNBOUNDED, faults::SOCKETS_SURVIVE_EXEC],
+    needs_a_connection: true,
     ..OVER_IP
 };
 
@@ -183,7 +191,7 @@ const VERBS_RXM: ProviderBehaviour = ProviderBehaviour {
     sends_segments: true,
     truncates: false,
     registers_rxm_pools: true,
-    faults: &[faults::CACHE_KEEPS_KEYS, faults::LOST_SEGMENTS_CRASH],
+    faults: &[faults::CACHE_KEEPS_KEYS, faults::LOST_SEGMENTS_CRASH, faults::LOST_SENDER_CRASH],
     ..VERBS
 };
 
@@ -235,7 +243,19 @@ pub(super) const TABLE: &[ProviderBehaviour] = &[
     ProviderBehaviour { names: &["sockets"], longest_inject: 0, wakes_sleepers: false, ..OVER_IP },
     ProviderBehaviour {
         before: before(1, 19),
-        faults: &[faults::SHARED_SPIN_LOCK, faults::LONG_SEND_BLOCKS, faults::EARLY_MESSAGES_BLOCK],
+        needs_peers_early: true,
+        faults: &[
+            faults::SHARED_SPIN_LOCK,
+            faults::LONG_SEND_BLOCKS,
+            faults::EARLY_MESSAGES_BLOCK,
+            faults::LOST_HANDSHAKE_CRASH,
+        ],
+        ..SHM
+    },
+    ProviderBehaviour {
+        before: before(2, 1),
+        needs_peers_early: true,
+        faults: &[faults::LOST_HANDSHAKE_CRASH],
         ..SHM
     },
     SHM,

@@ -10,7 +10,7 @@ use pinlane_libfabric_sys::{self as sys, preserving_signal_handlers};
 use super::object::{Caller, Object, Parent};
 use super::offer::Offer;
 use super::shm_files::ShmFile;
-use super::{LibfabricOptions, ProviderBehaviour, Setup};
+use super::{LibfabricOptions, ProviderBehaviour, Setup, placeholder};
 use crate::domain::DomainError;
 
 /// The longest completion queue that we ask for. Providers that claim deeper queues than this keep
@@ -117,7 +117,7 @@ impl Fabric {
         file.map(|file| file.reserve(caller)).transpose()?;
         let fabric = Arc::clone(&self.fabric);
         let needs_descriptors = entry.domain_attr().mr_mode & sys::FI_MR_LOCAL != 0;
-        Ok(EndpointObjects {
+        let objects = EndpointObjects {
             ep,
             cq,
             av,
@@ -126,7 +126,11 @@ impl Fabric {
             wait_descriptor,
             behaviour,
             needs_descriptors,
-        })
+        };
+        if behaviour.needs_a_connection {
+            placeholder::add_connection(&objects, entry.info().addr_format)?;
+        }
+        Ok(objects)
     }
 
     fn open_event_queue(&self) -> Result<Arc<Object<sys::fid_eq>>, DomainError> {

@@ -24,6 +24,11 @@ impl ProviderFault {
         self.name
     }
 
+    /// What goes wrong, and when.
+    pub fn description(&self) -> &'static str {
+        self.description
+    }
+
     /// The environment variable and value with which the provider avoids it, if there is one.
     /// Every rank needs it from its start; pinlane sets none.
     pub fn avoided_by(&self) -> Option<(&'static str, &'static str)> {
@@ -63,6 +68,16 @@ pub(super) const LOST_EARLY_MESSAGE_CRASH: ProviderFault = ProviderFault::new(
     "a peer that goes in the middle of an early message of over 16 KiB can crash its receiver",
 )
 .unless("FI_TCP_MAX_SAVED_SIZE", "16384");
+
+pub(super) const LOST_SENDER_CRASH: ProviderFault = ProviderFault::new(
+    "lost-sender-crash",
+    "receiving an early message of over 128 KiB after its sender has gone can crash the receiver",
+);
+
+pub(super) const LOST_HANDSHAKE_CRASH: ProviderFault = ProviderFault::new(
+    "lost-handshake-crash",
+    "a peer that starts a transfer to us, and closes before our endpoint is connected, crashes us",
+);
 
 pub(super) const SHARED_SPIN_LOCK: ProviderFault = ProviderFault::new(
     "shared-spin-lock",

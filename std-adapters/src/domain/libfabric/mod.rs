@@ -5,9 +5,12 @@ mod error;
 mod fabric;
 mod faults;
 mod keys;
+#[cfg(test)]
+mod manual;
 mod object;
 mod offer;
 mod options;
+mod placeholder;
 mod raw;
 mod registrar;
 mod setup;

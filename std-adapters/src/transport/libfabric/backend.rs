@@ -99,7 +99,9 @@ impl LibfabricBackend {
 // and closing is known to stop them.
 unsafe impl Backend for LibfabricBackend {
     fn is_wanted_early(&self, address: &[u8]) -> bool {
-        self.0.as_ref().is_some_and(Open::is_shm) && is_of_this_process(address)
+        self.0.as_ref().is_some_and(|open| {
+            open.objects.behaviour.needs_peers_early || open.is_shm() && is_of_this_process(address)
+        })
     }
 
     fn greet_early_peers(&mut self) {
@@ -356,6 +358,6 @@ impl Open {
 
     #[cold]
     fn explain(&self, failure: Failure) -> TransportError {
-        failure.into_error(self.caller(), self.objects.behaviour.device_codes)
+        failure.into_error(self.caller(), self.objects.behaviour)
     }
 }

@@ -4,7 +4,6 @@
 //! arrive. An endpoint that is left open is never polled again.
 
 use std::ffi::c_void;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{mem, ptr, thread};
@@ -12,17 +11,18 @@ use std::{mem, ptr, thread};
 use pinlane_libfabric_sys as sys;
 
 use super::neighbours::Neighbours;
+use super::rxm;
 use crate::domain::DomainError;
 use crate::domain::libfabric::{Arrival, Closing, EndpointObjects};
 
 /// How long closing waits for bytes that have begun to arrive. The engine does nothing else then.
 const GRACE: Duration = Duration::from_millis(100);
 
-/// The longest message that fits in one of the buffers of `ofi_rxm` and tcp.
-const BUFFER_LEN: usize = 16 << 10;
+/// It polls at least this often too, so that losing the processor for a while leaks nothing.
+const FEWEST_POLLS: u32 = 1024;
 
-/// The lengths that `ofi_rxm` sends in segments.
-const SEGMENTED: RangeInclusive<usize> = BUFFER_LEN + 1..=8 * BUFFER_LEN;
+/// tcp gives a longer early message an allocation of its own.
+const TCP_BUFFER_LEN: usize = 16 << 10;
 
 /// How many reads and receives the provider has.
 #[derive(Debug, Default)]
@@ -69,7 +69,7 @@ pub(super) fn close(
     if let Closing::CrashesOver(arrivals) = closing {
         let inbound = if pending { inbound } else { Inbound::default() };
         let deadline = Instant::now() + GRACE;
-        let mut drain = Drain { objects: &objects, inbound, probe: &mut probe, deadline };
+        let mut drain = Drain { objects: &objects, inbound, probe: &mut probe, deadline, polls: 0 };
         if let Some(&arrival) = arrivals.iter().find(|&&arrival| drain.finish(arrival).is_err()) {
             mem::forget((objects, probe));
             let what = match arrival {
@@ -106,6 +106,7 @@ struct Drain<'a> {
     inbound: Inbound,
     probe: &'a mut Probe,
     deadline: Instant,
+    polls: u32,
 }
 
 /// A completion or an error entry.
@@ -130,8 +131,9 @@ impl Drain<'_> {
             }
             // Only receiving a message shows that it is whole. Closing would discard it anyway.
             Arrival::EarlySegmented => {
+                let segmented = rxm::segmented_lens();
                 while let Some(len) = self.claim_early_message()? {
-                    if SEGMENTED.contains(&len) {
+                    if segmented.contains(&len) {
                         self.receive_claimed(len)?;
                     }
                 }
@@ -139,7 +141,7 @@ impl Drain<'_> {
             // Receiving one whose connection broke would read freed memory.
             Arrival::EarlyLong => {
                 while let Some(len) = self.claim_early_message()? {
-                    if len > BUFFER_LEN {
+                    if len > TCP_BUFFER_LEN {
                         return Err(InDoubt);
                     }
                 }
@@ -193,7 +195,9 @@ impl Drain<'_> {
 
     /// Makes progress, and reads one entry. Its op hears only that the endpoint has closed.
     fn poll(&mut self) -> Result<Option<Ended>, InDoubt> {
-        if Instant::now() > self.deadline {
+        self.polls += 1;
+        let is_late = Instant::now() > self.deadline;
+        if is_late && self.polls > FEWEST_POLLS {
             return Err(InDoubt);
         }
         let cq = &self.objects.cq;
@@ -211,7 +215,9 @@ impl Drain<'_> {
             (error.flags, Ended { context: error.op_context, result })
         } else {
             drop(turn);
-            thread::yield_now();
+            if !is_late {
+                thread::yield_now();
+            }
             return Ok(None);
         };
         if !ended.context.is_null() && ended.context != (&raw mut self.probe.context).cast() {

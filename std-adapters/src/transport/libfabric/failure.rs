@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use pinlane_libfabric_sys as sys;
 
 use crate::domain::DomainError;
-use crate::domain::libfabric::{Caller, DeviceCodes};
+use crate::domain::libfabric::{Caller, DeviceCodes, ProviderBehaviour};
 use crate::transport::TransportError;
 
 // `enum ibv_wc_status`.
@@ -58,7 +58,11 @@ impl Failure {
     }
 
     #[cold]
-    pub(super) fn into_error(self, caller: &Caller, device: DeviceCodes) -> TransportError {
+    pub(super) fn into_error(
+        self,
+        caller: &Caller,
+        provider: &ProviderBehaviour,
+    ) -> TransportError {
         match self.code {
             sys::FI_ETRUNC => TransportError::Truncated { capacity: 0 },
             // Providers also say this of transmits that they flush from a broken connection.
@@ -73,10 +77,14 @@ impl Failure {
             | sys::FI_EHOSTDOWN
             | sys::FI_EHOSTUNREACH
             | sys::FI_ESHUTDOWN => TransportError::PeerLost,
-            // Hardware gives these two for nearly everything.
-            sys::FI_EIO | sys::FI_EINVAL => {
-                self.by_device_code(device).unwrap_or_else(|| self.unexplained(caller))
+            // The receive matched a long message whose connection has gone.
+            sys::FI_EOTHER if self.call == "fi_trecv" && provider.needs_a_connection => {
+                TransportError::PeerLost
             }
+            // Hardware gives these two for nearly everything.
+            sys::FI_EIO | sys::FI_EINVAL => self
+                .by_device_code(provider.device_codes)
+                .unwrap_or_else(|| self.unexplained(caller)),
             _ => self.unexplained(caller),
         }
     }

@@ -1,6 +1,7 @@
 //! Sizes that `ofi_rxm` takes from the environment, and does not report.
 
 use std::env;
+use std::ops::RangeInclusive;
 
 use crate::transport::backend::Segments;
 
@@ -24,6 +25,12 @@ pub(super) fn segmented_limit() -> usize {
 
 fn default_segmented_limit() -> usize {
     buffer_len().saturating_mul(SEGMENTS_PER_MESSAGE)
+}
+
+/// The lengths that are sent in segments with our settings.
+pub(super) fn segmented_lens() -> RangeInclusive<usize> {
+    let limit = setting("FI_OFI_RXM_SAR_LIMIT").unwrap_or(buffer_len().saturating_mul(8));
+    buffer_len().saturating_add(1)..=limit
 }
 
 /// What one pool of bounce buffers registers. An endpoint has one to send and one to receive.
