@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use pinlane::domain::{Accelerator, Host, Libfabric, LibfabricOptions, Ugni};
+use pinlane::domain::{Accelerator, Host, Libfabric, LibfabricOptions, ProviderBehaviour, Ugni};
 use pinlane::memory::Vendor;
 use serde::Serialize;
 
@@ -18,6 +18,8 @@ struct Info {
     back_ends: Vec<BackEnd>,
     /// The libfabric providers that `--provider` can name.
     providers: Vec<String>,
+    /// The faults of those providers that this environment does not avoid.
+    warnings: Vec<Warning>,
     /// In bytes, or `None` for no limit.
     locked_memory_limit: Option<u64>,
     huge_pages: Option<HugePages>,
@@ -29,6 +31,14 @@ struct BackEnd {
     usable: bool,
     /// What was found, or what is missing.
     reason: String,
+}
+
+#[derive(Serialize)]
+struct Warning {
+    provider: String,
+    /// The fault's name in the manual.
+    fault: &'static str,
+    message: String,
 }
 
 #[derive(Serialize)]
@@ -51,6 +61,7 @@ pub(crate) fn run(args: &InfoArgs) -> Result<Exit> {
     let info = Info {
         version: env!("CARGO_PKG_VERSION"),
         back_ends,
+        warnings: warnings(&providers),
         providers,
         locked_memory_limit: Host::lock_limit(),
         huge_pages: HugePages::read(),
@@ -66,6 +77,18 @@ fn libfabric(providers: &[String]) -> Result<String> {
         "version {major}.{minor} has no provider that works here"
     );
     Ok(format!("version {major}.{minor}, providers {}", providers.join(", ")))
+}
+
+fn warnings(providers: &[String]) -> Vec<Warning> {
+    let Ok(version) = Libfabric::version(&LibfabricOptions::new()) else { return Vec::new() };
+    let of_each = providers.iter().flat_map(|provider| {
+        ProviderBehaviour::of(provider, version).faults().map(|fault| Warning {
+            provider: provider.clone(),
+            fault: fault.name(),
+            message: fault.to_string(),
+        })
+    });
+    of_each.collect()
 }
 
 fn ugni() -> Result<String> {
@@ -118,11 +141,16 @@ impl Info {
             }
             None => "not supported by this kernel".to_owned(),
         };
-        format!(
+        let mut text = format!(
             "pinlane {}\n\n{}\n{}",
             self.version,
             output::table("Back ends", &back_ends.collect::<Vec<_>>()),
             output::table("Memory", &[("locked-memory limit", limit), ("huge pages", huge_pages)]),
-        )
+        );
+        if !self.warnings.is_empty() {
+            let rows = self.warnings.iter().map(|each| (&each.provider, each.message.clone()));
+            text = format!("{text}\n{}", output::table("Warnings", &rows.collect::<Vec<_>>()));
+        }
+        text
     }
 }

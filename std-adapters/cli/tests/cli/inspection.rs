@@ -1,5 +1,6 @@
 //! `pinlane info` and `pinlane check`.
 
+use pinlane::domain::{Libfabric, LibfabricOptions};
 use serde_json::Value;
 
 use crate::support::{BINARY, Ended, Job, pinlane, program, run, run_without_libfabric};
@@ -25,6 +26,23 @@ fn info_lists_libfabric_with_its_providers() {
     for provider in ["tcp;ofi_rxm", "shm", "sockets"] {
         assert!(info["providers"].as_array().unwrap().contains(&provider.into()), "{info}");
     }
+}
+
+#[test]
+fn info_warns_of_the_faults_of_this_version_of_each_provider() {
+    let (info, text) = (run("info --json").json(), run("info"));
+    let warnings = info["warnings"].as_array().unwrap();
+    let warns = |provider: &str, fault: &str| {
+        warnings.iter().any(|each| each["provider"] == provider && each["fault"] == fault)
+    };
+    assert!(warns("tcp;ofi_rxm", "early-messages-unbounded"), "{info}");
+    assert!(warns("tcp;ofi_rxm", "sockets-survive-exec"), "{info}");
+    let version = Libfabric::version(&LibfabricOptions::new()).unwrap();
+    for fault in ["shared-spin-lock", "long-send-blocks", "early-messages-block"] {
+        assert_eq!(warns("shm", fault), version < (1, 19), "{info}");
+    }
+    assert!(warnings.iter().all(|each| text.text().contains(each["message"].as_str().unwrap())));
+    assert_eq!(run_with_no_library("info --json").json()["warnings"], Value::Array(Vec::new()));
 }
 
 #[test]
