@@ -6,6 +6,7 @@ mod dynamic;
 mod endpoints;
 mod failures;
 mod first_contact;
+mod lost_ranks;
 mod processes;
 mod segments;
 mod support;
