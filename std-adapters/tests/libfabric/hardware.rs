@@ -96,6 +96,26 @@ fn an_efa_whose_shm_cannot_be_turned_off_keeps_what_a_peer_may_still_copy() {
 }
 
 #[test]
+fn an_error_that_efa_repeats_fails_no_other_transfer() {
+    let double = LibfabricDouble::load();
+    double.set_version(2, 3);
+    let job = Job::new(&on(&double, "efa"));
+    let target = zeroed::<Exposed>(&job.b, 8);
+    let key = target.remote_key(&**job.b.domain()).unwrap();
+    job.run(job.a.write(B, &stale_key(&job), zeroed::<Local>(&job.a, 8))).unwrap_err();
+
+    double.stall(true);
+    let next = job.start(job.a.write(B, &key, filled::<Local>(&job.a, b"innocent")));
+    job.settle();
+    assert_eq!(double.repeat_errors(), 1);
+    job.settle();
+    assert!(!next.is_resolved());
+    double.stall(false);
+    finish(next).unwrap();
+    assert_eq!(contents(&target), b"innocent");
+}
+
+#[test]
 fn an_efa_key_that_is_wider_than_stated_reaches_gpu_memory() {
     let double = LibfabricDouble::load();
     let job = Job::new(&on(&double, "efa").device_memory(true));

@@ -65,7 +65,8 @@ pub(super) const LOST_SEGMENTS_CRASH: ProviderFault = ProviderFault::new(
 
 pub(super) const LOST_EARLY_MESSAGE_CRASH: ProviderFault = ProviderFault::new(
     "lost-early-message-crash",
-    "a peer that goes in the middle of an early message of over 16 KiB can crash its receiver",
+    "a peer that goes in the middle of an early message of over 16 KiB can hang its receive, or \
+     crash the receiver",
 )
 .unless("FI_TCP_MAX_SAVED_SIZE", "16384");
 

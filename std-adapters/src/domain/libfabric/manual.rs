@@ -5,7 +5,7 @@ use std::fs;
 use pinlane_libfabric_sys::{API_VERSION, Version};
 
 use super::behaviour::{FinishedWrite, TABLE};
-use super::{Arrival, Closing, ProviderBehaviour, ProviderFault};
+use super::{Arrival, Closing, ProviderBehaviour, ProviderFault, SignOfLife};
 
 fn quoted<'a>(names: impl Iterator<Item = &'a str>) -> String {
     names.map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
@@ -47,6 +47,7 @@ fn measures(row: &ProviderBehaviour) -> String {
     let all = [
         (!row.truncates, "spill"),
         (!row.wakes_sleepers, "no sleep"),
+        (row.sends_segments, "segments"),
         (row.needs_offsets, "offsets"),
         (row.needs_a_connection, "placeholder"),
         (row.needs_peers_early, "early peers"),
@@ -65,12 +66,16 @@ fn behaviour_rows() -> Vec<String> {
             FinishedWrite::Visible => "Visible",
             FinishedWrite::AtPeersNic => "At the NIC",
         };
+        let sign = match row.sign_of_life {
+            SignOfLife::Listener => "Port",
+            SignOfLife::Process => "Process",
+            SignOfLife::Probe => "Message",
+        };
+        let (inject, closing, measures) = (row.longest_inject, closing(row), measures(row));
         let (names, versions) = (quoted(row.names.iter().copied()), versions(position));
         let faults = quoted(row.faults.iter().map(ProviderFault::name));
         format!(
-            "| {names} | {versions} | {write} | {} | {} | {faults} |",
-            closing(row),
-            measures(row)
+            "| {names} | {versions} | {inject} | {sign} | {write} | {closing} | {measures} | {faults} |"
         )
     };
     TABLE.iter().enumerate().map(row).collect()

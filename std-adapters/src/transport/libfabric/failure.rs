@@ -123,3 +123,27 @@ impl Failure {
         error.into()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_code_is_read_by_its_own_devices_numbers() {
+        use DeviceCodes::{Cxi, Efa, Unknown, Verbs};
+        use TransportError::{PeerLost, RemoteAccess};
+        for (device, call, device_code, meaning) in [
+            (Verbs, "fi_tsend", 12, Some(PeerLost)),
+            (Verbs, "fi_read", 10, Some(RemoteAccess)),
+            (Verbs, "fi_tsend", 10, None),
+            (Efa, "fi_read", 12, None),
+            (Efa, "fi_read", 13, Some(PeerLost)),
+            (Cxi, "fi_tsend", 26, Some(PeerLost)),
+            (Cxi, "fi_writemsg", 26, Some(RemoteAccess)),
+            (Unknown, "fi_read", 10, None),
+        ] {
+            let failure = Failure { call, code: sys::FI_EIO, device_code };
+            assert_eq!(failure.by_device_code(device), meaning, "{device:?} {failure:?}");
+        }
+    }
+}

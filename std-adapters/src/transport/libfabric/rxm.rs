@@ -29,8 +29,8 @@ fn default_segmented_limit() -> usize {
 
 /// The lengths that are sent in segments with our settings.
 pub(super) fn segmented_lens() -> RangeInclusive<usize> {
-    let limit = setting("FI_OFI_RXM_SAR_LIMIT").unwrap_or(buffer_len().saturating_mul(8));
-    buffer_len().saturating_add(1)..=limit
+    let Segments { len, longest_message } = segments();
+    len.saturating_add(1)..=longest_message
 }
 
 /// What one pool of bounce buffers registers. An endpoint has one to send and one to receive.
