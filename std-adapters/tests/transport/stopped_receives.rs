@@ -13,6 +13,7 @@ on_transports!({
     a_message_is_in_one_outcome_whenever_its_receive_is_cancelled,
     a_receive_behind_a_cancelled_one_gets_its_message,
     a_truncated_message_is_still_reported_after_a_cancel,
+    an_empty_message_keeps_its_place_when_receives_are_cancelled_from_the_back,
     hasty_receives_get_each_message_once_and_in_order,
 });
 
@@ -99,6 +100,22 @@ fn a_truncated_message_is_still_reported_after_a_cancel(fabric: Fabric) {
     let next = receive(&b, &a, 4);
     run_until(&a, &b, || next.is_resolved());
     assert_eq!(cause(&failed(next)), TransportError::Truncated { capacity: 4 });
+}
+
+fn an_empty_message_keeps_its_place_when_receives_are_cancelled_from_the_back(fabric: Fabric) {
+    let [a, b] = stepped_pair(fabric);
+    let mut receives = VecDeque::from([(); 2].map(|()| receive(&b, &a, 8)));
+    b.engine.poll();
+    let _sent = [a.send(&b, TAG, []), a.send(&b, TAG, "second")];
+    while a.engine.poll() {}
+    receives.iter().rev().for_each(Ticket::cancel);
+    let next_message = || {
+        let next = receives.pop_front().unwrap_or_else(|| receive(&b, &a, 8));
+        run_until(&a, &b, || next.is_resolved());
+        message_of(next)
+    };
+    let messages: Vec<_> = std::iter::repeat_with(next_message).flatten().take(2).collect();
+    assert_eq!(messages, [&b""[..], b"second"]);
 }
 
 fn hasty_receives_get_each_message_once_and_in_order(fabric: Fabric) {

@@ -172,11 +172,12 @@ impl Driver {
     }
 
     /// Whether the message in this receive's buffer is the one that it should get: every receive
-    /// ahead of it has one too, and wants it.
+    /// ahead of it has one too, which will be in its outcome even if it is stopped.
     #[inline]
     pub(super) fn keeps_its_message(&self, index: SlotIndex) -> bool {
         self.lines.ahead(&self.slots, index).all(|ahead| {
-            self.slots[ahead].is_wanted() && matches!(self.slots[ahead].state, State::Landed(_))
+            self.slots[ahead].is_wanted()
+                && matches!(self.slots[ahead].state, State::Landed(Ok(1..)))
         })
     }
 
