@@ -12,12 +12,12 @@ use nix::sys::signal::{self, Signal};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 use pinlane::Rank;
-use pinlane::domain::Libfabric;
+use pinlane::domain::{Libfabric, ProviderFault};
 
 use crate::plan::Plan;
 use crate::protocol::{self, Card, Log, Milestone, Order, Report};
 
-/// For each step of a round, which takes a second or so. Only a hang comes near it.
+/// How long every rank may go without ending a transfer or a step. Only a hang comes near it.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 /// For a rank to say what it is waiting for.
 const EXPLANATION_WITHIN: Duration = Duration::from_secs(3);
@@ -61,6 +61,7 @@ impl<'a> Children<'a> {
         for rank in plan.ranks() {
             let mut process = command(library)?
                 .args(["rank", &plan.seed.to_string(), &rank.to_string()])
+                .envs(plan.faults.iter().filter_map(ProviderFault::avoided_by))
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped())
                 // Out of the terminal's reach, so that every signal that they get is ours.
@@ -116,20 +117,23 @@ impl<'a> Children<'a> {
 
     fn await_until(&mut self, goal: Milestone, is_met: impl Fn(&[Member]) -> bool) -> Result<()> {
         if !self.listen(PATIENCE, is_met)? {
-            bail!("{goal:?} was not reached in {PATIENCE:?}{}", self.explain()?);
+            bail!("nothing moved for {PATIENCE:?} on the way to {goal:?}{}", self.explain()?);
         }
         Ok(())
     }
 
-    /// Takes reports until `is_met`, and says whether that was in time.
+    /// Takes reports until `is_met`, and says whether that came before `timeout` with no work.
     fn listen(&mut self, timeout: Duration, is_met: impl Fn(&[Member]) -> bool) -> Result<bool> {
-        let start = Instant::now();
+        let mut last_work = Instant::now();
         while !is_met(&self.members) {
             ensure!(self.interrupts.read_signal()?.is_none(), "interrupted");
-            if start.elapsed() > timeout {
+            if last_work.elapsed() > timeout {
                 return Ok(false);
             }
             if let Ok((rank, report)) = self.reports.recv_timeout(TICK) {
+                if matches!(report, Some(Report::Busy)) {
+                    last_work = Instant::now();
+                }
                 self.hear(rank, report).with_context(|| format!("rank {rank}"))?;
             }
         }
@@ -141,6 +145,7 @@ impl<'a> Children<'a> {
         match report {
             Some(Report::Card(card)) => member.card = Some(card),
             Some(Report::Reached(milestone)) => member.reached = member.reached.max(milestone),
+            Some(Report::Busy) => {}
             Some(Report::Log(log)) => self.logs.push(log),
             Some(Report::Explanation(text)) => member.explanation = Some(text),
             Some(Report::Failed(text)) => bail!("{text}{}", self.casualties()),

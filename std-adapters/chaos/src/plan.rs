@@ -4,6 +4,7 @@ use std::fmt;
 
 use fastrand::Rng;
 use pinlane::Rank;
+use pinlane::domain::{ProviderBehaviour, ProviderFault};
 
 use crate::pattern::{Item, MAX_LEN, TABLE_LEN};
 
@@ -105,6 +106,10 @@ impl Stream {
         Item::new(&mut rng, len)
     }
 
+    pub(crate) fn is_burst(&self) -> bool {
+        self.depth == DEEP
+    }
+
     pub(crate) fn is_last(&self, number: u32) -> bool {
         number + 1 == self.count
     }
@@ -135,15 +140,22 @@ pub(crate) struct Plan {
     pub(crate) streams: Vec<Stream>,
     /// The bytes that each rank exposes: the pattern's table, and then room for writes.
     pub(crate) exposed_len: usize,
-    /// Whether to keep clear of [`SHM_1_FAULTS`].
-    pub(crate) spares_shm: bool,
+    /// The known faults of the provider that this round would meet, and keeps clear of.
+    pub(crate) faults: Vec<ProviderFault>,
 }
 
-/// What only the provider can mend, and how a round with a lasting fault keeps clear of it.
-pub(crate) const SHM_1_FAULTS: &str = "on shm before 2.0, a peer that stops or dies inside \
-    libfabric can keep a shared spin lock, and an unanswered transfer holds up those to other \
-    peers. So the victim was stopped or killed only between polls, and was sent only messages of \
-    up to 4 KiB";
+pub(crate) const SPIN_LOCK: &str = "shared-spin-lock";
+const LONG_SEND_BLOCKS: &str = "long-send-blocks";
+
+/// How a round keeps clear of a fault that only the provider can mend, if it does.
+pub(crate) fn precaution(known: &ProviderFault) -> Option<String> {
+    match (known.name(), known.avoided_by()) {
+        (SPIN_LOCK, _) => Some("the victim was stopped or killed only between polls".into()),
+        (LONG_SEND_BLOCKS, _) => Some("the victim was sent only messages of up to 4 KiB".into()),
+        (_, Some((variable, value))) => Some(format!("the ranks had {variable}={value}")),
+        _ => None,
+    }
+}
 
 impl Plan {
     /// Which of the two libraries a round uses. Any 28 seeds in a row have every fault on both
@@ -152,7 +164,7 @@ impl Plan {
         (seed % 2) as usize
     }
 
-    pub(crate) fn new(seed: u64, (major, _): (u16, u16)) -> Self {
+    pub(crate) fn new(seed: u64, version: (u16, u16)) -> Self {
         let mut rng = Rng::with_seed(seed);
         let provider = ["tcp;ofi_rxm", "shm"][(seed / 2 % 2) as usize];
         let closing =
@@ -168,13 +180,17 @@ impl Plan {
         };
         let ranks = rng.u32(3..=4);
         let victim = Rank::new(rng.u32(..ranks));
-        let is_lasting = !matches!(fault, Fault::Stutter | Fault::CloseAll(_) | Fault::None);
-        let spares_shm = provider == "shm" && major < 2 && is_lasting;
+        let would_meet = |known: &&ProviderFault| match (fault, known.name()) {
+            (Fault::Stutter | Fault::None, _) => false,
+            (Fault::Close(_), SPIN_LOCK) | (Fault::CloseAll(_), SPIN_LOCK | LONG_SEND_BLOCKS) => {
+                false
+            }
+            (Fault::Stop, name) => [SPIN_LOCK, LONG_SEND_BLOCKS].contains(&name),
+            _ => precaution(known).is_some(),
+        };
+        let faults = ProviderBehaviour::of(provider, version).faults().filter(would_meet);
         let drivings = [Driving::Inline, Driving::Inline, Driving::Sleeping, Driving::Yielding];
-        let mut engines: Vec<_> = (0..ranks).map(|_| pick(&mut rng, drivings)).collect();
-        if spares_shm {
-            engines[victim.index()] = Driving::Inline;
-        }
+        let engines = (0..ranks).map(|_| pick(&mut rng, drivings)).collect();
         let flavour = pick(&mut rng, [Flavour::Allocated, Flavour::Created, Flavour::Dynamic]);
         let mut plan = Self {
             seed,
@@ -187,8 +203,11 @@ impl Plan {
             window: (rng.u8(..3) > 0).then_some(flavour),
             streams: Vec::new(),
             exposed_len: TABLE_LEN,
-            spares_shm,
+            faults: faults.copied().collect(),
         };
+        if plan.has(SPIN_LOCK) {
+            plan.engines[victim.index()] = Driving::Inline;
+        }
         // A window keeps its endpoint open.
         if let Fault::Close(Closing::DropEndpoint) | Fault::CloseAll(Closing::DropEndpoint) = fault
         {
@@ -204,7 +223,7 @@ impl Plan {
     }
 
     fn add_streams(&mut self, rng: &mut Rng, from: Rank, to: Rank, has_bursts: bool) {
-        let is_spared = self.spares_shm && to == self.victim;
+        let is_spared = self.has(LONG_SEND_BLOCKS) && to == self.victim;
         let mut kinds = Vec::new();
         for _ in 0..3 {
             let posted = pick(rng, [1, 2, 4, 8]);
@@ -249,6 +268,11 @@ impl Plan {
         }
     }
 
+    /// Whether the round keeps clear of the provider's fault with this name.
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.faults.iter().any(|known| known.name() == name)
+    }
+
     pub(crate) fn ranks(&self) -> impl Iterator<Item = Rank> + use<> {
         (0..self.engines.len() as u32).map(Rank::new)
     }
@@ -274,7 +298,7 @@ impl fmt::Display for Plan {
         if let Some(flavour) = self.window {
             write!(f, ", {flavour:?} window")?;
         }
-        if self.streams.iter().any(|stream| stream.depth == DEEP) {
+        if self.streams.iter().any(Stream::is_burst) {
             write!(f, ", bursts")?;
         }
         write!(f, "{}", if self.shared_lanes { ", shared lanes" } else { "" })

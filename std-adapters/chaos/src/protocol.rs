@@ -35,6 +35,8 @@ pub(crate) struct Card {
 pub(crate) enum Report {
     Card(Card),
     Reached(Milestone),
+    /// Transfers are still ending, so the rank is slow and not stuck.
+    Busy,
     Log(Log),
     Explanation(String),
     Failed(String),

@@ -1,5 +1,6 @@
 //! Runs rounds, and injects their faults.
 
+use std::collections::BTreeMap;
 use std::process::Stdio;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -11,7 +12,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use crate::audit::{self, Tally};
 use crate::children::{self, Children};
-use crate::plan::{Fault, Plan, SHM_1_FAULTS};
+use crate::plan::{self, Fault, Plan};
 use crate::protocol::{Milestone, Order};
 
 /// Runs a round for each seed from `first` on, until one fails or `duration` has passed.
@@ -24,7 +25,8 @@ pub(crate) fn run(duration: Duration, first: u64, libraries: [&str; 2]) -> Resul
 
     let versions = [version(libraries[0])?, version(libraries[1])?];
     println!("seed {first}");
-    let (start, mut total, mut rounds, mut spared) = (Instant::now(), Tally::default(), 0, 0);
+    let (start, mut total, mut rounds) = (Instant::now(), Tally::default(), 0);
+    let mut avoided = BTreeMap::<String, u32>::new();
     while rounds == 0 || start.elapsed() < duration {
         let (seed, began) = (first.wrapping_add(rounds), Instant::now());
         let (library, version) = (libraries[Plan::library(seed)], versions[Plan::library(seed)]);
@@ -36,14 +38,17 @@ pub(crate) fn run(duration: Duration, first: u64, libraries: [&str; 2]) -> Resul
         println!("{title}: {messages} messages, {accesses} accesses, {:.1?}", began.elapsed());
         total = Tally { messages: total.messages + messages, accesses: total.accesses + accesses };
         rounds += 1;
-        spared += u64::from(plan.spares_shm);
+        for known in &plan.faults {
+            let (what, how) = (known.description(), plan::precaution(known).unwrap_or_default());
+            *avoided.entry(format!("{} ({what}): {how}", plan.provider)).or_default() += 1;
+        }
     }
     let Tally { messages, accesses } = total;
     println!(
         "passed {rounds} round(s) from seed {first}: {messages} messages, {accesses} accesses"
     );
-    if spared > 0 {
-        println!("{spared} of them avoided faults of the provider: {SHM_1_FAULTS}");
+    for (fault, rounds) in avoided {
+        println!("{rounds} of them avoided a fault of {fault}");
     }
     Ok(())
 }

@@ -47,7 +47,7 @@ pub(super) struct Accessor {
     route: Route,
     may_fail: bool,
     lane: Lane,
-    /// Whether the lane is shared, so that an op must not hold it.
+    /// Otherwise each op holds the lane until it is done.
     is_pipelined: bool,
     accesses: VecDeque<Access>,
     started: u32,

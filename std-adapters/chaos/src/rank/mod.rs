@@ -8,7 +8,7 @@ mod setup;
 
 use std::fmt::Write;
 use std::sync::mpsc::{self, TryRecvError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -21,11 +21,12 @@ use pinlane::progress::{Engine, Handle, Report as Stuck};
 
 use self::flow::{Flow, Tools};
 use crate::children::PATIENCE;
-use crate::plan::{Closing, Fault, Plan};
+use crate::plan::{Closing, Fault, Plan, SPIN_LOCK};
 use crate::protocol::{self, Milestone, Order, Report};
 
 /// For what is expected to time out.
 const BRIEFLY: Duration = Duration::from_millis(100);
+const HEARTBEAT: Duration = Duration::from_secs(1);
 const NAP: Duration = Duration::from_micros(50);
 
 pub(crate) fn run(seed: u64, me: Rank) -> Result<()> {
@@ -66,6 +67,7 @@ struct Member {
 impl Member {
     fn serve(&mut self) -> Result<()> {
         self.reach(Milestone::Connected)?;
+        let mut last_beat = Instant::now();
         loop {
             match self.orders.try_recv() {
                 Ok(Order::Exit) => return self.stop_engine(),
@@ -73,7 +75,7 @@ impl Member {
                 Err(TryRecvError::Empty) => {}
                 Err(TryRecvError::Disconnected) => bail!("the supervisor has gone"),
             }
-            let mut has_moved = self.handle.poll();
+            let (has_polled, mut has_moved) = (self.handle.poll(), false);
             if self.is_started && self.reached < Milestone::Resolved {
                 for flow in &mut self.flows {
                     has_moved |=
@@ -81,7 +83,11 @@ impl Member {
                 }
                 self.note_progress()?;
             }
-            if !has_moved {
+            if has_moved && last_beat.elapsed() > HEARTBEAT {
+                last_beat = Instant::now();
+                report(&Report::Busy)?;
+            }
+            if !has_polled && !has_moved {
                 thread::sleep(NAP);
             }
         }
@@ -125,7 +131,7 @@ impl Member {
             let early: u32 = ours.map(|stream| stream.count / 2).sum();
             if self.flows.iter().map(|flow| flow.ended()).sum::<u32>() >= early * onset / 100 {
                 self.reach(Milestone::Onset)?;
-                if self.plan.spares_shm {
+                if self.plan.has(SPIN_LOCK) {
                     // The engine is inline, so the signal finds this process outside libfabric.
                     self.obey(self.orders.recv()?)?;
                 }

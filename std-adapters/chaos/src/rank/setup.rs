@@ -114,7 +114,8 @@ fn flows(plan: &Plan, me: Rank, engine: &Handle) -> Vec<Box<dyn Flow>> {
                 flows.push(Box::new(Sender::new(stream, may_fail, lane(Direction::Send))));
             }
             Kind::Reads(route) | Kind::Writes { route, .. } => {
-                let (lane, is_pipelined) = (lane(Direction::Send), plan.shared_lanes);
+                let (lane, is_pipelined) =
+                    (lane(Direction::Send), plan.shared_lanes || stream.is_burst());
                 flows.push(Box::new(Accessor::new(stream, route, may_fail, lane, is_pipelined)));
             }
         }
