@@ -6,6 +6,7 @@ use pinlane::memory::Memory;
 use pinlane::transport::Transport;
 use pinlane_test_support::{isolated, network_provider};
 use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::job::{TAG, done, tcp};
 
@@ -14,12 +15,12 @@ fn as_a_user(limit_mib: u64, body: impl FnOnce()) {
     isolated(
         |command| _ = command.arg("--ignored"),
         || {
-            // Root can read the library wherever it lies.
-            pinlane::domain::Libfabric::providers(&LibfabricOptions::new()).unwrap();
             let limit = Some(limit_mib << 20);
             setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit }).unwrap();
-            // SAFETY: `setuid` has no precondition, and changes every thread.
-            assert_eq!(unsafe { libc::setuid(1000) }, 0);
+            // Threads that this one starts inherit the loss.
+            let mut capabilities = capabilities(None).unwrap();
+            capabilities.effective.remove(CapabilitySet::IPC_LOCK);
+            set_capabilities(None, capabilities).unwrap();
             body();
         },
     );
