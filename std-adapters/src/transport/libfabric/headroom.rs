@@ -23,6 +23,8 @@ const STALL: Duration = Duration::from_secs(2);
 pub(super) struct Headroom {
     domain: Arc<dyn Domain>,
     first_refusal: Option<Instant>,
+    /// Making room afterwards is no cure: the connection may have lost its flow-control credits.
+    stalled: Option<DomainError>,
 }
 
 impl Headroom {
@@ -34,7 +36,7 @@ impl Headroom {
         if !entry.behaviour().registers_rxm_pools || Host::lock_limit().is_none() {
             return Ok(None);
         }
-        let headroom = Self { domain: Arc::clone(domain), first_refusal: None };
+        let headroom = Self { domain: Arc::clone(domain), first_refusal: None, stalled: None };
         headroom.try_registering(rxm::pool_len().saturating_mul(2))?;
         Ok(Some(headroom))
     }
@@ -49,8 +51,13 @@ impl Headroom {
             && code == -(sys::FI_EAGAIN as isize)
             && headroom.first_refusal.get_or_insert_with(Instant::now).elapsed() >= STALL
         {
-            headroom.try_registering(rxm::pool_len())?;
-            *watch = None;
+            if headroom.stalled.is_none() {
+                headroom.stalled = headroom.try_registering(rxm::pool_len()).err();
+            }
+            match &headroom.stalled {
+                Some(error) => return Err(error.clone()),
+                None => *watch = None,
+            }
         }
         Ok(())
     }
