@@ -15,5 +15,6 @@ mod lock_limit;
 mod messages;
 mod rma;
 mod stopped_receives;
+mod unpolled;
 mod victim;
 mod warm;

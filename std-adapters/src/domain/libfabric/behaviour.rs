@@ -116,6 +116,9 @@ pub(crate) enum Arrival {
     EarlySegmented,
     /// A message that has no receive yet, and that tcp keeps in an allocation of its own.
     EarlyLong,
+    /// A message that the NIC has taken in since the last poll. Closing posts its buffer again, on
+    /// a connection that it has just freed.
+    Unpolled,
 }
 
 const fn before(major: u16, minor: u16) -> Option<Version> {
@@ -191,7 +194,12 @@ const VERBS_RXM: ProviderBehaviour = ProviderBehaviour {
     sends_segments: true,
     truncates: false,
     registers_rxm_pools: true,
-    faults: &[faults::CACHE_KEEPS_KEYS, faults::LOST_SEGMENTS_CRASH, faults::LOST_SENDER_CRASH],
+    faults: &[
+        faults::CACHE_KEEPS_KEYS,
+        faults::LOST_SEGMENTS_CRASH,
+        faults::LOST_SENDER_CRASH,
+        faults::LAST_MESSAGE_CRASH,
+    ],
     ..VERBS
 };
 
@@ -261,12 +269,16 @@ pub(super) const TABLE: &[ProviderBehaviour] = &[
     SHM,
     ProviderBehaviour {
         before: before(2, 0),
-        closing: Closing::CrashesOver(&[Arrival::Receive]),
+        closing: Closing::CrashesOver(&[Arrival::Receive, Arrival::Unpolled]),
         footprint_mib: 128,
         ..VERBS_RXM
     },
     ProviderBehaviour {
-        closing: Closing::CrashesOver(&[Arrival::Receive, Arrival::EarlySegmented]),
+        closing: Closing::CrashesOver(&[
+            Arrival::Receive,
+            Arrival::EarlySegmented,
+            Arrival::Unpolled,
+        ]),
         ..VERBS_RXM
     },
     VERBS,

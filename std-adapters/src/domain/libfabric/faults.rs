@@ -75,6 +75,12 @@ pub(super) const LOST_SENDER_CRASH: ProviderFault = ProviderFault::new(
     "receiving an early message of over 128 KiB after its sender has gone can crash the receiver",
 );
 
+pub(super) const LAST_MESSAGE_CRASH: ProviderFault = ProviderFault::new(
+    "last-message-crash",
+    "a message that arrives in the instant that its connection closes can crash its receiver",
+)
+.unless("FI_OFI_RXM_USE_SRX", "1");
+
 pub(super) const LOST_HANDSHAKE_CRASH: ProviderFault = ProviderFault::new(
     "lost-handshake-crash",
     "a peer that starts a transfer to us, and closes before our endpoint is connected, crashes us",

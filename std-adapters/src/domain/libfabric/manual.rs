@@ -32,6 +32,7 @@ fn closing(row: &ProviderBehaviour) -> String {
         Arrival::Receive => "receives",
         Arrival::EarlySegmented => "early segments",
         Arrival::EarlyLong => "no long early message",
+        Arrival::Unpolled => "silence",
     };
     match row.closing {
         Closing::Withdraws => "Withdraws".to_owned(),

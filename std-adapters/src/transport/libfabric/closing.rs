@@ -21,6 +21,9 @@ const GRACE: Duration = Duration::from_millis(100);
 /// It polls at least this often too, so that losing the processor for a while leaks nothing.
 const FEWEST_POLLS: u32 = 1024;
 
+/// Peers are taken to have stopped sending once nothing has come for this long.
+const SILENCE: Duration = Duration::from_millis(10);
+
 /// tcp gives a longer early message an allocation of its own.
 const TCP_BUFFER_LEN: usize = 16 << 10;
 
@@ -76,6 +79,7 @@ pub(super) fn close(
                 Arrival::Read => "a read",
                 Arrival::Receive => "a receive",
                 Arrival::EarlySegmented | Arrival::EarlyLong => "an early message",
+                Arrival::Unpolled => "a stream of messages",
             };
             return Err(caller.unsupported(format!(
                 "closing over {what} that may have partly arrived; the endpoint stays open"
@@ -143,6 +147,23 @@ impl Drain<'_> {
                 while let Some(len) = self.claim_early_message()? {
                     if len > TCP_BUFFER_LEN {
                         return Err(InDoubt);
+                    }
+                }
+            }
+            // An early message makes no completion, so only claiming it shows that it came.
+            Arrival::Unpolled => {
+                let minds_segments = matches!(self.objects.behaviour.closing,
+                    Closing::CrashesOver(all) if all.contains(&Arrival::EarlySegmented));
+                let (segmented, mut last_arrival) = (rxm::segmented_lens(), Instant::now());
+                loop {
+                    let is_silent = last_arrival.elapsed() >= SILENCE;
+                    match self.claim_early_message()? {
+                        Some(len) if minds_segments && segmented.contains(&len) => {
+                            return Err(InDoubt);
+                        }
+                        Some(_) => last_arrival = Instant::now(),
+                        None if is_silent => break,
+                        None => thread::sleep(SILENCE / 4),
                     }
                 }
             }
