@@ -7,6 +7,7 @@ mod admission;
 mod connect;
 mod custody;
 mod dead_peers;
+mod deadlines;
 mod dependence;
 mod faults;
 mod huge_pages;
