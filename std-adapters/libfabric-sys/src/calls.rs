@@ -161,6 +161,11 @@ calls! {
         tag: u64, context: *mut c_void
     ) -> isize = ep.tagged => send(ep, buf, len, desc, peer, tag, context);
     "fi_tagged"
+    fn fi_tsenddata(
+        ep: *mut fid_ep, buf: *const c_void, len: usize, desc: *mut c_void, data: u64,
+        peer: fi_addr_t, tag: u64, context: *mut c_void
+    ) -> isize = ep.tagged => senddata(ep, buf, len, desc, data, peer, tag, context);
+    "fi_tagged"
     fn fi_tinject(
         ep: *mut fid_ep, buf: *const c_void, len: usize, peer: fi_addr_t, tag: u64
     ) -> isize = ep.tagged => inject(ep, buf, len, peer, tag);

@@ -36,6 +36,7 @@ constants! {
     }
     "An operation flag; see `fi_cq(3)`." u64 {
         FI_PEEK = 1 << 19,
+        FI_REMOTE_CQ_DATA = 1 << 17,
         FI_COMPLETION = 1 << 24,
         FI_DELIVERY_COMPLETE = 1 << 28,
         FI_CLAIM = 1 << 59,
@@ -95,6 +96,7 @@ constants! {
     }
     "A completion queue attribute; see `fi_cq(3)`." c_int {
         FI_CQ_FORMAT_MSG = 2,
+        FI_CQ_FORMAT_DATA = 3,
         FI_WAIT_NONE = 0,
         FI_WAIT_FD = 3,
     }

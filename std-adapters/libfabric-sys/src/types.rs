@@ -252,6 +252,13 @@ structures! {
         flags: u64,
         len: usize,
     }
+    Exact fi_cq_data_entry {
+        op_context: *mut c_void,
+        flags: u64,
+        len: usize,
+        buf: *mut c_void,
+        data: u64,
+    }
     Padded fi_cq_err_entry {
         op_context: *mut c_void,
         flags: u64,
@@ -334,6 +341,11 @@ structures! {
         sendmsg: Unused,
         inject: Option<
             unsafe extern "C" fn(*mut fid_ep, *const c_void, usize, fi_addr_t, u64) -> isize,
+        >,
+        senddata: Option<
+            unsafe extern "C" fn(
+                *mut fid_ep, *const c_void, usize, *mut c_void, u64, fi_addr_t, u64, *mut c_void,
+            ) -> isize,
         >,
     }
     Exact fi_msg_tagged {

@@ -24,6 +24,8 @@ pub struct Transport {
     /// Equal for two transports exactly when they can reach each other: the same provider, and for
     /// shared memory the same host.
     pub(super) network: Vec<u8>,
+    /// A second name of that network, for peers that differ only in whether they send fragments.
+    pub(super) other_network: Option<Vec<u8>>,
     pub(super) limits: Limits,
 }
 
@@ -55,20 +57,49 @@ pub(super) struct Limits {
     pub(super) tag_bits: u32,
     /// How many entries the provider's transmit queue has, for all peers together.
     pub(super) transmit_queue: usize,
-    /// `None` if every send takes one of them.
-    pub(super) segments: Option<Segments>,
+    /// `None` if every message is sent whole.
+    pub(super) fragmenting: Option<Fragmenting>,
     /// How many receives the provider holds at once.
     pub(super) receive_queue: usize,
     /// Whether a failed transfer's context can be reported again, and so must never be reused.
     pub(super) repeats_errors: bool,
 }
 
-/// How a provider cuts up sends, where each piece takes an entry of its transmit queue.
+/// Which messages are sent in fragments. Each fragment takes an entry of the transmit queue.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Segments {
+pub(super) struct Fragmenting {
+    /// The length of each fragment but the last.
     pub(super) len: usize,
-    /// A longer message waits for its receive, and takes one entry.
+    /// A longer message goes whole, once its receive is posted.
     pub(super) longest_message: usize,
+}
+
+impl Fragmenting {
+    #[inline]
+    pub(super) fn applies_to(self, len: usize) -> bool {
+        self.len < len && len <= self.longest_message
+    }
+}
+
+/// Tells apart the fragmented messages that one rank has under way. It has 30 bits, and wraps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct MessageNumber(u32);
+
+impl MessageNumber {
+    pub(super) const COUNT: u32 = 1 << 30;
+
+    #[inline]
+    pub(super) fn wrapping(number: u64) -> Self {
+        Self(number as u32 % Self::COUNT)
+    }
+
+    pub(super) fn get(self) -> u32 {
+        self.0
+    }
+
+    pub(super) fn next(self) -> Self {
+        Self((self.0 + 1) % Self::COUNT)
+    }
 }
 
 /// A backend's own number for a peer, such as an `fi_addr_t`.
@@ -142,6 +173,13 @@ impl Local {
             descriptor,
         }
     }
+
+    /// The `len` bytes at `offset`.
+    pub(super) fn part(&self, offset: usize, len: usize) -> Self {
+        assert!(offset + len <= self.bytes.len(), "a fragment outside its message");
+        let bytes = Span::new(self.bytes.address().wrapping_add(offset), len, self.bytes.kind());
+        Self { bytes, ..*self }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -151,6 +189,8 @@ pub(super) struct Request<'a> {
     pub(super) local: &'a Local,
     /// Whether a short send may be [`Posted::Complete`].
     pub(super) may_inject: bool,
+    /// For a fragment that is not its message's last, what the receiver's completion will carry.
+    pub(super) continues: Option<MessageNumber>,
     pub(super) context: NonNull<ProviderContext>,
 }
 
@@ -183,6 +223,8 @@ pub(super) struct Completion {
     /// For a receive, the length of the message; otherwise the number is ignored. Use `Truncated`
     /// (with any capacity), `Cancelled`, `PeerLost` and `RemoteAccess` where they apply.
     pub(super) result: Result<usize, TransportError>,
+    /// For a receive, the [`Request::continues`] of the send that it matched.
+    pub(super) continues: Option<MessageNumber>,
 }
 
 #[derive(Debug)]
@@ -199,7 +241,7 @@ pub(super) enum Rest<'a> {
 ///
 /// # Safety
 ///
-/// `poll` reports each pending context exactly once and no other, and from then on, or once `close`
+/// `poll` reports a context once for each pending post of it and no other, and from then on, or once `close`
 /// has succeeded, the device touches neither the context nor the bytes.
 pub(super) unsafe trait Backend: Send + 'static {
     /// Whether this peer must be entered before the first `poll`, rather than on first use.

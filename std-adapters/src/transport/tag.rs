@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::TransportError;
+use super::backend::MessageNumber;
 use crate::Rank;
 
 /// Tells apart the messages between two ranks. A receive matches on source and tag.
@@ -28,6 +29,12 @@ impl Tag {
     /// in fours and use three of each, so no receive has this one.
     pub(super) fn probe(layout: TagLayout) -> Self {
         Self::internal(layout.max())
+    }
+
+    /// Marks every fragment of a message but the first. These lie between the windows' tags and the
+    /// probe's.
+    pub(super) fn of_fragments(message: MessageNumber) -> Self {
+        Self::internal(MessageNumber::COUNT + message.get())
     }
 
     /// The tag's number.

@@ -14,7 +14,7 @@ use crate::peer::{LONG, Peer, Side};
 
 const TCP: &str = "tcp;ofi_rxm";
 
-/// rxm sends this in segments.
+/// rxm would send this in segments, so we send it in fragments.
 const SEGMENTED: usize = 100_000;
 
 /// Our ops and the peer's, how many of each, and their length.
@@ -56,10 +56,10 @@ fn version() -> (u16, u16) {
 }
 
 /// Runs `test` in a process of its own, with a peer and the log of errors.
-fn with_a_peer(variables: &[(&str, &str)], test: impl FnOnce(Peer, &Receiver<String>)) {
+fn with_a_peer(test: impl FnOnce(Peer, &Receiver<String>)) {
     if !Peer::serve() {
         isolated(
-            |command| _ = command.envs(variables.iter().copied()),
+            |_| {},
             || {
                 let (subscriber, errors) = error_log();
                 tracing::subscriber::set_global_default(subscriber).unwrap();
@@ -126,7 +126,7 @@ fn kill(peer: Peer, side: &Side) {
 
 /// At each moment, the endpoint either frees its sockets or says why not.
 fn close_at_every_moment(provider: &str) {
-    with_a_peer(&[], |mut peer, errors| {
+    with_a_peer(|mut peer, errors| {
         // The library keeps a few descriptors from its first use on.
         end(peer.connect(provider), Ending::Abort);
         peer.order("close");
@@ -166,7 +166,7 @@ fn sockets_closes_or_reports_at_every_moment() {
 
 #[test]
 fn a_part_received_read_or_receive_is_reported_where_closing_would_crash() {
-    with_a_peer(&[], |mut peer, errors| {
+    with_a_peer(|mut peer, errors| {
         let is_stuck = [version() < (1, 18), !((1, 18)..(1, 20)).contains(&version())];
         for (moment, is_stuck) in [READING, RECEIVING].into_iter().zip(is_stuck) {
             for ending in ENDINGS {
@@ -188,7 +188,7 @@ fn tcp_frees_its_sockets_whenever_that_is_safe() {
     const IDLE: Moment = (&[], &[], 0, 0);
     const UNMATCHED_RECEIVES: Moment = (&["recv"], &[], 10, SEGMENTED);
     const WHOLE_EARLY_MESSAGES: Moment = (&[], &["send"], 2, 20_000);
-    with_a_peer(&[], |mut peer, errors| {
+    with_a_peer(|mut peer, errors| {
         end(peer.connect(TCP), Ending::Abort);
         peer.order("close");
         let before = sockets();
@@ -211,7 +211,7 @@ fn tcp_frees_its_sockets_whenever_that_is_safe() {
 
 #[test]
 fn a_read_whose_peer_is_killed_half_way_fails_and_the_endpoint_closes() {
-    with_a_peer(&[], |mut peer, errors| {
+    with_a_peer(|mut peer, errors| {
         let mut side = peer.connect(TCP);
         reach(&mut peer, &mut side, READING);
         drop(peer);
@@ -222,7 +222,7 @@ fn a_read_whose_peer_is_killed_half_way_fails_and_the_endpoint_closes() {
 
 #[test]
 fn a_peer_survives_our_closing_before_it_has_answered_first_contact() {
-    with_a_peer(&[], |mut peer, _| {
+    with_a_peer(|mut peer, _| {
         for provider in [TCP, "shm", "sockets"] {
             println!("{provider}");
             let mut side = peer.open(provider);
@@ -235,18 +235,26 @@ fn a_peer_survives_our_closing_before_it_has_answered_first_contact() {
 }
 
 #[test]
-fn without_segments_a_peer_may_be_killed_in_the_middle_of_its_messages() {
-    with_a_peer(&[("FI_OFI_RXM_SAR_LIMIT", "0")], |mut peer, errors| {
+fn a_peer_may_be_killed_in_the_middle_of_its_messages() {
+    with_a_peer(|mut peer, errors| {
         let mut side = peer.connect(TCP);
         reach(&mut peer, &mut side, EARLY_SEGMENTS);
         kill(peer, &side);
+        // Whole messages come first, and then the loss, which a send has to find.
+        side.submit("send", 1, LONG);
+        let receive = || side.endpoint.recv(B, TAG, zeroed::<Local>(&side.endpoint, SEGMENTED));
+        let outcomes = std::iter::repeat_with(|| finish(start(&side.engine, receive())));
+        let failure = outcomes
+            .inspect(|outcome| assert!(outcome.iter().all(|op| op.received() == SEGMENTED)))
+            .find_map(Result::err);
+        assert_eq!(*cause(&failure.unwrap()), TransportError::PeerLost);
         assert_eq!((end(side, Ending::Shutdown), errors.try_recv().ok()), (Some(0), None));
     });
 }
 
 #[test]
 fn receiving_a_long_message_after_its_only_sender_was_killed_fails_cleanly() {
-    with_a_peer(&[], |mut peer, _| {
+    with_a_peer(|mut peer, _| {
         let mut side = peer.connect(TCP);
         reach(&mut peer, &mut side, (&[], &["send"], 1, LONG));
         side.engine.poll();
@@ -260,7 +268,7 @@ fn receiving_a_long_message_after_its_only_sender_was_killed_fails_cleanly() {
 
 #[test]
 fn a_long_message_of_a_killed_sender_fails_cleanly_while_a_send_tries_to_reconnect() {
-    with_a_peer(&[], |mut peer, _| {
+    with_a_peer(|mut peer, _| {
         let mut side = peer.connect(TCP);
         reach(&mut peer, &mut side, (&[], &["send"], 8, 200_000));
         side.engine.poll();

@@ -23,7 +23,20 @@ on_transports!({
 
 fn every_length_arrives_whole_and_reports_its_length(fabric: Fabric) {
     let [a, b] = fabric.job();
-    for len in [0, 1, 64, 255, 4096, 4097, 16 << 10, (16 << 10) + 1, (1 << 20) + 3] {
+    for len in [
+        0,
+        1,
+        64,
+        255,
+        4096,
+        4097,
+        16 << 10,
+        (16 << 10) + 1,
+        32 << 10,
+        128 << 10,
+        (128 << 10) + 1,
+        (1 << 20) + 3,
+    ] {
         let sent = a.send(&b, TAG, pattern(len, 1));
         assert!(b.receive(&a, TAG, len + 5) == pattern(len, 1), "{len} bytes");
         done(sent);

@@ -31,8 +31,7 @@ pub struct ProviderBehaviour {
     pub(crate) registers_rxm_pools: bool,
     /// The longest send that is injected, if the provider allows as much.
     pub(crate) longest_inject: usize,
-    /// Whether `ofi_rxm` cuts sends into segments, which each take an entry of its transmit queue.
-    pub(crate) sends_segments: bool,
+    pub(crate) fragments: FragmentUse,
     pub(crate) sign_of_life: SignOfLife,
     /// Whether `fi_trecv` says `FI_ENOMEM` for a full queue, where others say `FI_EAGAIN`.
     pub(crate) full_queue_is_enomem: bool,
@@ -67,6 +66,16 @@ pub(crate) enum Medium {
     IpSockets,
     SharedMemory,
     Device,
+}
+
+/// What we do about `ofi_rxm` cutting a message into segments. It crashes or hangs the receiver if the
+/// sender goes in the middle of one, so we send such a message in fragments of our own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FragmentUse {
+    None,
+    /// This version has no segments, but a peer's may.
+    Receives,
+    SendsAndReceives,
 }
 
 /// What tells a dead peer from one that is slow, or has only dropped its connection.
@@ -112,8 +121,6 @@ pub(crate) enum Closing {
 pub(crate) enum Arrival {
     Read,
     Receive,
-    /// A message that has no receive yet, and that `ofi_rxm` sends in segments.
-    EarlySegmented,
     /// A message that has no receive yet, and that tcp keeps in an allocation of its own.
     EarlyLong,
     /// A message that the NIC has taken in since the last poll. Closing posts its buffer again, on
@@ -134,7 +141,7 @@ pub(super) const OTHER: ProviderBehaviour = ProviderBehaviour {
     registers_rxm_pools: false,
     // Past a page, the copy costs more than the completion that it saves.
     longest_inject: 4096,
-    sends_segments: false,
+    fragments: FragmentUse::None,
     sign_of_life: SignOfLife::Probe,
     full_queue_is_enomem: false,
     wakes_sleepers: true,
@@ -163,6 +170,7 @@ const TCP_RXM: ProviderBehaviour = ProviderBehaviour {
     footprint_mib: 128,
     faults: &[faults::EARLY_MESSAGES_UNBOUNDED, faults::SOCKETS_SURVIVE_EXEC],
     needs_a_connection: true,
+    fragments: FragmentUse::Receives,
     ..OVER_IP
 };
 
@@ -191,15 +199,10 @@ const VERBS_RXM: ProviderBehaviour = ProviderBehaviour {
     names: &["verbs;ofi_rxm"],
     // As on tcp: this is what a NIC takes inline, less rxm's header.
     longest_inject: 192,
-    sends_segments: true,
+    fragments: FragmentUse::SendsAndReceives,
     truncates: false,
     registers_rxm_pools: true,
-    faults: &[
-        faults::CACHE_KEEPS_KEYS,
-        faults::LOST_SEGMENTS_CRASH,
-        faults::LOST_SENDER_CRASH,
-        faults::LAST_MESSAGE_CRASH,
-    ],
+    faults: &[faults::CACHE_KEEPS_KEYS, faults::LOST_SENDER_CRASH, faults::LAST_MESSAGE_CRASH],
     ..VERBS
 };
 
@@ -222,19 +225,17 @@ pub(super) const TABLE: &[ProviderBehaviour] = &[
         ..TCP_RXM
     },
     ProviderBehaviour { before: before(1, 20), ..TCP_RXM },
-    // From here on rxm sends in segments over tcp too, and mishandles the list of unfinished ones.
+    // From here on rxm sends in segments over tcp too.
     ProviderBehaviour {
         before: before(2, 0),
         closing: Closing::CrashesOver(&[Arrival::Receive]),
-        sends_segments: true,
-        faults: SEGMENTED_TCP_FAULTS,
+        fragments: FragmentUse::SendsAndReceives,
         ..TCP_RXM
     },
     ProviderBehaviour {
-        closing: Closing::CrashesOver(&[Arrival::Receive, Arrival::EarlySegmented]),
+        closing: Closing::CrashesOver(&[Arrival::Receive]),
         footprint_mib: 208,
-        sends_segments: true,
-        faults: SEGMENTED_TCP_FAULTS,
+        fragments: FragmentUse::SendsAndReceives,
         ..TCP_RXM
     },
     ProviderBehaviour {
@@ -274,11 +275,7 @@ pub(super) const TABLE: &[ProviderBehaviour] = &[
         ..VERBS_RXM
     },
     ProviderBehaviour {
-        closing: Closing::CrashesOver(&[
-            Arrival::Receive,
-            Arrival::EarlySegmented,
-            Arrival::Unpolled,
-        ]),
+        closing: Closing::CrashesOver(&[Arrival::Receive, Arrival::Unpolled]),
         ..VERBS_RXM
     },
     VERBS,
@@ -302,9 +299,6 @@ pub(super) const TABLE: &[ProviderBehaviour] = &[
     // Only their own progress signals the descriptor, and we ask for manual progress.
     ProviderBehaviour { names: &["psm2", "psm3"], wakes_sleepers: false, ..OTHER },
 ];
-
-const SEGMENTED_TCP_FAULTS: &[ProviderFault] =
-    &[faults::EARLY_MESSAGES_UNBOUNDED, faults::SOCKETS_SURVIVE_EXEC, faults::LOST_SEGMENTS_CRASH];
 
 impl ProviderBehaviour {
     /// Looks up a provider, named as `fi_info` does, in a major and minor version of libfabric.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use pinlane_libfabric_sys::{self as sys, preserving_signal_handlers};
 
+use super::FragmentUse;
 use super::object::{Caller, Object, Parent};
 use super::offer::Offer;
 use super::shm_files::ShmFile;
@@ -40,8 +41,6 @@ pub(crate) struct EndpointObjects {
     /// Belongs to `cq`.
     pub(crate) wait_descriptor: Option<RawFd>,
     pub(crate) behaviour: &'static ProviderBehaviour,
-    /// Whether even host memory must be registered (`FI_MR_LOCAL`).
-    pub(crate) needs_descriptors: bool,
 }
 
 impl Fabric {
@@ -116,17 +115,7 @@ impl Fabric {
         })?;
         file.map(|file| file.reserve(caller)).transpose()?;
         let fabric = Arc::clone(&self.fabric);
-        let needs_descriptors = entry.domain_attr().mr_mode & sys::FI_MR_LOCAL != 0;
-        let objects = EndpointObjects {
-            ep,
-            cq,
-            av,
-            fabric,
-            events,
-            wait_descriptor,
-            behaviour,
-            needs_descriptors,
-        };
+        let objects = EndpointObjects { ep, cq, av, fabric, events, wait_descriptor, behaviour };
         if behaviour.needs_a_connection {
             placeholder::add_connection(&objects, entry.info().addr_format)?;
         }
@@ -176,8 +165,11 @@ impl Fabric {
         } else {
             entry.tx_attr().size.saturating_add(entry.rx_attr().size).min(MAX_COMPLETIONS)
         };
-        let mut attr =
-            sys::fi_cq_attr { size, format: sys::FI_CQ_FORMAT_MSG, wait_obj, ..Default::default() };
+        let format = match entry.behaviour().fragments {
+            FragmentUse::None => sys::FI_CQ_FORMAT_MSG,
+            FragmentUse::Receives | FragmentUse::SendsAndReceives => sys::FI_CQ_FORMAT_DATA,
+        };
+        let mut attr = sys::fi_cq_attr { size, format, wait_obj, ..Default::default() };
         // SAFETY: the domain is open, and the attributes outlive the call.
         let cq = unsafe {
             Object::open(self.domain.caller(), "fi_cq_open", vec![self.domain.clone()], |cq| {

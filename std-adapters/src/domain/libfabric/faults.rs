@@ -57,12 +57,6 @@ pub(super) const SOCKETS_SURVIVE_EXEC: ProviderFault = ProviderFault::new(
     "child processes inherit its sockets across exec, and can keep a dead rank's connections open",
 );
 
-pub(super) const LOST_SEGMENTS_CRASH: ProviderFault = ProviderFault::new(
-    "lost-segments-crash",
-    "a peer that goes in the middle of a message of 16 to 128 KiB can crash or hang its receiver",
-)
-.unless("FI_OFI_RXM_SAR_LIMIT", "0");
-
 pub(super) const LOST_EARLY_MESSAGE_CRASH: ProviderFault = ProviderFault::new(
     "lost-early-message-crash",
     "a peer that goes in the middle of an early message of over 16 KiB can hang its receive, or \

@@ -99,13 +99,16 @@ impl Queue {
 /// How many entries of its queue a transfer takes.
 #[inline]
 fn cost(limits: &Limits, queue: &Queue, slot: &Slot) -> u32 {
-    let len = slot.local.bytes.len();
-    match (slot.action, limits.segments) {
-        (Action::Send { .. }, Some(segments)) if len <= segments.longest_message => {
-            len.div_ceil(segments.len).clamp(1, queue.open_limit as usize) as u32
-        }
-        _ => 1,
-    }
+    let fragments =
+        |len| slot.local.bytes.len().div_ceil(len).min(queue.open_limit as usize) as u32;
+    fragment_len(limits, slot).map_or(1, fragments)
+}
+
+/// `None` unless it is a send that goes in fragments.
+#[inline]
+fn fragment_len(limits: &Limits, slot: &Slot) -> Option<usize> {
+    let cut = limits.fragmenting.filter(|_| matches!(slot.action, Action::Send { .. }))?;
+    cut.applies_to(slot.local.bytes.len()).then_some(cut.len)
 }
 
 impl Driver {
@@ -215,12 +218,16 @@ impl Driver {
         let slot = &mut self.slots[index];
         let (rank, side) = (slot.peer, Side::of(slot.action));
         let peer = &mut self.peers[rank];
+        let first_fragment = fragment_len(&self.roster.limits, slot)
+            .map(|len| (slot.local.part(0, len), self.fragments.take_number()));
         let request = Request {
             action: slot.action,
             peer: peer.address,
-            local: &slot.local,
+            local: first_fragment.as_ref().map_or(&slot.local, |(local, _)| local),
+            continues: first_fragment.map(|(_, number)| number),
             may_inject: matches!(peer.injects, InjectRun::Open(..LONGEST_INJECT_RUN))
-                && slot.is_wanted(),
+                && slot.is_wanted()
+                && first_fragment.is_none(),
             context: self.contexts.of(index),
         };
         // SAFETY: the caller of `Driver::submit` keeps the bytes, and the slot keeps the context,
@@ -240,6 +247,9 @@ impl Driver {
                 }
                 if side == Side::Transmit || !peer.health.is_alive() {
                     self.watch(rank);
+                }
+                if let Some((first, number)) = first_fragment {
+                    self.send_fragments(index, number, first.bytes.len());
                 }
             }
             Ok(Posted::Complete) => {
@@ -281,7 +291,8 @@ impl Driver {
             let backlog = self.queues[side as usize].backlog.iter();
             backlog.filter_map(move |&peer| self.peers[peer].shares[side as usize].refusal)
         });
-        retries.map(|refusal| refusal.retry).min()
+        let fragments = self.fragments.has_refused().then(|| Instant::now() + LONGEST_RETRY / 4);
+        retries.map(|refusal| refusal.retry).chain(fragments).min()
     }
 }
 

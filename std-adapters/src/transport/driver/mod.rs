@@ -4,6 +4,7 @@
 mod admission;
 mod contexts;
 mod custody;
+mod fragments;
 mod health;
 mod list;
 mod matching;
@@ -17,6 +18,7 @@ use std::time::Instant;
 use self::admission::{Queue, Side};
 use self::contexts::Contexts;
 pub(super) use self::custody::{Claim, Progress};
+use self::fragments::Fragments;
 use self::health::{Health, Watchlist};
 use self::list::Links;
 use self::matching::Lines;
@@ -24,7 +26,7 @@ use self::peeking::Peeking;
 use self::peers::Peers;
 use self::slots::{Owner, Posting, Slot, SlotIndex, Slots, State};
 use super::TransportError;
-use super::backend::{Action, Backend, Rest};
+use super::backend::{Action, Backend, MessageNumber, Rest};
 use super::roster::Roster;
 use crate::Rank;
 use crate::progress::{Activity, OpError, Sleep, Source, Wakeups};
@@ -48,13 +50,14 @@ pub(super) struct Driver {
     slots: Slots,
     contexts: Contexts,
     /// What the provider has reported in one poll. It has room for every slot.
-    completions: Vec<(SlotIndex, Result<usize, TransportError>)>,
+    completions: Vec<(SlotIndex, Result<usize, TransportError>, Option<MessageNumber>)>,
     peers: Peers,
     /// By [`Side`].
     queues: [Queue; 2],
     /// The links of the peers' FIFOs.
     fifos: Links,
     lines: Lines,
+    fragments: Fragments,
     peeking: Peeking,
     watchlist: Watchlist,
     polls_until_clock_read: u8,
@@ -93,6 +96,7 @@ impl Driver {
             queues: sizes.map(|size| Queue::new(size, ranks)),
             fifos: Links::default(),
             lines: Lines::new(),
+            fragments: Fragments::default(),
             peeking,
             watchlist: Watchlist::new(ranks),
             polls_until_clock_read: 0,
@@ -112,6 +116,7 @@ impl Driver {
         self.slots.grow_to(len);
         self.completions.reserve(len);
         self.fifos.grow_to(len);
+        self.fragments.grow_to(len);
         self.lines.links.grow_to(len);
     }
 
@@ -175,6 +180,11 @@ impl Driver {
 
     /// Asks the provider, once, to drop a posted transfer. Only its completion ends it.
     fn cancel(&mut self, index: SlotIndex) {
+        let slot = &self.slots[index];
+        if slot.is_fragmented && !self.is_closing && !self.peers[slot.peer].health.is_lost() {
+            // Half a message would be lost.
+            return;
+        }
         if let (Some(backend), State::Posted(posting @ (Posting::Standing | Posting::Peek))) =
             (&mut self.backend, &mut self.slots[index].state)
         {
@@ -190,11 +200,20 @@ impl Driver {
         let polled = backend.poll(&mut |completion| {
             // SAFETY: a backend reports only the contexts that `post` gave it.
             let index = unsafe { Contexts::slot_of(completion.context) };
-            self.completions.push((index, completion.result));
+            self.completions.push((index, completion.result, completion.continues));
         });
         if !self.completions.is_empty() {
             let mut completions = std::mem::take(&mut self.completions);
-            completions.drain(..).for_each(|(index, result)| self.on_completion(index, result));
+            for (index, result, continues) in completions.drain(..) {
+                match &self.slots[index] {
+                    // A failure that the provider has reported before.
+                    slot if !slot.is_with_provider() => {}
+                    slot if slot.is_fragmented || continues.is_some() => {
+                        self.on_fragment(index, result, continues);
+                    }
+                    _ => self.on_result(index, result),
+                }
+            }
             self.completions = completions;
         }
         polled.unwrap_or_else(|error| {
@@ -212,11 +231,9 @@ impl Driver {
         }
     }
 
+    /// Takes the result of a transfer that the provider has finished with.
     #[inline]
-    fn on_completion(&mut self, index: SlotIndex, result: Result<usize, TransportError>) {
-        if !self.slots[index].is_with_provider() {
-            return;
-        }
+    fn on_result(&mut self, index: SlotIndex, result: Result<usize, TransportError>) {
         self.return_entries(index);
         let slot = &self.slots[index];
         match (result, slot.awaited_tag()) {
@@ -278,6 +295,9 @@ impl Driver {
                 }
             }
         }
+        if self.fragments.has_refused() {
+            self.retry_fragments();
+        }
         let has_backlog = |driver: &Self, side| !driver.queues[side as usize].backlog.is_empty();
         let mut posted = has_backlog(self, Side::Transmit) && self.admit(Side::Transmit);
         posted |= has_backlog(self, Side::Receive) && self.admit(Side::Receive);
@@ -330,6 +350,7 @@ impl Source for Driver {
         if std::mem::replace(&mut self.is_closing, true) {
             return;
         }
+        self.retry_fragments();
         // Some providers cannot close over a pending transfer, so first withdraw all that will go.
         for index in self.slots.select(Slot::is_with_provider) {
             self.cancel(index);

@@ -72,6 +72,8 @@ pub(super) struct Slot {
     pub(super) is_woken: bool,
     /// A receive that found no message after its peer was lost.
     pub(super) is_in_vain: bool,
+    /// Its message is under way in fragments.
+    pub(super) is_fragmented: bool,
     /// The provider may report this context again, so the slot is never reused.
     pub(super) is_spent: bool,
 }
@@ -79,8 +81,18 @@ pub(super) struct Slot {
 impl Slot {
     #[inline]
     pub(super) fn new(owner: Owner, peer: Rank, action: Action, local: Local) -> Self {
-        let (is_woken, is_in_vain, is_spent) = (false, false, false);
-        Self { state: State::Waiting, owner, peer, action, local, is_woken, is_in_vain, is_spent }
+        let (is_woken, is_in_vain, is_fragmented, is_spent) = Default::default();
+        Self {
+            state: State::Waiting,
+            owner,
+            peer,
+            action,
+            local,
+            is_woken,
+            is_in_vain,
+            is_fragmented,
+            is_spent,
+        }
     }
 
     #[inline]

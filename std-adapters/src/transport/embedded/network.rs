@@ -21,7 +21,7 @@ const LIMITS: Limits = Limits {
     max_rma: u32::MAX as usize,
     tag_bits: 48,
     transmit_queue: usize::MAX,
-    segments: None,
+    fragmenting: None,
     receive_queue: usize::MAX,
     repeats_errors: false,
 };
@@ -71,6 +71,7 @@ impl Network {
             name: NAME.into(),
             address: place.to_le_bytes().into(),
             network: self.id.to_le_bytes().into(),
+            other_network: None,
             limits: LIMITS,
         };
         Ok(Port { transport, faults })

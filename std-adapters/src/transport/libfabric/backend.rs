@@ -17,12 +17,13 @@ use super::headroom::Headroom;
 use super::liveness::Whereabouts;
 use super::neighbours::Neighbours;
 use super::spill::Spill;
-use crate::domain::libfabric::{Caller, EndpointObjects, Entry, is_of_this_process};
+use crate::domain::libfabric::{Caller, EndpointObjects, Entry, FragmentUse, is_of_this_process};
 use crate::domain::{Domain, DomainError};
 use crate::memory::MemoryKind;
 use crate::transport::TransportError;
 use crate::transport::backend::{
-    Action, Backend, Completion, Liveness, PeerAddress, Posted, ProviderContext, Request, Rest,
+    Action, Backend, Completion, Liveness, MessageNumber, PeerAddress, Posted, ProviderContext,
+    Request, Rest,
 };
 
 /// How many completions one call reads.
@@ -169,10 +170,10 @@ unsafe impl Backend for LibfabricBackend {
         if let Some(events) = &mut open.events {
             events.poll();
         }
-        let mut entries = [const { MaybeUninit::<sys::fi_cq_msg_entry>::uninit() }; BATCH];
+        let mut entries = [const { MaybeUninit::<sys::fi_cq_data_entry>::uninit() }; BATCH];
         let count = {
             let _turn = open.caller().turn();
-            // SAFETY: the queue is open with `FI_CQ_FORMAT_MSG`, and there is room for the batch.
+            // SAFETY: the queue is open, and there is room for a batch in the longer of our formats.
             unsafe { sys::fi_cq_read(open.objects.cq.as_ptr(), entries.as_mut_ptr().cast(), BATCH) }
         };
         let Ok(count) = usize::try_from(count) else {
@@ -182,9 +183,17 @@ unsafe impl Backend for LibfabricBackend {
                 _ => Err(open.caller().error("fi_cq_read", count as c_int).into()),
             };
         };
-        for entry in &entries[..count] {
-            // SAFETY: the provider filled in the first `count`.
-            let entry = unsafe { entry.assume_init_ref() };
+        let stride = match open.objects.behaviour.fragments {
+            FragmentUse::None => size_of::<sys::fi_cq_msg_entry>(),
+            _ => size_of::<sys::fi_cq_data_entry>(),
+        };
+        for position in 0..count {
+            let start = entries.as_ptr().wrapping_byte_add(position * stride);
+            // SAFETY: the provider filled in `count` entries, and both formats begin alike.
+            let entry = unsafe { &*start.cast::<sys::fi_cq_msg_entry>() };
+            // SAFETY: as above; the stride says that this is the longer format.
+            let data =
+                (stride > size_of_val(entry)).then(|| unsafe { (*start).assume_init_ref().data });
             if let Some(context) = NonNull::new(entry.op_context.cast::<ProviderContext>()) {
                 open.inbound.count_ended(entry.flags);
                 open.headroom = None;
@@ -196,7 +205,7 @@ unsafe impl Backend for LibfabricBackend {
                     open.spill.iter().for_each(Spill::empty);
                     Err(TransportError::Truncated { capacity })
                 };
-                report(Completion { context, result });
+                report(Completion { context, result, continues: continuation(entry.flags, data) });
             }
         }
         Ok(count > 0)
@@ -281,9 +290,15 @@ impl Open {
                     let code = sys::fi_tinject(ep, bytes, len, peer, tag);
                     return ("fi_tinject", code, Posted::Complete);
                 }
-                Action::Send { tag } => {
-                    ("fi_tsend", sys::fi_tsend(ep, bytes, len, descriptor, peer, tag, context))
-                }
+                Action::Send { tag } => match request.continues.map(|number| number.get().into()) {
+                    None => {
+                        ("fi_tsend", sys::fi_tsend(ep, bytes, len, descriptor, peer, tag, context))
+                    }
+                    Some(data) => (
+                        "fi_tsenddata",
+                        sys::fi_tsenddata(ep, bytes, len, descriptor, data, peer, tag, context),
+                    ),
+                },
                 Action::Receive { tag } => {
                     let any = sys::FI_ADDR_UNSPEC;
                     let code = if let Some(spill) = self.spill.as_ref().filter(|_| on_host) {
@@ -349,7 +364,8 @@ impl Open {
         match NonNull::new(entry.op_context.cast()) {
             Some(context) => {
                 self.inbound.count_ended(entry.flags);
-                report(Completion { context, result: Err(error) });
+                let continues = continuation(entry.flags, Some(entry.data));
+                report(Completion { context, result: Err(error), continues });
             }
             None => tracing::warn!(%error, "a short message was lost after its send completed"),
         }
@@ -360,4 +376,11 @@ impl Open {
     fn explain(&self, failure: Failure) -> TransportError {
         failure.into_error(self.caller(), self.objects.behaviour)
     }
+}
+
+/// The message that goes on after the fragment whose completion has these flags and data.
+#[inline]
+fn continuation(flags: u64, data: Option<u64>) -> Option<MessageNumber> {
+    const RECEIVED_DATA: u64 = sys::FI_RECV | sys::FI_REMOTE_CQ_DATA;
+    data.filter(|_| flags & RECEIVED_DATA == RECEIVED_DATA).map(MessageNumber::wrapping)
 }

@@ -11,7 +11,6 @@ use std::{mem, ptr, thread};
 use pinlane_libfabric_sys as sys;
 
 use super::neighbours::Neighbours;
-use super::rxm;
 use crate::domain::DomainError;
 use crate::domain::libfabric::{Arrival, Closing, EndpointObjects};
 
@@ -68,7 +67,7 @@ pub(super) fn close(
         // The provider's state is a copy, which the child never runs, so nothing uses its buffers.
         return Ok(());
     }
-    let mut probe = Box::<Probe>::default();
+    let mut probe = Box::<sys::fi_context2>::default();
     if let Closing::CrashesOver(arrivals) = closing {
         let inbound = if pending { inbound } else { Inbound::default() };
         let deadline = Instant::now() + GRACE;
@@ -78,7 +77,7 @@ pub(super) fn close(
             let what = match arrival {
                 Arrival::Read => "a read",
                 Arrival::Receive => "a receive",
-                Arrival::EarlySegmented | Arrival::EarlyLong => "an early message",
+                Arrival::EarlyLong => "an early message",
                 Arrival::Unpolled => "a stream of messages",
             };
             return Err(caller.unsupported(format!(
@@ -95,20 +94,14 @@ pub(super) fn close(
     Ok(())
 }
 
-/// What the provider borrows while we look for early messages.
-#[derive(Default)]
-struct Probe {
-    context: sys::fi_context2,
-    room: Vec<u8>,
-}
-
 /// The provider may be in the middle of an arrival.
 struct InDoubt;
 
 struct Drain<'a> {
     objects: &'a EndpointObjects,
     inbound: Inbound,
-    probe: &'a mut Probe,
+    /// The provider's scratch while we look for early messages.
+    probe: &'a mut sys::fi_context2,
     deadline: Instant,
     polls: u32,
 }
@@ -133,15 +126,6 @@ impl Drain<'_> {
                     self.poll()?;
                 }
             }
-            // Only receiving a message shows that it is whole. Closing would discard it anyway.
-            Arrival::EarlySegmented => {
-                let segmented = rxm::segmented_lens();
-                while let Some(len) = self.claim_early_message()? {
-                    if segmented.contains(&len) {
-                        self.receive_claimed(len)?;
-                    }
-                }
-            }
             // Receiving one whose connection broke would read freed memory.
             Arrival::EarlyLong => {
                 while let Some(len) = self.claim_early_message()? {
@@ -152,15 +136,10 @@ impl Drain<'_> {
             }
             // An early message makes no completion, so only claiming it shows that it came.
             Arrival::Unpolled => {
-                let minds_segments = matches!(self.objects.behaviour.closing,
-                    Closing::CrashesOver(all) if all.contains(&Arrival::EarlySegmented));
-                let (segmented, mut last_arrival) = (rxm::segmented_lens(), Instant::now());
+                let mut last_arrival = Instant::now();
                 loop {
                     let is_silent = last_arrival.elapsed() >= SILENCE;
                     match self.claim_early_message()? {
-                        Some(len) if minds_segments && segmented.contains(&len) => {
-                            return Err(InDoubt);
-                        }
                         Some(_) => last_arrival = Instant::now(),
                         None if is_silent => break,
                         None => thread::sleep(SILENCE / 4),
@@ -173,43 +152,26 @@ impl Drain<'_> {
 
     /// Takes the oldest early message out of matching, and gives its length.
     fn claim_early_message(&mut self) -> Result<Option<usize>, InDoubt> {
-        match self.run_probe(0, sys::FI_PEEK | sys::FI_CLAIM)? {
-            Ok(len) => Ok(Some(len)),
-            Err(sys::FI_ENOMSG) => Ok(None),
-            Err(_) => Err(InDoubt),
-        }
-    }
-
-    fn receive_claimed(&mut self, len: usize) -> Result<(), InDoubt> {
-        if self.objects.needs_descriptors {
-            return Err(InDoubt);
-        }
-        self.probe.room.resize(len, 0);
-        self.run_probe(len, sys::FI_CLAIM)?.map(drop).map_err(|_| InDoubt)
-    }
-
-    /// Posts a receive of any tag into `len` bytes of the probe's room, and waits for its result.
-    fn run_probe(&mut self, len: usize, flags: u64) -> Result<Result<usize, i32>, InDoubt> {
-        let (ep, context) = (&self.objects.ep, (&raw mut self.probe.context).cast());
-        let room = sys::iovec { iov_base: self.probe.room.as_mut_ptr().cast(), iov_len: len };
+        let (ep, context) = (&self.objects.ep, ptr::from_mut(self.probe).cast());
         let message = sys::fi_msg_tagged {
-            msg_iov: &room,
-            desc: &mut ptr::null_mut(),
-            iov_count: (len > 0).into(),
             addr: sys::FI_ADDR_UNSPEC,
             ignore: u64::MAX,
             context,
             ..Default::default()
         };
-        // SAFETY: the endpoint is enabled, and the room needs no descriptor. Unless the result
-        // comes, `close` leaks the probe.
-        let posted = ep.caller().call("fi_trecvmsg", || unsafe {
-            sys::fi_trecvmsg(ep.as_ptr(), &message, flags | sys::FI_COMPLETION) as _
-        });
+        let flags = sys::FI_PEEK | sys::FI_CLAIM | sys::FI_COMPLETION;
+        // SAFETY: the endpoint is enabled, and there are no bytes. Unless the result comes, `close`
+        // leaks the probe.
+        let posted = ep
+            .caller()
+            .call("fi_trecvmsg", || unsafe { sys::fi_trecvmsg(ep.as_ptr(), &message, flags) as _ });
         posted.map_err(|_| InDoubt)?;
         loop {
-            if let Some(ended) = self.poll()?.filter(|ended| ended.context == context) {
-                return Ok(ended.result);
+            match self.poll()?.filter(|ended| ended.context == context).map(|ended| ended.result) {
+                Some(Ok(len)) => return Ok(Some(len)),
+                Some(Err(sys::FI_ENOMSG)) => return Ok(None),
+                Some(Err(_)) => return Err(InDoubt),
+                None => {}
             }
         }
     }
@@ -223,9 +185,9 @@ impl Drain<'_> {
         }
         let cq = &self.objects.cq;
         let (mut entry, mut error) =
-            (sys::fi_cq_msg_entry::default(), sys::fi_cq_err_entry::default());
+            (sys::fi_cq_data_entry::default(), sys::fi_cq_err_entry::default());
         let turn = cq.caller().turn();
-        // SAFETY: the queue is open with `FI_CQ_FORMAT_MSG`, and there is room for one entry.
+        // SAFETY: the queue is open, and this has room for one entry of either format that we use.
         let count = unsafe { sys::fi_cq_read(cq.as_ptr(), (&raw mut entry).cast(), 1) };
         // SAFETY: the queue is open, and the entry is zeroed, with room for later releases.
         let mut read_error = || unsafe { sys::fi_cq_readerr(cq.as_ptr(), &mut error, 0) } == 1;
@@ -241,7 +203,7 @@ impl Drain<'_> {
             }
             return Ok(None);
         };
-        if !ended.context.is_null() && ended.context != (&raw mut self.probe.context).cast() {
+        if !ended.context.is_null() && ended.context != ptr::from_mut(self.probe).cast() {
             self.inbound.count_ended(flags);
         }
         Ok(Some(ended))

@@ -1,9 +1,8 @@
 //! Sizes that `ofi_rxm` takes from the environment, and does not report.
 
 use std::env;
-use std::ops::RangeInclusive;
 
-use crate::transport::backend::Segments;
+use crate::transport::backend::Fragmenting;
 
 /// A pool grows by this many buffers, each with a header of less than `HEADER` bytes.
 const POOL_BUFFERS: usize = 1024;
@@ -11,26 +10,20 @@ const HEADER: usize = 512;
 
 const SEGMENTS_PER_MESSAGE: usize = 8;
 
-/// How this process cuts up what it sends.
-pub(super) fn segments() -> Segments {
+/// Our fragments are the segments that rxm would make.
+pub(super) fn fragmenting() -> Fragmenting {
     let longest_message = setting("FI_OFI_RXM_SAR_LIMIT").unwrap_or(default_segmented_limit());
-    Segments { len: buffer_len().max(1), longest_message }
+    Fragmenting { len: buffer_len().max(1), longest_message }
 }
 
 /// The longest message that is sent in segments, with our settings or by a peer with the default.
 /// A longer one is read by its receiver.
 pub(super) fn segmented_limit() -> usize {
-    segments().longest_message.max(default_segmented_limit())
+    fragmenting().longest_message.max(default_segmented_limit())
 }
 
 fn default_segmented_limit() -> usize {
     buffer_len().saturating_mul(SEGMENTS_PER_MESSAGE)
-}
-
-/// The lengths that are sent in segments with our settings.
-pub(super) fn segmented_lens() -> RangeInclusive<usize> {
-    let Segments { len, longest_message } = segments();
-    len.saturating_add(1)..=longest_message
 }
 
 /// What one pool of bounce buffers registers. An endpoint has one to send and one to receive.
