@@ -1,6 +1,6 @@
 //! The processes of one round, as the supervisor sees them.
 
-use std::fmt::Write;
+use std::fmt::{self, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
@@ -29,6 +29,18 @@ pub(crate) fn command(library: &str) -> Result<Command> {
     let mut command = Command::new(env::current_exe()?);
     command.env("PINLANE_LIBFABRIC", library);
     Ok(command)
+}
+
+/// A rank's segmentation fault.
+#[derive(Debug)]
+pub(crate) struct Crash {
+    pub(crate) stack: String,
+}
+
+impl fmt::Display for Crash {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "it got SIGSEGV in\n{}", self.stack)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -149,6 +161,7 @@ impl<'a> Children<'a> {
             Some(Report::Log(log)) => self.logs.push(log),
             Some(Report::Explanation(text)) => member.explanation = Some(text),
             Some(Report::Failed(text)) => bail!("{text}{}", self.casualties()),
+            Some(Report::Crashed(stack)) => bail!(Crash { stack }),
             None => {
                 let status = member.process.wait()?;
                 let reached = std::mem::replace(&mut member.reached, Milestone::Exited);

@@ -286,6 +286,10 @@ impl Plan {
         }
     }
 
+    pub(crate) fn loses_a_rank(&self) -> bool {
+        self.is_doomed(self.victim)
+    }
+
     pub(crate) fn may_fail(&self, stream: &Stream) -> bool {
         self.is_doomed(stream.from) || self.is_doomed(stream.to)
     }

@@ -40,6 +40,8 @@ pub(crate) enum Report {
     Log(Log),
     Explanation(String),
     Failed(String),
+    /// The stack at a segmentation fault.
+    Crashed(String),
 }
 
 /// How far a rank has got. It may skip some.

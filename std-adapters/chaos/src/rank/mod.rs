@@ -1,6 +1,7 @@
 //! One rank of a round: it runs its ends of the streams, and checks every outcome and byte.
 
 mod accesses;
+mod crash;
 mod flight;
 mod flow;
 mod messages;
@@ -31,6 +32,7 @@ const NAP: Duration = Duration::from_micros(50);
 
 pub(crate) fn run(seed: u64, me: Rank) -> Result<()> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
+    crash::report_crashes()?;
     let (sender, orders) = mpsc::channel();
     protocol::listen(io::stdin(), move |order| _ = order.map(|order| sender.send(order)));
     let plan = Plan::new(seed, Libfabric::version(&LibfabricOptions::new())?);
@@ -166,7 +168,7 @@ impl Member {
     }
 
     fn is_whole(&self) -> bool {
-        !self.plan.ranks().any(|rank| self.plan.is_doomed(rank))
+        !self.plan.loses_a_rank()
     }
 
     fn conclude(&mut self) -> Result<()> {
