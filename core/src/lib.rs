@@ -23,6 +23,9 @@ pub mod pool;
 #[doc(hidden)]
 pub mod prefetch;
 pub mod queue;
+#[cfg(all(feature = "alloc", target_has_atomic = "64"))]
+#[doc(hidden)]
+pub mod ranges;
 mod rank;
 #[cfg(feature = "alloc")]
 pub mod table;

@@ -4,6 +4,7 @@ pub mod bitmap;
 pub mod decoders;
 pub mod lanes;
 pub mod pool;
+pub mod ranges;
 pub mod staging;
 pub mod table;
 

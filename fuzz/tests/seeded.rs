@@ -40,6 +40,11 @@ fn the_pool_agrees_with_a_count_of_its_entries() {
 }
 
 #[test]
+fn the_range_index_agrees_with_a_list_of_entries() {
+    feed(pinlane_fuzz::ranges::run, 3, 2048);
+}
+
+#[test]
 fn staging_agrees_with_a_list_of_live_ranges() {
     feed(pinlane_fuzz::staging::run, 2, 1024);
 }

@@ -10,6 +10,7 @@ mod inject;
 mod numbers;
 mod pool;
 mod queue;
+mod ranges;
 mod table;
 mod teeth;
 mod ticket;
