@@ -107,6 +107,8 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **results, uint
         } else if (attributes[i] == ATTRIBUTE_IS_MANAGED) {
             /* One byte, which shows up a caller that did not zero the rest. */
             *(bool *)results[i] = block && block->kind == MANAGED;
+        } else if (attributes[i] == ATTRIBUTE_BUFFER_ID) {
+            *(uint64_t *)results[i] = block ? block->id : 0;
         } else {
             require(attributes[i] == ATTRIBUTE_DEVICE_ORDINAL, "attribute %d", attributes[i]);
             *(int *)results[i] = block ? block->device : NO_ORDINAL;

@@ -7,7 +7,7 @@
 #include "strict.h"
 
 enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100 };
-enum { ALREADY_REGISTERED = 712 };
+enum { ALREADY_REGISTERED = 712, ATTRIBUTE_BUFFER_ID = 7 };
 enum { REGISTER_PORTABLE = 1, REGISTER_MAPPED = 2 };
 enum { DEVICES = 2, MAX_BLOCKS = 1024, ALIGNMENT = 256, CAPACITY = 256 << 20 };
 
@@ -19,6 +19,7 @@ static struct block {
     uintptr_t start;
     size_t length;
     char *bytes;
+    uint64_t id;
 } blocks[MAX_BLOCKS];
 static size_t allocated;
 static __thread bool is_writing;
@@ -33,7 +34,9 @@ static struct block *overlapping(uintptr_t start, size_t length) {
 static void add_block(struct block block) {
     struct block *slot = blocks;
     while (slot->kind) require(++slot < blocks + MAX_BLOCKS, "too many blocks");
+    static uint64_t last_id;
     *slot = block;
+    slot->id = ++last_id;
     held++;
 }
 
@@ -58,7 +61,7 @@ static int pin(int device, void *start, size_t length, unsigned flags) {
     require(flags == (REGISTER_PORTABLE | REGISTER_MAPPED), "wrong flags %#x", flags);
     if (overlapping((uintptr_t)start, length)) return ALREADY_REGISTERED;
     MAY_FAIL;
-    add_block((struct block){PINNED, device, (uintptr_t)start, length, NULL});
+    add_block((struct block){PINNED, device, (uintptr_t)start, length, NULL, 0});
     return SUCCESS;
 }
 
@@ -82,7 +85,7 @@ static int allocate(int device, enum kind kind, void **result, size_t length) {
     require(mapping != MAP_FAILED && bytes, "the host is out of memory");
     memset(bytes, 0xA5, length);
     *result = mapping + ALIGNMENT;
-    add_block((struct block){kind, device, (uintptr_t)*result, length, bytes});
+    add_block((struct block){kind, device, (uintptr_t)*result, length, bytes, 0});
     allocated += length;
     return SUCCESS;
 }
@@ -134,6 +137,25 @@ static int synchronize(const void *stream) {
 
 static void require_no_unfinished_write(void) {
     require(!is_writing, "a write to the device was not waited for");
+}
+
+/* Whether the page that has this host address is pinned. */
+bool stand_in_is_pinned(const void *address) {
+    ENTER;
+    const struct block *block = overlapping((uintptr_t)address, 1);
+    return block && block->kind == PINNED;
+}
+
+/* Host memory, as an application beside pinlane would pin it. */
+
+void stand_in_pin(void *start, size_t length) {
+    ENTER;
+    require(pin(0, start, length, REGISTER_PORTABLE | REGISTER_MAPPED) == SUCCESS, "refused");
+}
+
+void stand_in_unpin(void *start) {
+    ENTER;
+    require(unpin(start) == SUCCESS, "refused");
 }
 
 /* Managed memory, as an application beside pinlane would allocate it. */

@@ -77,6 +77,17 @@ int hipPointerGetAttributes(struct attributes *result, const void *address) {
     return SUCCESS;
 }
 
+int hipPointerGetAttribute(void *result, int attribute, const void *address) {
+    ENTER;
+    require(attribute == ATTRIBUTE_BUFFER_ID, "attribute %d", attribute);
+    MAY_FAIL;
+    const struct block *block = overlapping((uintptr_t)address, 1);
+    if (!block) return last_error = INVALID_VALUE;
+    /* Four bytes, which shows up a caller that did not zero the rest. */
+    *(uint32_t *)result = block->id;
+    return SUCCESS;
+}
+
 int hipHostRegister(void *start, size_t length, unsigned flags) {
     ENTER;
     int code = pin(current, start, length, flags);

@@ -1,6 +1,5 @@
 //! The domain for a machine with no device to tell.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::{io, ptr};
 
@@ -10,11 +9,11 @@ use rustix::process::{Resource, getrlimit};
 
 use super::{Access, Domain, DomainError, DomainInfo, Registration};
 use crate::fork::PerProcess;
-use crate::memory::{Span, page_size};
+use crate::memory::{Coverage, Span};
 
 /// The pages of each locked span in this process. The kernel does not count locks, so a page that
 /// two spans share must stay locked until both have gone.
-static LOCKED: PerProcess<Vec<Range<usize>>> = PerProcess::new();
+static LOCKED: PerProcess<Coverage> = PerProcess::new();
 
 /// Host memory, left as it is or locked into RAM. It has no keys.
 ///
@@ -80,7 +79,7 @@ unsafe impl Domain for Host {
                 let _ = unlock_unshared(span, &locked);
                 return Err(self.refusal("mlock", errno, lock_limit_cure()));
             }
-            locked.push(pages_of(span));
+            locked.add(span.pages());
         }
         Ok(Registration::new(ptr::null_mut()))
     }
@@ -90,9 +89,7 @@ unsafe impl Domain for Host {
             return Ok(());
         }
         let mut locked = LOCKED.lock();
-        if let Some(ours) = locked.iter().position(|pages| *pages == pages_of(span)) {
-            locked.swap_remove(ours);
-        }
+        locked.remove(span.pages());
         unlock_unshared(span, &locked).map_err(|errno| self.refusal("munlock", errno, None))
     }
 }
@@ -103,47 +100,14 @@ pub(super) fn lock_limit_cure() -> Option<String> {
     Some(format!("the locked-memory limit is {kib} KiB, so raise `ulimit -l` or register less"))
 }
 
-fn pages_of(span: Span) -> Range<usize> {
-    let (start, page) = (span.address().addr(), page_size());
-    start - start % page..(start + span.len()).next_multiple_of(page)
-}
-
-/// Unlocks those pages of `span` that are in none of `others`.
-fn unlock_unshared(span: Span, others: &[Range<usize>]) -> Result<(), Errno> {
-    uncovered(pages_of(span), others).into_iter().try_for_each(|pages| {
-        // SAFETY: each page holds a part of the span, so it is mapped, and it is not accessed.
-        unsafe { mm::munlock(span.address().with_addr(pages.start).cast(), pages.len()) }
-    })
-}
-
-fn uncovered(whole: Range<usize>, others: &[Range<usize>]) -> Vec<Range<usize>> {
-    let overlaps = |other: &&Range<usize>| other.start < whole.end && whole.start < other.end;
-    let mut covers: Vec<_> = others.iter().filter(overlaps).collect();
-    covers.sort_unstable_by_key(|cover| cover.start);
-    let (mut gaps, mut next) = (Vec::new(), whole.start);
-    for cover in covers {
-        gaps.push(next..cover.start);
-        next = next.max(cover.end);
-    }
-    gaps.push(next..whole.end);
-    gaps.retain(|gap| !gap.is_empty());
-    gaps
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn exactly_the_pages_that_nobody_else_holds_are_uncovered() {
-        let ranges: Vec<_> = (0..6).flat_map(|at| (at + 1..7).map(move |end| at..end)).collect();
-        for whole in &ranges {
-            for others in ranges.iter().flat_map(|a| ranges.iter().map(|b| [a.clone(), b.clone()]))
-            {
-                let is_free = |page: &usize| !others.iter().any(|other| other.contains(page));
-                let found = uncovered(whole.clone(), &others).into_iter().flatten();
-                assert!(found.eq(whole.clone().filter(is_free)), "{whole:?} beside {others:?}");
-            }
+/// Unlocks those pages of `span` that `others` does not cover.
+fn unlock_unshared(span: Span, others: &Coverage) -> Result<(), Errno> {
+    others.gaps(span.pages()).into_iter().try_for_each(|pages| {
+        // SAFETY: it accesses no memory.
+        match unsafe { mm::munlock(span.address().with_addr(pages.start).cast(), pages.len()) } {
+            // A watched range has been unmapped, which unlocked it.
+            Err(Errno::NOMEM) => Ok(()),
+            outcome => outcome,
         }
-    }
+    })
 }

@@ -85,6 +85,9 @@ pub struct DomainInfo {
     pub memory_kinds: MemoryKinds,
     /// What registering takes, where there is an estimate.
     pub registration_cost: Option<RegistrationCost>,
+    /// Whether it would take new memory at a registered address for the old, even in the
+    /// application's own calls, so that no registration of host memory may outlive its memory.
+    pub(crate) pins_by_address: bool,
     pub(crate) id: DomainId,
 }
 
@@ -99,6 +102,7 @@ impl DomainInfo {
             max_registrations: None,
             memory_kinds: MemoryKinds::HOST,
             registration_cost: None,
+            pins_by_address: false,
             id: DomainId(crate::wire::unique_id()),
         }
     }

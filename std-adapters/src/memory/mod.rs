@@ -2,6 +2,7 @@
 //!
 //! A [`Memory`] owns initialised bytes. Pools and allocators get theirs from a [`MemorySource`].
 
+mod coverage;
 mod error;
 mod kind;
 mod owned;
@@ -19,6 +20,8 @@ pub use owned::{Backing, Memory};
 pub use pages::{HostMemory, HugePages, page_size};
 pub use retired::Retired;
 pub use shared::SharedName;
+
+pub(crate) use coverage::Coverage;
 
 /// Where a pool or an allocator gets its memory.
 ///

@@ -156,7 +156,7 @@ fn memory_outlives_its_domain_and_works_on_a_thread_that_never_chose_the_device(
 }
 
 #[test]
-fn a_shared_pin_lasts_until_its_last_user_and_an_overlap_is_refused() {
+fn a_shared_pin_lasts_until_its_last_user() {
     with_each_gpu(|library| {
         let [first, second] = [0, 1].map(|ordinal| open_gpu(library, ordinal).unwrap());
         let memory = Memory::host(2 * page_size()).unwrap();
@@ -167,7 +167,7 @@ fn a_shared_pin_lasts_until_its_last_user_and_an_overlap_is_refused() {
         unsafe {
             let by_first = first.register(span, Access::LOCAL).unwrap();
             let by_second = second.register(span, Access::LOCAL).unwrap();
-            assert_mentions(second.register(page, Access::LOCAL).unwrap_err(), &["overlaps"]);
+            second.deregister(page, &second.register(page, Access::LOCAL).unwrap()).unwrap();
             first.deregister(span, &by_first).unwrap();
             drop(first);
             assert_eq!(library.held(), unpinned + 1);
@@ -264,8 +264,8 @@ fn a_missing_library_driver_or_device_is_named() {
 fn a_refused_pin_is_an_error_and_can_be_retried() {
     with_each_gpu(|library| {
         let gpu: [Arc<dyn Domain>; 1] = [open_gpu(library, 0).unwrap()];
-        // The first call makes the device current.
-        library.fail(2, 2);
+        // The first call makes the device current. HIP is asked before that whether it has the page.
+        library.fail(if library == StandIn::Cuda { 2 } else { 4 }, 2);
         let error = Registered::<Local>::new(Memory::host(1).unwrap(), &gpu).unwrap_err();
         assert_mentions(&error, &["HostRegister", "out of memory (2)"]);
         let has_limit = pinlane::domain::Host::lock_limit().is_some();

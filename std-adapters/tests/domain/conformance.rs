@@ -29,7 +29,7 @@ pub(crate) fn check(domains: Domains<'_>) {
     a_key_carries_the_bounds_and_the_rights(domains);
     live_registrations_have_different_keys(domains);
     empty_memory_registers(domains);
-    a_vector_registers_or_comes_back(domains);
+    a_vector_registers_and_comes_back(domains);
     a_later_refusal_undoes_the_registrations(domains);
     threads_register_at_once_and_release_each_others(domains);
     a_pool_grows_and_each_entry_has_its_own_key(domains);
@@ -142,18 +142,9 @@ fn empty_memory_registers(domains: Domains<'_>) {
     }
 }
 
-/// Only a GPU may refuse it, for sharing its pages with the heap.
-fn a_vector_registers_or_comes_back(domains: Domains<'_>) {
-    let has_gpu = domains.iter().any(|domain| ["cuda", "hip"].contains(&&*domain.info().name));
-    let memory = match Registered::<Exposed>::new(pattern(LEN).into(), domains) {
-        Ok(buffer) => buffer.into_memory().unwrap(),
-        Err(error) => {
-            assert!(has_gpu, "{error}");
-            assert_mentions(&error, &["part of a page", "Memory::host"]);
-            error.into_memory().unwrap()
-        }
-    };
-    assert_eq!(memory.into_vec().unwrap(), pattern(LEN));
+fn a_vector_registers_and_comes_back(domains: Domains<'_>) {
+    let buffer = Registered::<Exposed>::new(pattern(LEN).into(), domains).unwrap();
+    assert_eq!(buffer.into_memory().unwrap().into_vec().unwrap(), pattern(LEN));
 }
 
 fn a_later_refusal_undoes_the_registrations(domains: Domains<'_>) {

@@ -10,6 +10,7 @@ mod failures;
 mod forks;
 mod host;
 mod libfabric;
+mod pins;
 mod stand_ins;
 mod support;
 mod ugni;

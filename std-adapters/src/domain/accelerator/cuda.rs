@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr;
 
-use super::driver::{Driver, MemoryCalls, Names, Runtime};
+use super::driver::{ATTRIBUTE_BUFFER_ID, Driver, MemoryCalls, Names, Place, Runtime};
 use super::status::{INVALID_VALUE, check, check_ordinal, check_start, name_of};
 use crate::domain::DomainError;
 use crate::domain::loader::{Function, Library};
@@ -100,7 +100,7 @@ impl Runtime for PrimaryContext {
         check(Cuda, self.calls.pop.name, unsafe { (self.calls.pop.call)(&mut popped) })
     }
 
-    fn classify(&self, address: *const u8) -> Result<MemoryKind, DomainError> {
+    fn locate(&self, address: *const u8) -> Result<Place, DomainError> {
         let mut wanted = [ATTRIBUTE_MEMORY_TYPE, ATTRIBUTE_IS_MANAGED, ATTRIBUTE_DEVICE_ORDINAL];
         let mut answers = [0; 3];
         let mut places = answers.each_mut().map(ptr::from_mut);
@@ -109,16 +109,27 @@ impl Runtime for PrimaryContext {
             (self.calls.query.call)(3, wanted.as_mut_ptr(), places.as_mut_ptr(), address)
         };
         if code == INVALID_VALUE {
-            return Ok(MemoryKind::Host);
+            return Ok(Place::Unknown);
         }
         check(Cuda, self.calls.query.name, code)?;
         let [memory_type, is_managed, ordinal] = answers;
         let device = DeviceId { vendor: Cuda, ordinal };
         Ok(match memory_type {
-            _ if is_managed != 0 => MemoryKind::Managed(device),
-            TYPE_UNKNOWN | TYPE_HOST => MemoryKind::Host,
-            _ => MemoryKind::Device(device),
+            _ if is_managed != 0 => Place::Known(MemoryKind::Managed(device)),
+            TYPE_UNKNOWN => Place::Unknown,
+            TYPE_HOST => Place::Known(MemoryKind::Host),
+            _ => Place::Known(MemoryKind::Device(device)),
         })
+    }
+
+    fn buffer_id(&self, address: *const u8) -> Result<u64, DomainError> {
+        let (mut wanted, mut id) = (ATTRIBUTE_BUFFER_ID, 0u64);
+        let mut place = ptr::from_mut(&mut id).cast();
+        // SAFETY: the attribute has a place of eight bytes, and `address` is only looked up.
+        match unsafe { (self.calls.query.call)(1, &mut wanted, &mut place, address) } {
+            INVALID_VALUE => Ok(0),
+            code => check(Cuda, self.calls.query.name, code).map(|()| id),
+        }
     }
 }
 

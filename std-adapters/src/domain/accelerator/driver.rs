@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::fmt::Debug;
+use std::num::NonZeroU64;
 use std::ptr;
 
 use super::status::{check, name_of};
@@ -15,6 +16,20 @@ const PIN_PORTABLE: c_uint = 1;
 /// Kernels can use the memory directly.
 const PIN_MAPPED: c_uint = 2;
 
+/// The number of the pointer attribute, which both vendors share.
+pub(super) const ATTRIBUTE_BUFFER_ID: c_int = 7;
+
+/// Tells an allocation from every other in the process, even from a later one at its address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct BufferId(NonZeroU64);
+
+/// What the driver knows of an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Place {
+    Unknown,
+    Known(MemoryKind),
+}
+
 /// What a vendor does in its own way.
 pub(super) trait Runtime: Debug + Send + Sync {
     /// Makes the device current on this thread, and returns what `leave` needs to undo that.
@@ -24,7 +39,10 @@ pub(super) trait Runtime: Debug + Send + Sync {
     fn leave(&self, entered: c_int) -> Result<(), DomainError>;
 
     /// Says where `address` lies. Called between `enter` and `leave`.
-    fn classify(&self, address: *const u8) -> Result<MemoryKind, DomainError>;
+    fn locate(&self, address: *const u8) -> Result<Place, DomainError>;
+
+    /// The buffer id of `address`, or 0. Called between `enter` and `leave`.
+    fn buffer_id(&self, address: *const u8) -> Result<u64, DomainError>;
 }
 
 /// A vendor's names for the [`MemoryCalls`].
@@ -126,7 +144,19 @@ impl Driver {
     }
 
     pub(super) fn classify(&self, address: *const u8) -> Result<MemoryKind, DomainError> {
-        self.on_device(|| self.runtime.classify(address))
+        Ok(match self.on_device(|| self.runtime.locate(address))? {
+            Place::Unknown => MemoryKind::Host,
+            Place::Known(kind) => kind,
+        })
+    }
+
+    /// Whether the driver knows this host address, whoever pinned it.
+    pub(super) fn is_pinned(&self, address: *const u8) -> Result<bool, DomainError> {
+        Ok(self.on_device(|| self.runtime.locate(address))? != Place::Unknown)
+    }
+
+    pub(super) fn buffer_id(&self, address: *const u8) -> Result<Option<BufferId>, DomainError> {
+        Ok(NonZeroU64::new(self.on_device(|| self.runtime.buffer_id(address))?).map(BufferId))
     }
 
     /// # Safety

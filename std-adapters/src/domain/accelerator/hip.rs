@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint};
 
 use static_assertions::const_assert_eq;
 
-use super::driver::{Driver, MemoryCalls, Names, Runtime};
+use super::driver::{ATTRIBUTE_BUFFER_ID, Driver, MemoryCalls, Names, Place, Runtime};
 use super::status::{INVALID_VALUE, check, check_ordinal, check_start, name_of};
 use crate::domain::DomainError;
 use crate::domain::loader::{Function, Library, unavailable};
@@ -50,6 +50,8 @@ struct Calls {
     get_device: Getter,
     set_device: Function<unsafe extern "C" fn(c_int) -> c_int>,
     query: Function<unsafe extern "C" fn(*mut Attributes, *const u8) -> c_int>,
+    /// Without it, device memory is not kept in a cache.
+    query_one: Option<Function<unsafe extern "C" fn(*mut u64, c_int, *const u8) -> c_int>>,
     take_last_error: Function<unsafe extern "C" fn() -> c_int>,
 }
 
@@ -70,6 +72,7 @@ pub(super) fn open(ordinal: u32) -> Result<Driver, DomainError> {
             get_device: library.function("hipGetDevice")?,
             set_device: library.function("hipSetDevice")?,
             query: library.function("hipPointerGetAttributes")?,
+            query_one: library.function("hipPointerGetAttribute").ok(),
             take_last_error: library.function("hipGetLastError")?,
         };
         (MemoryCalls::load(&library, &NAMES)?, calls)
@@ -113,7 +116,7 @@ impl Runtime for Device {
         self.switch(self.ordinal, previous)
     }
 
-    fn classify(&self, address: *const u8) -> Result<MemoryKind, DomainError> {
+    fn locate(&self, address: *const u8) -> Result<Place, DomainError> {
         let mut found = Attributes::default();
         // SAFETY: the call writes only `found`, and `address` is only looked up.
         let code = unsafe { (self.calls.query.call)(&mut found, address) };
@@ -122,16 +125,29 @@ impl Runtime for Device {
             // the application's next kernel launch.
             // SAFETY: the call takes nothing, and resets only this thread's last error.
             unsafe { (self.calls.take_last_error.call)() };
-            return Ok(MemoryKind::Host);
+            return Ok(Place::Unknown);
         }
         check(Hip, self.calls.query.name, code)?;
         let device = DeviceId { vendor: Hip, ordinal: found.device.cast_unsigned() };
         // Version 5: host 0, device 1. Later: unregistered 0, host 1, device 2, managed 3.
         Ok(match (self.major, found.memory_type) {
-            _ if found.is_managed != 0 => MemoryKind::Managed(device),
-            (6.., 3) => MemoryKind::Managed(device),
-            (_, 0) | (6.., 1) => MemoryKind::Host,
-            _ => MemoryKind::Device(device),
+            _ if found.is_managed != 0 => Place::Known(MemoryKind::Managed(device)),
+            (6.., 3) => Place::Known(MemoryKind::Managed(device)),
+            (6.., 0) => Place::Unknown,
+            (_, 0) | (6.., 1) => Place::Known(MemoryKind::Host),
+            _ => Place::Known(MemoryKind::Device(device)),
         })
+    }
+
+    fn buffer_id(&self, address: *const u8) -> Result<u64, DomainError> {
+        let (Some(query), mut id) = (self.calls.query_one, 0) else { return Ok(0) };
+        // SAFETY: the call writes at most the eight bytes of `id`, and `address` is only looked up.
+        let code = unsafe { (query.call)(&mut id, ATTRIBUTE_BUFFER_ID, address) };
+        if code == INVALID_VALUE {
+            // SAFETY: as in `locate`.
+            unsafe { (self.calls.take_last_error.call)() };
+            return Ok(0);
+        }
+        check(Hip, query.name, code).map(|()| id)
     }
 }

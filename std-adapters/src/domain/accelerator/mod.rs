@@ -11,15 +11,24 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use self::allocation::{OnDevice, allocate_zeroed};
+pub(crate) use self::driver::BufferId;
 use self::driver::Driver;
 use super::{Access, Domain, DomainError, DomainInfo, MemoryKinds, Registration};
-use crate::memory::{DeviceId, Memory, MemoryError, MemoryKind, MemorySource, Span, Vendor};
+use crate::memory::{
+    Backing, DeviceId, Memory, MemoryError, MemoryKind, MemorySource, Span, Vendor,
+};
 
 /// One GPU. As a [`Domain`] it pins host memory; as a [`MemorySource`] it gives its own, zeroed.
 ///
-/// It pins only whole pages, for all of its vendor's devices at once, and has no keys. Registering
-/// the vendor's own memory does nothing. Every call blocks, works on any thread, and leaves that
-/// thread's current context or device as it was. A copy has finished when it returns.
+/// It pins the pages that a span touches, for all of its vendor's devices at once, and has no keys.
+/// Registering the vendor's own memory does nothing. Every call blocks, works on any thread, and
+/// leaves that thread's current context or device as it was. A copy has finished when it returns.
+///
+/// Pages that are pinned already, by another registration or by the application, are left so, and
+/// the application must keep its own pinned meanwhile. A span that shares only some of its pages is
+/// then in several pins, and CUDA refuses a single copy that crosses from one to the next. When a
+/// registration ends, the pages that it pinned and that others still need are pinned anew, and no
+/// kernel may be launched on them in between. Whole pages of your own avoid both.
 ///
 /// ```
 /// use pinlane::buffer::{Local, Registered};
@@ -64,6 +73,7 @@ impl Accelerator {
         };
         let mut info = DomainInfo::new(status::name_of(vendor));
         info.memory_kinds = MemoryKinds::HOST | MemoryKind::Device(driver.device).into();
+        info.pins_by_address = true;
         Ok(Arc::new(Self { info, driver: Arc::new(driver) }))
     }
 
@@ -77,6 +87,16 @@ impl Accelerator {
     /// Blocking.
     pub fn classify<T>(&self, address: *const T) -> Result<MemoryKind, DomainError> {
         self.driver.classify(address.cast())
+    }
+
+    /// Which allocation has `address`; `None` if none has, or the library cannot say.
+    pub(crate) fn buffer_id(&self, address: *const u8) -> Result<Option<BufferId>, DomainError> {
+        self.driver.buffer_id(address)
+    }
+
+    /// Copies for memory of this device that `owner` keeps allocated.
+    pub(crate) fn backing<O: Send + Sync + 'static>(&self, owner: O) -> impl Backing + use<O> {
+        OnDevice { _owner: owner, driver: Arc::clone(&self.driver) }
     }
 
     /// Takes over device or managed memory that the application allocated, such as a tensor, so
@@ -103,7 +123,7 @@ impl Accelerator {
         if !ours.contains(&kind) || isize::try_from(len).is_err() || self.classify(last)? != kind {
             return Err(MemoryError::Unsuitable("the range is not in this device's memory"));
         }
-        let backing = OnDevice { _owner: Arc::clone(owner), driver: Arc::clone(&self.driver) };
+        let backing = self.backing(Arc::clone(owner));
         // SAFETY: the driver gave the kind, our caller vouches for the bytes while the backing
         // holds `owner`, and the driver's copies work on any thread.
         Ok(unsafe { Memory::from_raw(start, len, kind, backing) })

@@ -14,7 +14,7 @@ const STUB_LIBRARY: c_int = 34;
 const INSUFFICIENT_DRIVER: c_int = 35;
 const NO_DEVICE: c_int = 100;
 const INVALID_DEVICE: c_int = 101;
-const ALREADY_REGISTERED: c_int = 712;
+pub(super) const ALREADY_REGISTERED: c_int = 712;
 const DRIVER_MISMATCH: c_int = 803;
 
 /// The domain's name in errors.
@@ -50,9 +50,9 @@ pub(super) fn check(vendor: Vendor, call: &'static str, code: c_int) -> Result<(
     let cure = match code {
         SUCCESS => return Ok(()),
         OUT_OF_MEMORY if call.contains("HostRegister") => lock_limit_cure(),
-        ALREADY_REGISTERED => {
-            Some("the application has pinned it, so leave this domain out".into())
-        }
+        ALREADY_REGISTERED => Some(
+            "the application has pinned other bytes of these pages, so give it whole ones".into(),
+        ),
         _ => None,
     };
     let (domain, meaning) = (name_of(vendor).into(), meaning(code).into());
