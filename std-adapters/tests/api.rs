@@ -20,6 +20,7 @@ macro_rules! assert_each {
 
 assert_each!([Error, Send, Sync, Into<Boxed>]:
     buffer::BuildError, buffer::ReclaimError, buffer::RegisterError, buffer::SharedBuffersError,
+    buffer::JoinError<Entry>, buffer::LendError, buffer::RangeError, buffer::StillInUse,
     buffer::SliceError<Entry>, buffer::StagingError, buffer::TakeError,
     domain::DomainError, domain::KeyError, memory::MemoryError, pattern::PatternError,
     progress::AuditError, progress::BuildError, progress::OpError, progress::Refusal,
@@ -33,6 +34,8 @@ assert_each!([Error, Send, Sync, Into<Boxed>]:
 
 assert_each!([Send, Sync]:
     Pool, Cache, Entry, SharedBuffers, SlotRun, Staging, Block, Registered, memory::Memory,
+    buffer::Piece<Entry>, buffer::Frozen<Entry>, buffer::Loan, buffer::View,
+    buffer::RegistrationCache,
     Engine, progress::Handle, Endpoint, embedded::Network, embedded::Faults, Window,
 );
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::TakeError;
 use crate::memory::Memory;
 
-/// Why a builder made no [`Pool`](super::Pool), [`SharedBuffers`](super::SharedBuffers) or
-/// [`Staging`](super::Staging) allocator.
+/// Why a builder made no [`Pool`](super::Pool), [`SharedBuffers`](super::SharedBuffers),
+/// [`Staging`](super::Staging) allocator or [`RegistrationCache`](super::RegistrationCache).
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}")]
 pub struct BuildError {

@@ -2,14 +2,16 @@
 
 use std::ffi::c_void;
 use std::fmt;
-use std::ops::{Bound, Deref, DerefMut, Range, RangeBounds};
+use std::ops::{Deref, DerefMut, Range, RangeBounds};
 
-use super::Region;
+use super::range::within;
+use super::{RangeError, Region};
 use crate::domain::{Domain, Registration};
 use crate::memory::{MemoryError, check_range};
 
 /// The owner of a range of a [`Region`]: a pool entry, a slot run, a staging block, the caller's
-/// own [`Registered`](super::Registered) memory, or a [`Slice`] of any of them.
+/// own [`Registered`](super::Registered) memory, or a [`Slice`] or a [`Piece`](super::Piece) of
+/// any of them.
 ///
 /// A buffer moves into an op, so safe code cannot touch it while a device does. The provided
 /// methods allocate nothing, and only copies to and from a device block.
@@ -97,22 +99,9 @@ pub unsafe trait Buffer: Send + 'static {
     where
         Self: Sized,
     {
-        let size = self.len();
-        // No buffer is `usize::MAX` bytes long, so a saturated bound is still refused.
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&before) => before.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&last) => last.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => size,
-        };
-        if start <= end && end <= size {
-            Ok(Slice { buffer: self, range: start..end })
-        } else {
-            Err(SliceError { buffer: self, range: start..end, size })
+        match within(range, self.len()) {
+            Ok(range) => Ok(Slice { buffer: self, range }),
+            Err(RangeError { range, size }) => Err(SliceError { buffer: self, range, size }),
         }
     }
 }

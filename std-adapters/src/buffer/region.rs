@@ -8,10 +8,11 @@ use std::{ptr, thread};
 
 use pinlane_core::sync::{AtomicUsize, Ordering};
 
+use super::bindings::{Binding, Bindings, check_fit};
 use super::{Exposure, RegisterError};
-use crate::domain::{Access, Domain, DomainError, KeyError, Registration, RemoteKey};
+use crate::domain::{Accelerator, Access, Domain, DomainError, KeyError, Registration, RemoteKey};
 use crate::fork::Origin;
-use crate::memory::{Memory, MemoryError, MemoryKind, PageKind, Retired, check_range};
+use crate::memory::{Memory, MemoryError, MemoryKind, PageKind, Retired, Span, check_range, racy};
 
 static LEAKED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
@@ -24,20 +25,26 @@ pub fn leaked_bytes() -> usize {
 /// One range of memory, registered once with each of its domains: a pool's chunk, a staging
 /// segment, or the caller's own memory. Buffers are parts of a region; it gives no access itself.
 ///
-/// Its methods are wait-free, and do not allocate.
+/// Its methods are wait-free and do not allocate, except [`add_domain`](Self::add_domain).
 #[derive(Debug)]
 pub struct Region {
     /// Released by hand, and only once every domain has let go of it.
     memory: ManuallyDrop<Memory>,
-    bindings: Vec<Binding>,
+    bindings: Bindings,
     access: Access,
+    tenure: Tenure,
     origin: Origin,
 }
 
-#[derive(Debug)]
-struct Binding {
-    domain: Arc<dyn Domain>,
-    registration: Registration,
+/// Whose bytes a region's are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Tenure {
+    /// Its buffers'.
+    Owned,
+    /// The application's, which goes on using them, and answers for its peers.
+    Lent,
+    /// As `Lent`, and they may be unmapped before they are deregistered.
+    Watched,
 }
 
 /// What is known about the peers' accesses to a region that is being released.
@@ -80,12 +87,7 @@ impl Region {
         if let Err(cause) = memory.check_origin() {
             return Err(RegisterError::unsuitable(cause, memory));
         }
-        let mut region = Self {
-            memory: ManuallyDrop::new(memory),
-            bindings: Vec::with_capacity(domains.len()),
-            access: access & E::ACCESS,
-            origin: Origin::current(),
-        };
+        let mut region = Self::unbound(memory, access & E::ACCESS, Tenure::Owned);
         for domain in domains {
             if let Err(cause) = region.bind(domain) {
                 let len = region.len();
@@ -97,19 +99,71 @@ impl Region {
         Ok(region)
     }
 
+    /// Registers bytes that the application lends: those of `span`, which are `device`'s if they
+    /// are not the host's, and which `owner` keeps allocated.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Loan::new`](super::Loan::new), and the span is not null or empty.
+    pub(super) unsafe fn lent(
+        (span, device, owner): (Span, Option<&Accelerator>, impl Send + Sync + 'static),
+        domains: &[Arc<dyn Domain>],
+        access: Access,
+        tenure: Tenure,
+    ) -> Result<Self, DomainError> {
+        // SAFETY: the caller keeps the bytes, and a lent region gives no slice of its memory.
+        let memory = unsafe { Memory::lent(span, device, owner) };
+        let mut region = Self::unbound(memory, access, tenure);
+        domains.iter().try_for_each(|domain| region.bind(domain))?;
+        Ok(region)
+    }
+
+    fn unbound(memory: Memory, access: Access, tenure: Tenure) -> Self {
+        let (memory, bindings) = (ManuallyDrop::new(memory), Bindings::default());
+        Self { memory, bindings, access, tenure, origin: Origin::current() }
+    }
+
     fn bind(&mut self, domain: &Arc<dyn Domain>) -> Result<(), DomainError> {
-        if self.registration(&**domain).is_some() {
-            return Ok(());
+        if self.registration(&**domain).is_none() {
+            let binding = self.register(domain)?;
+            self.bindings.push(binding);
         }
+        Ok(())
+    }
+
+    /// Registers the region with `domain` too, with the same rights, for as long as it lasts. Ops
+    /// may be using it meanwhile. It does nothing if it already is. Blocking; allocates.
+    ///
+    /// For a pool's entry, say, this registers its chunk, and none of the pool's others.
+    ///
+    /// ```
+    /// use pinlane::buffer::{Buffer, Local, Registered};
+    /// use pinlane::domain::{Domain, Host};
+    /// use std::sync::Arc;
+    ///
+    /// let buffer = Registered::<Local>::new(vec![0; 4].into(), &[])?;
+    /// let later: Arc<dyn Domain> = Host::plain();
+    /// buffer.region().add_domain(&later)?;
+    /// assert!(buffer.descriptor(&*later).is_some());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn add_domain(&self, domain: &Arc<dyn Domain>) -> Result<(), DomainError> {
+        let info = domain.info();
+        DomainError::check_origin(self.origin, &info.name)?;
+        if self.tenure == Tenure::Watched && info.pins_by_address {
+            let request = "pinning memory that a cache watches, since the pin could outlive it";
+            return Err(DomainError::Unsupported {
+                domain: info.name.clone(),
+                request: request.into(),
+            });
+        }
+        self.bindings.add(domain, || self.register(domain))
+    }
+
+    /// The result must go into `bindings`.
+    fn register(&self, domain: &Arc<dyn Domain>) -> Result<Binding, DomainError> {
         let (info, span) = (domain.info(), self.memory.span());
-        let unsupported = |request| DomainError::Unsupported { domain: info.name.clone(), request };
-        if !info.memory_kinds.contains(span.kind().into()) {
-            return Err(unsupported(format!("registering {}", span.kind())));
-        }
-        if span.len() > info.max_registration_len {
-            let limit = info.max_registration_len;
-            return Err(unsupported(format!("registering more than {limit} bytes at once")));
-        }
+        check_fit(info, span)?;
         let registration = if span.is_empty() {
             // Devices refuse an empty range, and nothing can be transferred through one.
             let registration = Registration::new(ptr::null_mut());
@@ -118,12 +172,11 @@ impl Region {
                 _ => registration,
             }
         } else {
-            // SAFETY: we own the span and release it only after `unbind` succeeds. Only `Exposed`
-            // lets a remote right through, and it gives no slices.
+            // SAFETY: we own the span and release it only after `unbind` succeeds, or its lender
+            // answers for it. Only memory that gives no slices has a remote right.
             unsafe { domain.register(span, self.access)? }
         };
-        self.bindings.push(Binding { domain: Arc::clone(domain), registration });
-        Ok(())
+        Ok(Binding { domain: Arc::clone(domain), registration })
     }
 
     /// Deregisters from every domain, last first. On success the domains are still to be dropped.
@@ -142,7 +195,7 @@ impl Region {
             (self.memory.span(), peers == Peers::MayLinger && self.is_exposed());
         // SAFETY: this is the field's last use. Unless every domain lets go, it is never dropped.
         let memory = ManuallyDrop::new(Arc::new(unsafe { ManuallyDrop::take(&mut self.memory) }));
-        let mut bindings = ManuallyDrop::new(std::mem::take(&mut self.bindings));
+        let mut bindings = ManuallyDrop::new(std::mem::take(&mut self.bindings).into_vec());
         if let Some(Binding { domain, .. }) = bindings.first() {
             DomainError::check_origin(self.origin, &domain.info().name)?;
         }
@@ -255,8 +308,7 @@ impl Region {
     /// Its registration with the domain that lives at this address.
     #[inline]
     pub(crate) fn registration_at(&self, domain: usize) -> Option<&Registration> {
-        let found = self.bindings.iter().find(|each| Arc::as_ptr(&each.domain).addr() == domain);
-        found.map(|binding| &binding.registration)
+        self.bindings.find(domain)
     }
 
     /// The key that `domain` issued, narrowed to `range`.
@@ -280,17 +332,38 @@ impl Region {
 
     /// Whether the owner of a part is the only one who can touch it, so that `memcpy` will do.
     pub(crate) fn is_exclusive(&self) -> bool {
-        self.memory.is_private_host() && !self.is_exposed()
+        self.memory.is_private_host() && !self.is_exposed() && self.tenure == Tenure::Owned
+    }
+
+    /// What a racing copy of `bytes` may touch: the whole words around them, unless those may be
+    /// in the application's use.
+    #[inline]
+    pub(crate) fn reach_of(&self, bytes: Span) -> Span {
+        if self.tenure == Tenure::Owned { self.memory.span() } else { bytes }
+    }
+
+    /// The bytes of a copy, if they are host memory that the application has lent.
+    fn lent_host_bytes(&self, offset: usize, len: usize) -> Result<Option<Span>, MemoryError> {
+        check_range(offset, len, self.len())?;
+        let is_lent_host = self.tenure != Tenure::Owned && self.kind() == MemoryKind::Host;
+        Ok(is_lent_host.then(|| Span::new(self.address().wrapping_add(offset), len, self.kind())))
     }
 
     /// Copies `source` in at `offset`.
     ///
     /// # Safety
     ///
-    /// The caller has the buffer that owns those bytes, exclusively.
+    /// The caller has the buffer that owns those bytes, exclusively, or a view that may write them.
     pub(crate) unsafe fn copy_in(&self, offset: usize, source: &[u8]) -> Result<(), MemoryError> {
         if !self.is_exclusive() {
-            return self.memory.copy_in(offset, source);
+            return match self.lent_host_bytes(offset, source.len())? {
+                // SAFETY: the lender keeps away from these bytes, and other views copy like this.
+                Some(bytes) => unsafe {
+                    racy::store(bytes, 0, source);
+                    Ok(())
+                },
+                None => self.memory.copy_in(offset, source),
+            };
         }
         check_range(offset, source.len(), self.len())?;
         // SAFETY: the range is inside private host memory, and is the caller's alone.
@@ -304,14 +377,21 @@ impl Region {
     ///
     /// # Safety
     ///
-    /// The caller has the buffer that owns those bytes, at least by shared reference.
+    /// The caller has a buffer or a view with those bytes, at least by shared reference.
     pub(crate) unsafe fn copy_out(
         &self,
         offset: usize,
         target: &mut [u8],
     ) -> Result<(), MemoryError> {
         if !self.is_exclusive() {
-            return self.memory.copy_out(offset, target);
+            return match self.lent_host_bytes(offset, target.len())? {
+                // SAFETY: the lender does not write these bytes, and other views copy like this.
+                Some(bytes) => unsafe {
+                    racy::load(bytes, 0, target);
+                    Ok(())
+                },
+                None => self.memory.copy_out(offset, target),
+            };
         }
         check_range(offset, target.len(), self.len())?;
         // SAFETY: the range is inside private host memory, and the caller's hold keeps writers out.
@@ -324,8 +404,9 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        // SAFETY: this is the last use, and it claims nothing about the peers.
-        let unbound = unsafe { self.unbind(Peers::MayLinger) };
+        let peers = if self.tenure == Tenure::Owned { Peers::MayLinger } else { Peers::Finished };
+        // SAFETY: this is the last use, and a lender keeps its bytes until its peers have finished.
+        let unbound = unsafe { self.unbind(peers) };
         // `unbind` has reported any failure.
         if let Ok(Unbound { memory, bindings: _domains }) = unbound {
             drop(release(memory, |_| ()));

@@ -72,10 +72,18 @@ pub unsafe trait Domain: Send + Sync + 'static {
 
     /// Registers `span`. Blocking. A domain with keys issues one if `access` has a remote right.
     ///
+    /// # Errors
+    ///
+    /// A [`RegistrationCache`](crate::buffer::RegistrationCache) evicts and tries again after a
+    /// [`DomainError::Call`] with `ENOMEM`, `ENOSPC` or `EAGAIN`, of either sign, and after
+    /// [`DomainError::Unsupported`] from a domain that states its `max_registrations`.
+    ///
     /// # Safety
     ///
     /// `span` is not empty, is of the kind that it says, and stays allocated until `deregister`
-    /// succeeds. If `access` has a remote right, no Rust reference to plain bytes covers it.
+    /// succeeds, unless the application has chosen a cache that keeps idle entries and learns only
+    /// afterwards that their memory has gone.
+    /// If `access` has a remote right, no Rust reference to plain bytes covers it.
     unsafe fn register(&self, span: Span, access: Access) -> Result<Registration, DomainError>;
 
     /// Undoes a registration. Blocking. After an error the memory must stay allocated for good.

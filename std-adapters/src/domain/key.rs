@@ -189,6 +189,12 @@ impl RemoteKey {
         }
     }
 
+    /// The key with only those of its rights that are in `access`, if that leaves any.
+    pub(crate) fn restrict(self, access: Access) -> Result<Self, KeyError> {
+        let access = self.access & access;
+        if access.is_empty() { Err(KeyError::NoKey) } else { Ok(Self { access, ..self }) }
+    }
+
     /// The packed form. Wait-free; allocates nothing.
     pub fn pack(&self) -> [u8; Self::PACKED_LEN] {
         let mut bytes = [0; Self::PACKED_LEN];

@@ -22,4 +22,5 @@ pub use key::{KeyError, RemoteKey};
 pub use libfabric::{Libfabric, LibfabricOptions, ProviderBehaviour, ProviderFault, RawDomain};
 pub use ugni::Ugni;
 
+pub(crate) use accelerator::BufferId;
 pub(crate) use info::DomainId;

@@ -66,6 +66,12 @@ impl Span {
         Self { start, len, kind }
     }
 
+    /// Describes `len` bytes of host memory at `start`.
+    #[inline]
+    pub const fn host(start: *mut u8, len: usize) -> Self {
+        Self::new(start, len, MemoryKind::Host)
+    }
+
     /// The first byte.
     #[inline]
     pub const fn address(self) -> *mut u8 {

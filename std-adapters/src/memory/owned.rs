@@ -7,6 +7,7 @@ use std::{fmt, mem};
 use super::pages::Mapping;
 use super::system_v::Attachment;
 use super::{MemoryError, MemoryKind, PageKind, SharedName, Span, check_range, racy};
+use crate::domain::Accelerator;
 use crate::fork::Origin;
 
 /// What keeps foreign memory alive, and copies for the host where it is not host memory.
@@ -81,6 +82,29 @@ impl Memory {
     ) -> Self {
         let span = Span::new(start.as_ptr(), len, kind);
         let (backing, origin) = (Box::new(backing), Origin::current());
+        Self { span, len, pages: PageKind::Normal, shared: None, backing, origin }
+    }
+
+    /// Describes bytes that the application goes on using, which are `device`'s if they are not the
+    /// host's. It drops `owner` with itself.
+    ///
+    /// # Safety
+    ///
+    /// The span is not null, and stays allocated while it is used. Nobody takes a slice of the
+    /// result, or copies host memory through it.
+    pub(crate) unsafe fn lent(
+        span: Span,
+        device: Option<&Accelerator>,
+        owner: impl Send + Sync + 'static,
+    ) -> Self {
+        struct Owner<O>(O);
+        impl<O: Send + Sync + 'static> Backing for Owner<O> {}
+
+        let backing: Box<dyn Backing> = match device {
+            Some(device) => Box::new(device.backing(owner)),
+            None => Box::new(Owner(owner)),
+        };
+        let (len, origin) = (span.len(), Origin::current());
         Self { span, len, pages: PageKind::Normal, shared: None, backing, origin }
     }
 
@@ -201,7 +225,7 @@ impl Drop for Memory {
 }
 
 /// The vector's bytes share pages with the heap, which some NICs handle badly across `fork`, and
-/// which accelerators may refuse to pin. Prefer [`Memory::host`].
+/// which accelerators pin whole. Prefer [`Memory::host`].
 impl From<Vec<u8>> for Memory {
     fn from(mut bytes: Vec<u8>) -> Self {
         let start = NonNull::new(bytes.as_mut_ptr()).unwrap_or(NonNull::dangling());

@@ -80,3 +80,5 @@ static_assertions::assert_impl_all!(Engine: Send, Sync);
 static_assertions::assert_impl_all!(Lane: Send, Sync);
 static_assertions::assert_impl_all!(Counter: Send, Sync);
 static_assertions::assert_impl_all!(Ticket<Box<dyn Op>>: Send, Sync, Unpin);
+
+pub(crate) use signal_mask::BlockedSignals;

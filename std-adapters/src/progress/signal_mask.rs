@@ -1,14 +1,14 @@
-//! Keeping the program's signals away from the progress thread.
+//! Keeping the program's signals away from the threads that pinlane starts.
 
 use std::{mem, ptr};
 
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV, SIGSYS, SIGTRAP};
 
 /// Blocks asynchronous signals on this thread, and restores the mask when dropped.
-pub(super) struct BlockedSignals(libc::sigset_t);
+pub(crate) struct BlockedSignals(libc::sigset_t);
 
 impl BlockedSignals {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         // SAFETY: all zeros is a valid set, and each pointer is to one of these two locals.
         unsafe {
             let (mut blocked, mut before) = mem::zeroed();

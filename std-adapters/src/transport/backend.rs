@@ -168,7 +168,7 @@ impl Local {
         let bytes = Span::new(region.address().wrapping_add(offset), len, region.kind());
         Self {
             bytes,
-            whole: region.memory().span(),
+            whole: region.reach_of(bytes),
             is_exclusive: region.is_exclusive(),
             descriptor,
         }

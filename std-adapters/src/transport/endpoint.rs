@@ -11,7 +11,7 @@ use super::tag::TagLayout;
 use super::transfer::Transfer;
 use super::{ReadOp, RecvOp, SendOp, Tag, Transport, TransportError, WriteOp};
 use crate::Rank;
-use crate::buffer::Buffer;
+use crate::buffer::{Readable, Writable};
 use crate::domain::{Domain, RemoteKey};
 use crate::progress::{Handle, SourceKey};
 
@@ -142,7 +142,7 @@ impl Endpoint {
     /// only after its receive is posted. The next op of its lane starts once it is posted.
     #[inline]
     #[must_use = "an op does nothing until it is submitted"]
-    pub fn send<B: Buffer>(&self, to: Rank, tag: Tag, buffer: B) -> SendOp<B> {
+    pub fn send<B: Readable>(&self, to: Rank, tag: Tag, buffer: B) -> SendOp<B> {
         SendOp { transfer: Transfer::new(self.0.driver, to, buffer), tag }
     }
 
@@ -154,7 +154,7 @@ impl Endpoint {
     /// [`RecvOp::received`] tells, or goes to the next receive from that rank with that tag.
     #[inline]
     #[must_use = "an op does nothing until it is submitted"]
-    pub fn recv<B: Buffer>(&self, from: Rank, tag: Tag, buffer: B) -> RecvOp<B> {
+    pub fn recv<B: Writable>(&self, from: Rank, tag: Tag, buffer: B) -> RecvOp<B> {
         RecvOp { transfer: Transfer::new(self.0.driver, from, buffer), tag }
     }
 
@@ -163,7 +163,14 @@ impl Endpoint {
     /// The peer's engine must be making progress. The op holds its lane until it is done.
     #[inline]
     #[must_use = "an op does nothing until it is submitted"]
-    pub fn read<B: Buffer>(&self, from: Rank, key: &RemoteKey, buffer: B) -> ReadOp<B> {
+    pub fn read<B: Writable>(&self, from: Rank, key: &RemoteKey, buffer: B) -> ReadOp<B> {
+        self.read_any(from, key, buffer)
+    }
+
+    /// As [`read`](Self::read), for a caller whose types do not show that the buffer is writable.
+    /// If it is not, the op fails.
+    #[inline]
+    pub(crate) fn read_any<B>(&self, from: Rank, key: &RemoteKey, buffer: B) -> ReadOp<B> {
         ReadOp { transfer: Transfer::new(self.0.driver, from, buffer), key: *key, pipelined: false }
     }
 
@@ -175,7 +182,7 @@ impl Endpoint {
     /// send.
     #[inline]
     #[must_use = "an op does nothing until it is submitted"]
-    pub fn write<B: Buffer>(&self, to: Rank, key: &RemoteKey, buffer: B) -> WriteOp<B> {
+    pub fn write<B: Readable>(&self, to: Rank, key: &RemoteKey, buffer: B) -> WriteOp<B> {
         WriteOp { transfer: Transfer::new(self.0.driver, to, buffer), key: *key, pipelined: false }
     }
 

@@ -6,7 +6,7 @@ use super::Tag;
 use super::roster::Intent;
 use super::transfer::Transfer;
 use crate::Rank;
-use crate::buffer::Buffer;
+use crate::buffer::Readable;
 use crate::domain::RemoteKey;
 use crate::progress::{Context, Custody, Op, Step};
 
@@ -87,7 +87,8 @@ macro_rules! transport_op {
             }
         }
 
-        impl<B: Buffer> Op for $name<B> {
+        // A receive or a read is made only of a buffer that is `Writable` too.
+        impl<B: Readable> Op for $name<B> {
             #[inline]
             fn poll(&mut self, cx: &mut Context<'_>) -> Step {
                 let $op = self;

@@ -9,7 +9,7 @@ use super::backend::{Action, Limits, Local, Remote};
 use super::tag::TagLayout;
 use super::{Tag, TransportError};
 use crate::Rank;
-use crate::buffer::Region;
+use crate::buffer::{Extent, Region};
 use crate::domain::{Access, Domain, RemoteKey};
 
 /// It never changes.
@@ -49,11 +49,11 @@ impl Roster {
         &self,
         intent: Intent<'_>,
         peer: Rank,
-        (region, range): (&Region, Range<usize>),
+        Extent { region, range, access, .. }: Extent<'_>,
         done: usize,
     ) -> Result<(Action, Local), TransportError> {
         let contact = self.contact(peer)?;
-        let descriptor = check_local(region, &*self.domain, intent)?;
+        let descriptor = check_local(region, access, &*self.domain, intent)?;
         let (len, limits) = (range.len(), &self.limits);
         let remote = |key, needed| check_remote(key, contact, peer, needed, done..len);
         let (action, len) = match intent {
@@ -78,6 +78,7 @@ impl Roster {
 #[inline]
 fn check_local(
     region: &Region,
+    access: Access,
     domain: &dyn Domain,
     intent: Intent<'_>,
 ) -> Result<*mut c_void, TransportError> {
@@ -86,7 +87,7 @@ fn check_local(
         Intent::Send(_) | Intent::Write(_) => Access::LOCAL_READ,
         Intent::Receive(_) | Intent::Read(_) => Access::LOCAL_WRITE,
     };
-    if !region.access().contains(needed) {
+    if !access.contains(needed) {
         return Err(TransportError::AccessDenied(needed));
     }
     Ok(registration.descriptor())

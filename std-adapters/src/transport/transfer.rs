@@ -7,7 +7,7 @@ use super::backend::Action;
 use super::driver::{Claim, Driver, Progress};
 use super::roster::Intent;
 use crate::Rank;
-use crate::buffer::Buffer;
+use crate::buffer::Readable;
 use crate::progress::{Context, Custody, OpError, SourceKey, Step};
 
 pub(super) struct Transfer<B> {
@@ -58,7 +58,7 @@ impl<B> Transfer<B> {
     }
 }
 
-impl<B: Buffer> Transfer<B> {
+impl<B: Readable> Transfer<B> {
     /// With `pipelined`, the lane moves on before the transfer is done.
     #[inline]
     pub(super) fn poll(
@@ -91,21 +91,21 @@ impl<B: Buffer> Transfer<B> {
         let token = cx.token();
         let driver = cx.source(self.endpoint).ok_or(TransportError::Closed)?;
         let buffer = self.buffer.as_mut().ok_or(TransportError::Closed)?;
-        let (len, is_receive) = (buffer.len(), matches!(intent, Intent::Receive(_)));
+        let (len, is_receive) = (buffer.extent().range.len(), matches!(intent, Intent::Receive(_)));
         let progress = if let Some(claim) = self.flight.take() {
             driver.collect(claim, token, buffer)
         } else if driver.is_closed() {
             return Err(TransportError::Closed);
         } else {
             // An op that holds this one may have swapped the buffer between pieces.
-            let (done, bytes) = (self.submitted.min(len), (buffer.region(), buffer.range()));
+            let (done, bytes) = (self.submitted.min(len), buffer.extent());
             let (action, local) = driver.roster.check(intent, self.peer, bytes, done)?;
             (self.submitted, self.moved) = (done + local.bytes.len(), 0);
             match action {
                 Action::Read(_) | Action::Write(_) if local.bytes.is_empty() => {
                     Progress::Ended(Ok(0))
                 }
-                // SAFETY: the buffer owns these bytes, and `flight` keeps everyone from it, `drop`
+                // SAFETY: the buffer keeps these bytes, and `flight` keeps everyone from it, `drop`
                 // included, for as long as there is a claim.
                 _ => unsafe { driver.submit(self.peer, (action, local), token) },
             }

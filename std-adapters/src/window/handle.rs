@@ -17,7 +17,7 @@ use super::{
     ContactOp, ExposeError, FlushOp, Refused, RmaOp, Shape, WindowBuilder, WindowError, WindowStats,
 };
 use crate::Rank;
-use crate::buffer::Buffer;
+use crate::buffer::{Extent, Readable, Writable};
 use crate::fork::Origin;
 use crate::memory::Memory;
 use crate::progress::{Direction, Lane, Op, Options, SourceKey, Ticket};
@@ -151,7 +151,7 @@ impl Window {
     /// the window's domains, and bytes that are known not to fit. Where that takes asking the peer,
     /// it is the op that fails, with the same error and before any of the bytes is sent.
     #[inline]
-    pub fn put<B: Buffer>(
+    pub fn put<B: Readable>(
         &self,
         target: Rank,
         displacement: u64,
@@ -162,7 +162,7 @@ impl Window {
 
     /// Fills all of `buffer` from `target`'s memory. Otherwise as [`put`](Self::put).
     #[inline]
-    pub fn get<B: Buffer>(
+    pub fn get<B: Writable>(
         &self,
         target: Rank,
         displacement: u64,
@@ -172,14 +172,14 @@ impl Window {
     }
 
     #[inline]
-    fn access<B: Buffer>(
+    fn access<B: Readable>(
         &self,
         verb: Verb,
         target: Rank,
         displacement: u64,
         buffer: B,
     ) -> Result<Ticket<RmaOp<B>>, Refused<B>> {
-        if let Err(reason) = self.check_access(target, displacement, &buffer) {
+        if let Err(reason) = self.check_access(target, displacement, buffer.extent()) {
             return Err(Refused { reason, value: buffer });
         }
         self.submit(RmaOp::new(self.approach(target), verb, displacement, buffer))
@@ -191,14 +191,14 @@ impl Window {
         &self,
         target: Rank,
         displacement: u64,
-        buffer: &impl Buffer,
+        Extent { region, range, .. }: Extent<'_>,
     ) -> Result<(), WindowError> {
         self.check_rank(target)?;
         if let Some(shape) = self.shared.peers.shape(target) {
-            shape.offset(target, displacement, buffer.len() as u64)?;
+            shape.offset(target, displacement, range.len() as u64)?;
         }
         // Even for a direct copy, so that what works does not depend on where ranks are placed.
-        match self.shared.domains.iter().find(|&domain| buffer.descriptor(&**domain).is_none()) {
+        match self.shared.domains.iter().find(|&domain| region.registration(&**domain).is_none()) {
             Some(domain) => Err(WindowError::NotRegistered { domain: domain.info().name.clone() }),
             None => Ok(()),
         }

@@ -7,7 +7,7 @@ use super::atlas::Place;
 use super::ledger::{self, Ledger, LineId};
 use super::{Destination, WindowError};
 use crate::Rank;
-use crate::buffer::Buffer;
+use crate::buffer::Readable;
 use crate::memory::Memory;
 use crate::progress::{Context, Custody, Op, SourceKey, Step};
 use crate::transport::{ReadOp, WriteOp};
@@ -80,7 +80,7 @@ impl<B> RmaOp<B> {
     }
 }
 
-impl<B: Buffer> Access<B> {
+impl<B: Readable> Access<B> {
     #[inline]
     fn poll(
         &mut self,
@@ -115,10 +115,11 @@ impl<B: Buffer> Access<B> {
     ) -> Result<Option<Step>, WindowError> {
         let Some(Cargo::Held(buffer, done)) = &mut self.cargo else { return Ok(None) };
         let shared = ledger.shared()?;
-        if buffer.is_empty() && shared.peers.dynamic(target).is_some() {
+        let len = buffer.extent().range.len();
+        if len == 0 && shared.peers.dynamic(target).is_some() {
             return Ok(Some(Step::Done));
         }
-        let place = shared.peers.locate(target, self.displacement, buffer.len() as u64)?;
+        let place = shared.peers.locate(target, self.displacement, len as u64)?;
         let Place::Remote { host, endpoint, key } = &place else {
             let (memory, offset) = shared.local(&place).ok_or_else(ledger::closed)?;
             return copy_some(self.verb, buffer, done, memory, offset).map(Some);
@@ -127,7 +128,7 @@ impl<B: Buffer> Access<B> {
         let buffer = self.cargo.take().expect(PRESENT).into_buffer();
         self.cargo = Some(match self.verb {
             Verb::Put => Cargo::Writing(endpoint.write(*host, key, buffer)),
-            Verb::Get => Cargo::Reading(endpoint.read(*host, key, buffer)),
+            Verb::Get => Cargo::Reading(endpoint.read_any(*host, key, buffer)),
         });
         ledger.set_destination(line, place.destination(target));
         Ok(None)
@@ -141,14 +142,15 @@ impl<B: Buffer> Access<B> {
 }
 
 /// Copies the next part of `buffer`, of which `done` bytes are done, to or from `memory`.
-fn copy_some<B: Buffer>(
+fn copy_some(
     verb: Verb,
-    buffer: &mut B,
+    buffer: &mut dyn Readable,
     done: &mut usize,
     memory: &Memory,
     offset: usize,
 ) -> Result<Step, WindowError> {
-    let end = buffer.len().min(done.saturating_add(COPY_PER_POLL));
+    let len = buffer.extent().range.len();
+    let end = len.min(done.saturating_add(COPY_PER_POLL));
     let mut bounce = [0; BOUNCE_LEN];
     while *done < end {
         let part = &mut bounce[..BOUNCE_LEN.min(end - *done)];
@@ -159,10 +161,10 @@ fn copy_some<B: Buffer>(
         }
         *done += part.len();
     }
-    Ok(if end == buffer.len() { Step::Done } else { Step::Progressed })
+    Ok(if end == len { Step::Done } else { Step::Progressed })
 }
 
-impl<B: Buffer> Op for RmaOp<B> {
+impl<B: Readable> Op for RmaOp<B> {
     #[inline]
     fn poll(&mut self, cx: &mut Context<'_>) -> Step {
         let Approach { ledger, target, .. } = self.approach;

@@ -18,4 +18,5 @@ mod rma;
 mod stopped_receives;
 mod unpolled;
 mod victim;
+mod views;
 mod warm;

@@ -3,7 +3,7 @@
 use super::Driver;
 use super::slots::{Owner, Slot, SlotIndex, State};
 use crate::Rank;
-use crate::buffer::Buffer;
+use crate::buffer::Readable;
 use crate::progress::Token;
 use crate::transport::TransportError;
 use crate::transport::backend::{Action, Local};
@@ -59,7 +59,7 @@ impl Driver {
         &mut self,
         claim: Claim,
         token: Token,
-        buffer: &mut dyn Buffer,
+        buffer: &mut dyn Readable,
     ) -> Progress {
         let index = claim.0;
         let slot = &mut self.slots[index];
@@ -108,7 +108,7 @@ impl Driver {
         &mut self,
         claim: Claim,
         token: Token,
-        buffer: &dyn Buffer,
+        buffer: &dyn Readable,
     ) -> Result<usize, Claim> {
         let index = claim.0;
         let is_first_call = self.slots[index].is_wanted();

@@ -11,7 +11,7 @@ use std::iter::successors;
 use super::Driver;
 use super::list::{Links, List};
 use super::slots::{Owner, Posting, SlotIndex, Slots, State};
-use crate::buffer::Buffer;
+use crate::buffer::Readable;
 use crate::memory::MemoryError;
 use crate::transport::TransportError;
 
@@ -187,7 +187,7 @@ impl Driver {
     pub(super) fn take_saved(
         &mut self,
         index: SlotIndex,
-        buffer: &mut dyn Buffer,
+        buffer: &mut dyn Readable,
     ) -> Option<Result<usize, TransportError>> {
         let mut front = None;
         for ahead in self.lines.ahead(&self.slots, index) {
@@ -216,7 +216,7 @@ impl Driver {
 
     /// Copies the message out of a receive's buffer, and keeps it in that receive's place.
     #[cold]
-    pub(super) fn save(&mut self, index: SlotIndex, buffer: &dyn Buffer) {
+    pub(super) fn save(&mut self, index: SlotIndex, buffer: &dyn Readable) {
         let slot = &mut self.slots[index];
         let (State::Landed(len), Some(tag)) = (&slot.state, slot.awaited_tag()) else { return };
         let message = len.clone().and_then(|len| {

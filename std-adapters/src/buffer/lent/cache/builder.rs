@@ -1,0 +1,101 @@
+//! A registration cache's settings.
+
+use std::sync::Arc;
+
+use super::RegistrationCache;
+use super::watcher::Watcher;
+use crate::buffer::BuildError;
+use crate::domain::Domain;
+
+/// Each watched range can split a mapping in three, and a process may have 65,530 by default.
+const MAX_WATCHED_ENTRIES: usize = 16_384;
+
+/// How long a [`RegistrationCache`] keeps an entry, and so who tells it that host memory has changed.
+///
+/// Device memory needs no telling: each hit checks its allocation's buffer id.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Retention {
+    /// An entry goes with its last view. Nothing can be stale, and nobody has to tell.
+    #[default]
+    WhileInUse,
+    /// Idle entries stay. The application calls [`invalidate`](RegistrationCache::invalidate)
+    /// before it frees, remaps or discards host memory that it has lent.
+    UntilInvalidated,
+    /// Idle entries stay, and the kernel tells: `munmap`, `mremap`, `brk`, a new mapping in its
+    /// place and `MADV_DONTNEED`, `MADV_FREE` or `MADV_REMOVE` each invalidate a range. A hit then
+    /// costs a system call.
+    ///
+    /// Only private, anonymous memory of ordinary or transparent huge pages can be watched. Other
+    /// host memory is not kept, nor is any that an [`Accelerator`](crate::domain::Accelerator)
+    /// pins. A domain of your own must bear being told to deregister memory that has been unmapped.
+    ///
+    /// It needs Linux 5.15 and no privilege. The first such cache starts a thread, which serves
+    /// them all and lasts as long as the process.
+    Watched,
+}
+
+/// Settings for a [`RegistrationCache`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct RegistrationCacheBuilder {
+    domains: Vec<Arc<dyn Domain>>,
+    retention: Retention,
+    max_entries: Option<usize>,
+    max_bytes: Option<usize>,
+}
+
+#[derive(Debug)]
+pub(super) struct Settings {
+    pub(super) domains: Vec<Arc<dyn Domain>>,
+    pub(super) retention: Retention,
+    pub(super) max_entries: usize,
+    pub(super) max_bytes: usize,
+}
+
+impl RegistrationCacheBuilder {
+    /// Registers every entry with `domain` too. Domains are asked in this order.
+    pub fn domain(mut self, domain: Arc<dyn Domain>) -> Self {
+        self.domains.push(domain);
+        self
+    }
+
+    /// Whether idle entries stay. By default they do not.
+    pub fn retention(mut self, retention: Retention) -> Self {
+        self.retention = retention;
+        self
+    }
+
+    /// The most entries, idle or in use. By default there is no limit, except 16,384 for
+    /// [`Retention::Watched`], where each can cost the process two of its `vm.max_map_count`.
+    pub fn max_entries(mut self, entries: usize) -> Self {
+        self.max_entries = Some(entries);
+        self
+    }
+
+    /// The most that the entries' lengths may add up to. By default there is no limit.
+    pub fn max_bytes(mut self, bytes: usize) -> Self {
+        self.max_bytes = Some(bytes);
+        self
+    }
+
+    /// Makes an empty cache. Blocking.
+    ///
+    /// # Errors
+    ///
+    /// A limit is 0, or the kernel refuses the watcher.
+    pub fn build(self) -> Result<RegistrationCache, BuildError> {
+        let Self { domains, retention, max_entries, max_bytes } = self;
+        for (field, limit) in [("max_entries", max_entries), ("max_bytes", max_bytes)] {
+            if limit == Some(0) {
+                return Err(BuildError::invalid(field, "it is 0, so nothing would fit"));
+            }
+        }
+        let watcher = (retention == Retention::Watched).then(Watcher::of_this_process).transpose();
+        let watcher = watcher.map_err(|problem| BuildError::invalid("retention", problem))?;
+        let max_entries =
+            max_entries.unwrap_or(watcher.map_or(usize::MAX, |_| MAX_WATCHED_ENTRIES));
+        let max_bytes = max_bytes.unwrap_or(usize::MAX);
+        Ok(RegistrationCache::new(Settings { domains, retention, max_entries, max_bytes }, watcher))
+    }
+}

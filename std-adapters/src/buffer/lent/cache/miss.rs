@@ -1,0 +1,230 @@
+//! What a miss does: wait for another thread's registration, or make room and register.
+
+use std::sync::{Arc, MutexGuard, PoisonError};
+use std::thread;
+
+use pinlane_core::ranges::{Claim, Eviction, Hold, Readiness, Rights, Writer};
+
+use super::entry::{Entry, next_epoch, rights};
+use super::{RegistrationCache, RegistrationCacheStats, Retention};
+use crate::buffer::Region;
+use crate::buffer::bindings::check_fit;
+use crate::buffer::lent::{LendError, check};
+use crate::buffer::region::Tenure;
+use crate::domain::{Accelerator, Access, BufferId, DomainError};
+use crate::memory::{DeviceId, Span};
+
+/// What only misses change.
+pub(super) struct Ledger {
+    writer: Writer<Entry>,
+    /// Its `misses`, `evictions`, `unwatchable` and `bytes`. The index knows the rest.
+    counts: RegistrationCacheStats,
+    /// Threads that wait for a pending entry.
+    waiters: usize,
+}
+
+impl Ledger {
+    pub(super) fn new(writer: Writer<Entry>) -> Self {
+        Self { writer, counts: RegistrationCacheStats::default(), waiters: 0 }
+    }
+
+    pub(super) fn entries(&self) -> usize {
+        self.writer.entries()
+    }
+
+    pub(super) fn stats(&self) -> RegistrationCacheStats {
+        RegistrationCacheStats {
+            hits: self.writer.hits(),
+            invalidations: self.writer.index().invalidations(),
+            entries: self.entries(),
+            idle_entries: self.writer.idle(),
+            ..self.counts
+        }
+    }
+
+    fn evict(&mut self) -> Eviction {
+        let outcome = self.writer.evict(next_epoch());
+        self.counts.evictions += u64::from(outcome == Eviction::Evicted);
+        outcome
+    }
+}
+
+/// Wakes those who wait for a pending entry, however its registration ends.
+struct WakeWaiters<'a>(&'a RegistrationCache);
+
+impl Drop for WakeWaiters<'_> {
+    fn drop(&mut self) {
+        if self.0.ledger().waiters > 0 {
+            self.0.misses.settled.notify_all();
+        }
+    }
+}
+
+impl RegistrationCache {
+    /// The ledger, without the entries that have been deregistered.
+    pub(super) fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        let mut ledger = self.misses.ledger.lock().unwrap_or_else(PoisonError::into_inner);
+        let Ledger { writer, counts, .. } = &mut *ledger;
+        writer.collect(|range| counts.bytes -= range.len());
+        ledger
+    }
+
+    /// # Safety
+    ///
+    /// As for [`get`](Self::get).
+    #[cold]
+    #[inline(never)]
+    pub(super) unsafe fn miss(&self, span: Span, access: Access) -> Result<Hold<Entry>, LendError> {
+        // First, so that a request that can never succeed evicts nothing.
+        let device = check::locate(span, |id| self.device(id))?;
+        self.settings.domains.iter().try_for_each(|domain| check_fit(domain.info(), span))?;
+        if span.len() > self.settings.max_bytes {
+            return Err(full(span, ("max_bytes", self.settings.max_bytes)));
+        }
+        let rights = rights(span, access);
+        loop {
+            self.index.reap();
+            if let Some(claim) = self.try_claim(span, rights)? {
+                // The claim is published or dropped, even in a panic, before this is.
+                let _wake = WakeWaiters(self);
+                // SAFETY: the same contract.
+                return unsafe { self.fill(claim, span, access, device) };
+            }
+            if let Some(hold) = self.hit(span, rights) {
+                return Ok(hold);
+            }
+        }
+    }
+
+    /// Adds a pending entry. `None` means that something has changed, so look again.
+    fn try_claim(&self, span: Span, rights: Rights) -> Result<Option<Claim<Entry>>, LendError> {
+        let mut ledger = self.ledger();
+        match self.index.peek(span.addresses(), rights) {
+            Some(Readiness::Ready) => return Ok(None),
+            Some(Readiness::Pending) => {
+                ledger.waiters += 1;
+                let woken = self.misses.settled.wait(ledger);
+                woken.unwrap_or_else(PoisonError::into_inner).waiters -= 1;
+                return Ok(None);
+            }
+            None => {}
+        }
+        let (max_entries, max_bytes) = (self.settings.max_entries, self.settings.max_bytes);
+        let limit = if ledger.entries() >= max_entries {
+            ("max_entries", max_entries)
+        } else if span.len() > max_bytes - ledger.counts.bytes {
+            ("max_bytes", max_bytes)
+        } else {
+            ledger.counts.misses += 1;
+            ledger.counts.bytes += span.len();
+            return Ok(Some(ledger.writer.insert(span.addresses(), rights, next_epoch())));
+        };
+        let outcome = ledger.evict();
+        drop(ledger);
+        match outcome {
+            Eviction::Evicted => {}
+            Eviction::Retiring => thread::yield_now(),
+            Eviction::AllInUse => return Err(full(span, limit)),
+        }
+        Ok(None)
+    }
+
+    /// Registers the span of a pending entry, and publishes it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`get`](Self::get).
+    unsafe fn fill(
+        &self,
+        claim: Claim<Entry>,
+        span: Span,
+        access: Access,
+        device: Option<Arc<Accelerator>>,
+    ) -> Result<Hold<Entry>, LendError> {
+        // Both come before registering, so that no change to the memory after that goes unseen.
+        let id = device.as_deref().and_then(|device| only_buffer_id(device, span));
+        let is_pinned = self.settings.domains.iter().any(|domain| domain.info().pins_by_address);
+        let watcher = self.watcher.filter(|_| device.is_none() && !is_pinned);
+        let watch = watcher.and_then(|watcher| watcher.watch(span));
+        let retention = self.settings.retention;
+        let keep = match retention {
+            Retention::WhileInUse => false,
+            _ if device.is_some() => id.is_some(),
+            Retention::UntilInvalidated => true,
+            Retention::Watched => watch.is_some(),
+        };
+        let tenure = if watch.is_some() { Tenure::Watched } else { Tenure::Lent };
+        // SAFETY: the same contract.
+        let region = unsafe { self.register(span, access, device.as_deref(), tenure)? };
+        if !keep && retention != Retention::WhileInUse {
+            self.ledger().counts.unwatchable += 1;
+        }
+        let allocation = device.map(|device| (device, id));
+        Ok(claim.publish(Entry { region, allocation, _watch: watch }, keep))
+    }
+
+    /// Evicts twice as many entries each time that a domain lacks resources.
+    ///
+    /// # Safety
+    ///
+    /// As for [`get`](Self::get).
+    unsafe fn register(
+        &self,
+        span: Span,
+        access: Access,
+        device: Option<&Accelerator>,
+        tenure: Tenure,
+    ) -> Result<Region, DomainError> {
+        let (domains, mut batch) = (&self.settings.domains, 1usize);
+        loop {
+            // SAFETY: our caller keeps the memory while it has views, and then until it has been
+            // invalidated, unless the watcher or the buffer id will find that it has gone.
+            let error = match unsafe { Region::lent((span, device, ()), domains, access, tenure) } {
+                Ok(region) => return Ok(region),
+                Err(error) => error,
+            };
+            if !domains.iter().any(|domain| error.is_exhaustion_of(domain.info())) {
+                return Err(error);
+            }
+            match self.evict(batch) {
+                (0, Eviction::AllInUse) => return Err(error),
+                (0, _) => thread::yield_now(),
+                _ => {}
+            }
+            // Other threads could supply idle entries for ever.
+            batch = batch.checked_mul(2).ok_or(error)?;
+        }
+    }
+
+    /// Deregisters up to `most` idle entries. Gives their number, and how the last attempt ended.
+    pub(super) fn evict(&self, most: usize) -> (usize, Eviction) {
+        let (mut ledger, mut count, mut outcome) = (self.ledger(), 0, Eviction::Evicted);
+        while count < most && outcome == Eviction::Evicted {
+            outcome = ledger.evict();
+            count += usize::from(outcome == Eviction::Evicted);
+        }
+        drop(ledger);
+        self.index.reap();
+        (count, outcome)
+    }
+
+    fn device(&self, id: DeviceId) -> Result<Arc<Accelerator>, LendError> {
+        let mut devices = self.misses.devices.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(open) = devices.iter().find(|device| device.device() == id) {
+            return Ok(Arc::clone(open));
+        }
+        let device = Accelerator::open(id.vendor, id.ordinal)?;
+        devices.push(Arc::clone(&device));
+        Ok(device)
+    }
+}
+
+/// The id of the allocation that has all of `span`. A span that was mapped piece by piece has none.
+fn only_buffer_id(device: &Accelerator, span: Span) -> Option<BufferId> {
+    let id_at = |offset| device.buffer_id(span.address().wrapping_add(offset)).ok().flatten();
+    id_at(0).filter(|&first| id_at(span.len() - 1) == Some(first))
+}
+
+fn full(span: Span, (setting, limit): (&'static str, usize)) -> LendError {
+    LendError::Full { len: span.len(), setting, limit }
+}

@@ -1,0 +1,53 @@
+//! What can be checked about a span before it is registered.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::LendError;
+use crate::domain::Accelerator;
+use crate::memory::{DeviceId, MemoryKind, Span, page_size};
+
+/// The addresses of `span`, if it has some and could exist.
+#[inline]
+pub(super) fn addresses(span: Span) -> Result<Range<usize>, LendError> {
+    let start = span.address().addr();
+    match start.checked_add(span.len()) {
+        Some(end) if (1..=isize::MAX as usize).contains(&span.len()) => Ok(start..end),
+        _ if span.is_empty() => Err(LendError::Empty),
+        _ => Err(LendError::Overflow(span)),
+    }
+}
+
+/// Checks that `span` is mapped, and gives the device that has it unless that is the host.
+pub(super) fn locate(
+    span: Span,
+    open: impl FnOnce(DeviceId) -> Result<Arc<Accelerator>, LendError>,
+) -> Result<Option<Arc<Accelerator>>, LendError> {
+    let range = addresses(span)?;
+    if span.address().is_null() || range.end.checked_next_multiple_of(page_size()).is_none() {
+        return Err(LendError::Unmapped(span));
+    }
+    let (MemoryKind::Device(id) | MemoryKind::Managed(id)) = span.kind() else {
+        return if has_a_hole(span) { Err(LendError::Unmapped(span)) } else { Ok(None) };
+    };
+    let device = open(id)?;
+    for address in [range.start, range.end - 1] {
+        if device.classify(span.address().with_addr(address))? != span.kind() {
+            return Err(LendError::Unmapped(span));
+        }
+    }
+    Ok(Some(device))
+}
+
+/// A software provider would register it all the same, and fault in the middle of a transfer.
+fn has_a_hole(span: Span) -> bool {
+    let (pages, mut residency) = (span.pages(), [0u8; 4096]);
+    let step = residency.len() * page_size();
+    pages.clone().step_by(step).any(|start| {
+        let (address, len) = (span.address().with_addr(start), step.min(pages.end - start));
+        // SAFETY: it only looks the pages up, and writes a byte for each, which `residency` holds.
+        let failed = unsafe { libc::mincore(address.cast(), len, residency.as_mut_ptr()) } != 0;
+        failed && io::Error::last_os_error().raw_os_error() == Some(libc::ENOMEM)
+    })
+}

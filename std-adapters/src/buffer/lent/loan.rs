@@ -1,0 +1,184 @@
+//! A region that the application has lent, and the way to learn that its views have gone.
+
+use std::convert::Infallible;
+use std::ops::{Range, RangeBounds};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+use std::{fmt, mem};
+
+use super::view::{Lender, narrow};
+use super::{LendError, StillInUse, View, check};
+use crate::buffer::region::Tenure;
+use crate::buffer::{RangeError, Region};
+use crate::domain::{Accelerator, Access, Domain};
+use crate::memory::Span;
+
+/// Memory that the application goes on using, such as a tensor, while ops run on [`View`]s of it.
+///
+/// It stays registered until the loan and its last view have gone, and then its `owner` is dropped.
+/// [`wait_idle`](Self::wait_idle) says when the views alone have gone. Neither speaks for peers.
+///
+/// ```
+/// use std::time::Duration;
+/// use pinlane::buffer::Loan;
+/// use pinlane::domain::Access;
+/// use pinlane::memory::Span;
+///
+/// # let domains = [];
+/// let mut tensor = vec![1u8; 1000];
+/// let span = Span::host(tensor.as_mut_ptr(), tensor.len());
+/// // SAFETY: the tensor outlives the loan and its views, and is left alone while one is in use.
+/// let mut loan = unsafe { Loan::new(span, &domains, Access::LOCAL, ())? };
+///
+/// let mut row = loan.view(100..200)?;
+/// assert!(!loan.is_idle());
+/// std::thread::spawn(move || row.copy_in(0, b"written"));
+///
+/// loan.wait_idle(Duration::from_secs(60))?;
+/// drop(loan);
+/// assert_eq!(&tensor[100..107], b"written");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// Only the caller can know that the memory is there:
+///
+/// ```compile_fail,E0133
+/// # use pinlane::{buffer::Loan, domain::Access, memory::Span};
+/// fn lend(span: Span) {
+///     let _ = Loan::new(span, &[], Access::LOCAL, ());
+/// }
+/// ```
+pub struct Loan {
+    borrowers: Arc<Borrowers>,
+    /// Disconnected when `borrowers` is dropped. The mutex only makes it `Sync`.
+    gone: Mutex<Receiver<Infallible>>,
+    addresses: Range<usize>,
+    access: Access,
+}
+
+/// What a loan's views share. The loan lets go of it to learn when the last of them does.
+pub(super) struct Borrowers {
+    /// Dropped first, so that once the loan has heard, it is the one that deregisters.
+    lent: Arc<Lent>,
+    _gone: SyncSender<Infallible>,
+}
+
+enum Lent {
+    /// The owner is the backing of its memory.
+    Registered(Region),
+    Cached {
+        view: View,
+        _owner: Box<dyn Send + Sync>,
+    },
+}
+
+impl Borrowers {
+    fn new(lent: Arc<Lent>) -> (Arc<Self>, Receiver<Infallible>) {
+        let (_gone, gone) = sync_channel(0);
+        (Arc::new(Self { lent, _gone }), gone)
+    }
+
+    #[inline]
+    pub(super) fn region(&self) -> &Region {
+        match &*self.lent {
+            Lent::Registered(region) => region,
+            Lent::Cached { view, .. } => view.region(),
+        }
+    }
+}
+
+impl Loan {
+    /// Registers exactly `span` with all of `domains`, or with none. Blocking; allocates.
+    ///
+    /// `owner` is whatever keeps the memory allocated, such as an `Arc` of the tensor, or `()`. It
+    /// is dropped after deregistering, on the thread that drops the loan or its last view, and is
+    /// leaked if a domain refuses that. Device memory opens its [`Accelerator`], for copies.
+    ///
+    /// # Errors
+    ///
+    /// The span is empty, overflows or is not mapped as its kind says, or a domain refuses.
+    ///
+    /// # Safety
+    ///
+    /// - The bytes are initialised, and writable if `access` has a right to write. They stay
+    ///   allocated, on the same pages, until `owner` is dropped.
+    /// - While an op or a copy reads some of them, the application does not write those. While one
+    ///   writes some, it does not touch those. A Rust reference counts as touching what it covers.
+    /// - With a remote right, the same holds for the accesses of peers, and the bytes stay
+    ///   allocated until the last of those has ended, which the application learns from its peers.
+    pub unsafe fn new(
+        span: Span,
+        domains: &[Arc<dyn Domain>],
+        access: Access,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self, LendError> {
+        let device = check::locate(span, |id| Ok(Accelerator::open(id.vendor, id.ordinal)?))?;
+        // SAFETY: the same contract.
+        let region = unsafe {
+            Region::lent((span, device.as_deref(), owner), domains, access, Tenure::Lent)?
+        };
+        Ok(Self::of(Lent::Registered(region), span.addresses(), access))
+    }
+
+    pub(super) fn cached(view: View, owner: impl Send + Sync + 'static) -> Self {
+        let (start, len, access) = (view.address().addr(), view.len(), view.access());
+        Self::of(Lent::Cached { view, _owner: Box::new(owner) }, start..start + len, access)
+    }
+
+    fn of(lent: Lent, addresses: Range<usize>, access: Access) -> Self {
+        let (borrowers, gone) = Borrowers::new(Arc::new(lent));
+        Self { borrowers, gone: Mutex::new(gone), addresses, access }
+    }
+
+    /// A view of `range`, which counts from the loan's first byte. Wait-free; does not allocate.
+    #[inline]
+    pub fn view(&self, range: impl RangeBounds<usize>) -> Result<View, RangeError> {
+        let addresses = narrow(&self.addresses, range)?;
+        Ok(View::new(Lender::Loan(Arc::clone(&self.borrowers)), addresses, self.access))
+    }
+
+    /// All that is registered together with these bytes.
+    #[inline]
+    pub fn region(&self) -> &Region {
+        self.borrowers.region()
+    }
+
+    /// Whether no view is left, so that no op of this process uses the memory through this loan.
+    /// The borrow keeps other threads from making one meanwhile. Lock-free; does not allocate.
+    pub fn is_idle(&mut self) -> bool {
+        Arc::get_mut(&mut self.borrowers).is_some()
+    }
+
+    /// Waits until the loan [is idle](Self::is_idle). It can then be used again.
+    ///
+    /// A view lives on in its finished op until the ticket's outcome, or the ticket, is dropped.
+    /// This call does not poll an inline engine.
+    pub fn wait_idle(&mut self, timeout: Duration) -> Result<(), StillInUse> {
+        if self.is_idle() {
+            return Ok(());
+        }
+        let gone = self.gone.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let (next, next_gone) = Borrowers::new(Arc::clone(&self.borrowers.lent));
+        let present = Arc::downgrade(&mem::replace(&mut self.borrowers, next));
+        if gone.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout)
+            && let Some(present) = present.upgrade()
+        {
+            self.borrowers = present;
+            return Err(StillInUse { views: (Arc::strong_count(&self.borrowers) - 1).max(1) });
+        }
+        // If the last view went just as the time ran out, its drop is about to finish.
+        let _ = mem::replace(gone, next_gone).recv();
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Loan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Loan")
+            .field("address", &self.region().address().with_addr(self.addresses.start))
+            .field("len", &self.addresses.len())
+            .field("access", &self.access)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,161 @@
+//! A range of lent memory.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::ops::{Range, RangeBounds};
+use std::sync::Arc;
+
+use super::cache::Use;
+use super::loan::Borrowers;
+use crate::buffer::operand::{Extent, Operand};
+use crate::buffer::range::within;
+use crate::buffer::{RangeError, Readable, Region, Writable};
+use crate::domain::{Access, Domain, KeyError, Registration, RemoteKey};
+use crate::memory::MemoryError;
+
+/// A range of memory that the application has lent, through a [`Loan`](super::Loan) or a
+/// [`RegistrationCache`](super::RegistrationCache). It keeps that memory registered.
+///
+/// Views may overlap, and any op takes one that has the right. Making or cloning one is wait-free
+/// and does not allocate. Dropping the last may deregister, which blocks.
+///
+/// The application and other views may write the bytes, so a view gives copies and never a slice:
+///
+/// ```compile_fail,E0608
+/// fn first_byte(view: &pinlane::buffer::View) -> u8 {
+///     view[0]
+/// }
+/// ```
+///
+/// Nor is it a [`Buffer`](crate::buffer::Buffer), whose bytes are its own:
+///
+/// ```compile_fail,E0277
+/// # use pinlane::buffer::{Piece, View};
+/// fn split(view: View) {
+///     Piece::new(view);
+/// }
+/// ```
+#[derive(Clone)]
+pub struct View {
+    lender: Lender,
+    /// Addresses, and not offsets, so that a cache hit need not read the region.
+    addresses: Range<usize>,
+    access: Access,
+}
+
+/// What keeps a view's region registered.
+#[derive(Clone)]
+pub(super) enum Lender {
+    Cache(Use),
+    Loan(Arc<Borrowers>),
+}
+
+impl View {
+    /// The lender's region has all of `addresses` and of `access`.
+    #[inline]
+    pub(super) fn new(lender: Lender, addresses: Range<usize>, access: Access) -> Self {
+        Self { lender, addresses, access }
+    }
+
+    /// A view of `range` within this one.
+    #[inline]
+    pub fn view(&self, range: impl RangeBounds<usize>) -> Result<Self, RangeError> {
+        let addresses = narrow(&self.addresses, range)?;
+        Ok(Self::new(self.lender.clone(), addresses, self.access))
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.addresses.len()
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.addresses.is_empty()
+    }
+
+    /// The first byte, which the host can dereference only in host memory.
+    #[inline]
+    pub fn address(&self) -> *mut u8 {
+        self.region().address().with_addr(self.addresses.start)
+    }
+
+    /// The rights that were asked for. The view has no others, even if its region does.
+    #[inline]
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// All that is registered together with these bytes.
+    #[inline]
+    pub fn region(&self) -> &Region {
+        match &self.lender {
+            Lender::Cache(entry) => entry.region(),
+            Lender::Loan(borrowers) => borrowers.region(),
+        }
+    }
+
+    /// What `domain`'s operations need with the address, if the memory is registered there.
+    #[inline]
+    pub fn descriptor(&self, domain: &dyn Domain) -> Option<*mut c_void> {
+        self.region().registration(domain).map(Registration::descriptor)
+    }
+
+    /// The key with which peers reach these bytes through `domain`, with this view's rights. It
+    /// works for as long as the view, or its loan, lives. Wait-free; does not allocate.
+    ///
+    /// # Errors
+    ///
+    /// The view has no remote right, or is not registered with `domain`.
+    pub fn remote_key(&self, domain: &dyn Domain) -> Result<RemoteKey, KeyError> {
+        let Extent { region, range, access, .. } = self.extent();
+        region.remote_key(domain, range)?.restrict(access)
+    }
+
+    /// Copies `source` in, `offset` bytes into the view, which needs [`Access::LOCAL_WRITE`].
+    pub fn copy_in(&mut self, offset: usize, source: &[u8]) -> Result<(), MemoryError> {
+        <dyn Readable>::copy_in(self, offset, source)
+    }
+
+    /// Fills `target` from `offset` bytes into the view.
+    pub fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<(), MemoryError> {
+        <dyn Readable>::copy_out(self, offset, target)
+    }
+}
+
+/// The addresses of `range`, which counts from the first of `addresses`.
+#[inline]
+pub(super) fn narrow(
+    addresses: &Range<usize>,
+    range: impl RangeBounds<usize>,
+) -> Result<Range<usize>, RangeError> {
+    let range = within(range, addresses.len())?;
+    Ok(addresses.start + range.start..addresses.start + range.end)
+}
+
+// SAFETY: the lender keeps the region, which is lent and so not exclusive. The application has
+// promised that no reference to bytes conflicts with a use of them through a view.
+unsafe impl Operand for View {
+    #[inline]
+    fn extent(&self) -> Extent<'_> {
+        let (region, access) = (self.region(), self.access);
+        let offset = self.addresses.start - region.address().addr();
+        let is_read_only = !access.contains(Access::LOCAL_WRITE);
+        Extent { region, range: offset..offset + self.len(), access, is_read_only }
+    }
+}
+
+impl Readable for View {}
+impl Writable for View {}
+
+impl fmt::Debug for View {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("View")
+            .field("address", &self.address())
+            .field("len", &self.len())
+            .field("access", &self.access)
+            .finish()
+    }
+}
