@@ -46,8 +46,7 @@ impl Transport {
         let (contact, network) = decode(record).map_err(|fault| {
             TransportError::Bootstrap(format!("the address of rank {rank} {fault}"))
         })?;
-        let mut reachable = [&self.network].into_iter().chain(&self.other_network);
-        Ok(reachable.any(|name| crc32fast::hash(name) == network).then_some(contact))
+        Ok((network == crc32fast::hash(&self.network)).then_some(contact))
     }
 }
 

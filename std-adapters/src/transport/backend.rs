@@ -24,8 +24,6 @@ pub struct Transport {
     /// Equal for two transports exactly when they can reach each other: the same provider, and for
     /// shared memory the same host.
     pub(super) network: Vec<u8>,
-    /// A second name of that network, for peers that differ only in whether they send fragments.
-    pub(super) other_network: Option<Vec<u8>>,
     pub(super) limits: Limits,
 }
 

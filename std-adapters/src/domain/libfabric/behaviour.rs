@@ -31,7 +31,9 @@ pub struct ProviderBehaviour {
     pub(crate) registers_rxm_pools: bool,
     /// The longest send that is injected, if the provider allows as much.
     pub(crate) longest_inject: usize,
-    pub(crate) fragments: FragmentUse,
+    /// Whether `ofi_rxm` would cut some messages into segments. It crashes or hangs the receiver if
+    /// the sender goes in the middle of one, so we send those in fragments of our own.
+    pub(crate) needs_fragments: bool,
     pub(crate) sign_of_life: SignOfLife,
     /// Whether `fi_trecv` says `FI_ENOMEM` for a full queue, where others say `FI_EAGAIN`.
     pub(crate) full_queue_is_enomem: bool,
@@ -66,16 +68,6 @@ pub(crate) enum Medium {
     IpSockets,
     SharedMemory,
     Device,
-}
-
-/// What we do about `ofi_rxm` cutting a message into segments. It crashes or hangs the receiver if the
-/// sender goes in the middle of one, so we send such a message in fragments of our own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum FragmentUse {
-    None,
-    /// This version has no segments, but a peer's may.
-    Receives,
-    SendsAndReceives,
 }
 
 /// What tells a dead peer from one that is slow, or has only dropped its connection.
@@ -141,7 +133,7 @@ pub(super) const OTHER: ProviderBehaviour = ProviderBehaviour {
     registers_rxm_pools: false,
     // Past a page, the copy costs more than the completion that it saves.
     longest_inject: 4096,
-    fragments: FragmentUse::None,
+    needs_fragments: false,
     sign_of_life: SignOfLife::Probe,
     full_queue_is_enomem: false,
     wakes_sleepers: true,
@@ -170,7 +162,6 @@ const TCP_RXM: ProviderBehaviour = ProviderBehaviour {
     footprint_mib: 128,
     faults: &[faults::EARLY_MESSAGES_UNBOUNDED, faults::SOCKETS_SURVIVE_EXEC],
     needs_a_connection: true,
-    fragments: FragmentUse::Receives,
     ..OVER_IP
 };
 
@@ -199,7 +190,7 @@ const VERBS_RXM: ProviderBehaviour = ProviderBehaviour {
     names: &["verbs;ofi_rxm"],
     // As on tcp: this is what a NIC takes inline, less rxm's header.
     longest_inject: 192,
-    fragments: FragmentUse::SendsAndReceives,
+    needs_fragments: true,
     truncates: false,
     registers_rxm_pools: true,
     faults: &[faults::CACHE_KEEPS_KEYS, faults::LOST_SENDER_CRASH, faults::LAST_MESSAGE_CRASH],
@@ -229,13 +220,13 @@ pub(super) const TABLE: &[ProviderBehaviour] = &[
     ProviderBehaviour {
         before: before(2, 0),
         closing: Closing::CrashesOver(&[Arrival::Receive]),
-        fragments: FragmentUse::SendsAndReceives,
+        needs_fragments: true,
         ..TCP_RXM
     },
     ProviderBehaviour {
         closing: Closing::CrashesOver(&[Arrival::Receive]),
         footprint_mib: 208,
-        fragments: FragmentUse::SendsAndReceives,
+        needs_fragments: true,
         ..TCP_RXM
     },
     ProviderBehaviour {

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use pinlane_libfabric_sys::{self as sys, preserving_signal_handlers};
 
-use super::FragmentUse;
 use super::object::{Caller, Object, Parent};
 use super::offer::Offer;
 use super::shm_files::ShmFile;
@@ -165,10 +164,8 @@ impl Fabric {
         } else {
             entry.tx_attr().size.saturating_add(entry.rx_attr().size).min(MAX_COMPLETIONS)
         };
-        let format = match entry.behaviour().fragments {
-            FragmentUse::None => sys::FI_CQ_FORMAT_MSG,
-            FragmentUse::Receives | FragmentUse::SendsAndReceives => sys::FI_CQ_FORMAT_DATA,
-        };
+        let has_data = entry.behaviour().needs_fragments;
+        let format = if has_data { sys::FI_CQ_FORMAT_DATA } else { sys::FI_CQ_FORMAT_MSG };
         let mut attr = sys::fi_cq_attr { size, format, wait_obj, ..Default::default() };
         // SAFETY: the domain is open, and the attributes outlive the call.
         let cq = unsafe {

@@ -5,7 +5,7 @@ use std::fs;
 use pinlane_libfabric_sys::{API_VERSION, Version};
 
 use super::behaviour::{FinishedWrite, TABLE};
-use super::{Arrival, Closing, FragmentUse, ProviderBehaviour, ProviderFault, SignOfLife};
+use super::{Arrival, Closing, ProviderBehaviour, ProviderFault, SignOfLife};
 
 fn quoted<'a>(names: impl Iterator<Item = &'a str>) -> String {
     names.map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
@@ -47,7 +47,7 @@ fn measures(row: &ProviderBehaviour) -> String {
     let all = [
         (!row.truncates, "spill"),
         (!row.wakes_sleepers, "no sleep"),
-        (row.fragments == FragmentUse::SendsAndReceives, "fragments"),
+        (row.needs_fragments, "fragments"),
         (row.needs_offsets, "offsets"),
         (row.needs_a_connection, "placeholder"),
         (row.needs_peers_early, "early peers"),

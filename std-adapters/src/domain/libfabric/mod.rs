@@ -23,7 +23,7 @@ use std::sync::Arc;
 use pinlane_libfabric_sys as sys;
 
 pub use self::behaviour::ProviderBehaviour;
-pub(crate) use self::behaviour::{Arrival, Closing, DeviceCodes, FragmentUse, Medium, SignOfLife};
+pub(crate) use self::behaviour::{Arrival, Closing, DeviceCodes, Medium, SignOfLife};
 pub(crate) use self::fabric::{EndpointObjects, Fabric};
 pub use self::faults::ProviderFault;
 pub(crate) use self::object::{Caller, Object};

@@ -71,7 +71,6 @@ impl Network {
             name: NAME.into(),
             address: place.to_le_bytes().into(),
             network: self.id.to_le_bytes().into(),
-            other_network: None,
             limits: LIMITS,
         };
         Ok(Port { transport, faults })

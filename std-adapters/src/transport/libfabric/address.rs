@@ -73,7 +73,9 @@ pub(super) fn network(entry: Entry<'_>) -> Vec<u8> {
         format!("{} {device} {inode}", boot.trim())
     });
     let (provider, format) = (entry.provider(), entry.info().addr_format);
-    format!("libfabric {provider} {format} {}", place.unwrap_or_default()).into_bytes()
+    // A peer that cannot join fragments would take the first for a whole message.
+    let protocol = if entry.behaviour().needs_fragments { " in fragments" } else { "" };
+    format!("libfabric {provider} {format} {}{protocol}", place.unwrap_or_default()).into_bytes()
 }
 
 #[cfg(test)]

@@ -17,7 +17,7 @@ use super::headroom::Headroom;
 use super::liveness::Whereabouts;
 use super::neighbours::Neighbours;
 use super::spill::Spill;
-use crate::domain::libfabric::{Caller, EndpointObjects, Entry, FragmentUse, is_of_this_process};
+use crate::domain::libfabric::{Caller, EndpointObjects, Entry, is_of_this_process};
 use crate::domain::{Domain, DomainError};
 use crate::memory::MemoryKind;
 use crate::transport::TransportError;
@@ -183,9 +183,9 @@ unsafe impl Backend for LibfabricBackend {
                 _ => Err(open.caller().error("fi_cq_read", count as c_int).into()),
             };
         };
-        let stride = match open.objects.behaviour.fragments {
-            FragmentUse::None => size_of::<sys::fi_cq_msg_entry>(),
-            _ => size_of::<sys::fi_cq_data_entry>(),
+        let stride = match open.objects.behaviour.needs_fragments {
+            true => size_of::<sys::fi_cq_data_entry>(),
+            false => size_of::<sys::fi_cq_msg_entry>(),
         };
         for position in 0..count {
             let start = entries.as_ptr().wrapping_byte_add(position * stride);

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use self::backend::LibfabricBackend;
 use super::backend::{Limits, Transport};
-use crate::domain::libfabric::{Fabric, FragmentUse, Setup};
+use crate::domain::libfabric::{Fabric, Setup};
 use crate::domain::{Domain, DomainError, Libfabric, LibfabricOptions};
 
 impl Transport {
@@ -50,29 +50,18 @@ impl Transport {
         let attr = entry.ep_attr();
         // The format's highest set bit is the highest that the provider matches on.
         let tag_bits = attr.mem_tag_format.checked_ilog2().map_or(u64::BITS, |highest| highest + 1);
-        let fragments = entry.behaviour().fragments;
-        let sends_fragments = fragments == FragmentUse::SendsAndReceives;
-        // The first release would take a first fragment for a whole message, so it must not reach us.
-        let plain = address::network(entry);
-        let with_fragments = [&plain[..], b" in fragments"].concat();
-        let (network, other_network) = match fragments {
-            FragmentUse::None => (plain, None),
-            FragmentUse::Receives => (plain, Some(with_fragments)),
-            FragmentUse::SendsAndReceives => (with_fragments, Some(plain)),
-        };
         Ok(Self {
             backend: Box::new(LibfabricBackend::new(endpoint, entry, &address, &domain)?),
             domain,
             name: entry.provider().into_owned(),
             address,
-            network,
-            other_network,
+            network: address::network(entry),
             limits: Limits {
                 max_message: attr.max_msg_size,
                 max_rma: attr.max_msg_size,
                 tag_bits,
                 transmit_queue: entry.tx_attr().size,
-                fragmenting: sends_fragments.then(rxm::fragmenting),
+                fragmenting: entry.behaviour().needs_fragments.then(rxm::fragmenting),
                 receive_queue: entry.rx_attr().size,
                 repeats_errors: entry.behaviour().repeats_errors,
             },
