@@ -89,10 +89,11 @@ impl Queue {
         Self { limit, open_limit: limit - reserve, floor, used: 0, backlog }
     }
 
+    /// A peer that has more than a little must leave `margin` of the open entries too.
     #[inline]
-    pub(super) fn admits(&self, share: &Share, cost: u32) -> bool {
+    fn admits(&self, share: &Share, cost: u32, margin: u32) -> bool {
         let has_little = share.used == 0 || share.used + cost <= self.floor;
-        self.used + cost <= if has_little { self.limit } else { self.open_limit }
+        self.used + cost <= if has_little { self.limit } else { self.open_limit - margin }
     }
 }
 
@@ -118,7 +119,11 @@ impl Driver {
         let slot = &self.slots[index];
         let (side, peer) = (Side::of(slot.action), &self.peers[slot.peer]);
         let queue = &self.queues[side as usize];
-        queue.admits(&peer.shares[side as usize], cost(&self.roster.limits, queue, slot))
+        let (share, cost) = (&peer.shares[side as usize], cost(&self.roster.limits, queue, slot));
+        // A long line of receives with one tag leaves room for the first of each other tag.
+        queue.admits(share, cost, queue.limit - queue.open_limit)
+            || (side == Side::Transmit || self.is_first_in_line(index))
+                && queue.admits(share, cost, 0)
     }
 
     #[inline]
@@ -137,8 +142,10 @@ impl Driver {
     /// Posts a new transfer if nothing is ahead of it, and otherwise puts it in its peer's FIFO.
     #[inline]
     pub(super) fn post_or_enqueue(&mut self, index: SlotIndex) {
-        let is_next = !self.share_of(index).is_backlogged && self.may_go(index);
-        if !(is_next && self.post(index, Posting::Standing)) {
+        // The order of receives is kept by their lines.
+        let is_next =
+            self.slots[index].awaited_tag().is_some() || !self.share_of(index).is_backlogged;
+        if !(is_next && self.may_go(index) && self.post(index, Posting::Standing)) {
             self.enqueue(index);
         }
     }
@@ -312,7 +319,7 @@ mod tests {
     /// Gives `share` entries until it is refused, and counts them.
     fn fill(queue: &mut Queue, cost: u32) -> u32 {
         let mut share = Share::default();
-        while queue.admits(&share, cost) {
+        while queue.admits(&share, cost, 0) {
             (queue.used, share.used) = (queue.used + cost, share.used + cost);
         }
         share.used

@@ -235,6 +235,9 @@ impl Driver {
     #[inline]
     fn on_result(&mut self, index: SlotIndex, result: Result<usize, TransportError>) {
         self.return_entries(index);
+        if result.is_ok() && matches!(self.slots[index].state, State::Posted(Posting::Peek)) {
+            self.peeking.has_found = true;
+        }
         let slot = &self.slots[index];
         match (result, slot.awaited_tag()) {
             (Ok(len), Some(tag)) => self.land(index, tag, Ok(len)),

@@ -23,6 +23,8 @@ pub(super) struct Peeking {
     posted: Vec<SlotIndex>,
     /// Those that this sweep has yet to try, the next one last.
     to_try: Vec<SlotIndex>,
+    /// A peek has found a message since the sweep began, so the next follows with no pause.
+    pub(super) has_found: bool,
     began: Instant,
     next_sweep: Instant,
 }
@@ -30,7 +32,7 @@ pub(super) struct Peeking {
 impl Peeking {
     pub(super) fn new(limit: usize) -> Self {
         let (posted, now) = (Vec::with_capacity(MOST_AT_ONCE), Instant::now());
-        Self { limit, posted, to_try: Vec::new(), began: now, next_sweep: now }
+        Self { limit, posted, to_try: Vec::new(), has_found: false, began: now, next_sweep: now }
     }
 
     /// How much of the receive queue is left for receives that stay posted.
@@ -55,7 +57,7 @@ impl Driver {
         }
         let now = Instant::now();
         if self.peeking.to_try.is_empty() {
-            if now < self.peeking.next_sweep {
+            if now < self.peeking.next_sweep && !self.peeking.has_found {
                 return;
             }
             self.begin_sweep(now);
@@ -79,7 +81,7 @@ impl Driver {
     }
 
     fn begin_sweep(&mut self, now: Instant) {
-        self.peeking.began = now;
+        (self.peeking.began, self.peeking.has_found) = (now, false);
         for &peer in &self.queues[Side::Receive as usize].backlog {
             let first = self.peers[peer].shares[Side::Receive as usize].waiting.first();
             self.peeking.to_try.extend(std::iter::successors(first, |&each| self.fifos.next(each)));
