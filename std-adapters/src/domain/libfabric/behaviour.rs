@@ -221,12 +221,14 @@ pub(super) const TABLE: &[ProviderBehaviour] = &[
         before: before(2, 0),
         closing: Closing::CrashesOver(&[Arrival::Receive]),
         needs_fragments: true,
+        faults: NEWER_TCP_FAULTS,
         ..TCP_RXM
     },
     ProviderBehaviour {
         closing: Closing::CrashesOver(&[Arrival::Receive]),
         footprint_mib: 208,
         needs_fragments: true,
+        faults: NEWER_TCP_FAULTS,
         ..TCP_RXM
     },
     ProviderBehaviour {
@@ -289,6 +291,13 @@ pub(super) const TABLE: &[ProviderBehaviour] = &[
     },
     // Only their own progress signals the descriptor, and we ask for manual progress.
     ProviderBehaviour { names: &["psm2", "psm3"], wakes_sleepers: false, ..OTHER },
+];
+
+// rxm frees a lost connection before it handles that connection's last completions.
+const NEWER_TCP_FAULTS: &[ProviderFault] = &[
+    faults::EARLY_MESSAGES_UNBOUNDED,
+    faults::SOCKETS_SURVIVE_EXEC,
+    faults::LATE_RENDEZVOUS_CRASH,
 ];
 
 impl ProviderBehaviour {

@@ -46,12 +46,7 @@ impl Caller {
     /// Fails in a forked child.
     #[inline]
     pub(crate) fn check_process(&self) -> Result<(), DomainError> {
-        if self.is_inherited() { Err(self.forked()) } else { Ok(()) }
-    }
-
-    #[cold]
-    fn forked(&self) -> DomainError {
-        self.unsupported("use after a fork: it belongs to the parent process, so open another")
+        DomainError::check_origin(self.origin, &self.name)
     }
 
     pub(crate) fn name(&self) -> &str {
