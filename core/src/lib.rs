@@ -33,3 +33,16 @@ pub mod table;
 pub mod ticket;
 
 pub use rank::Rank;
+
+/// A vector of `len` values, unless there is no memory for it.
+#[cfg(feature = "alloc")]
+#[doc(hidden)]
+pub fn try_vec<T>(
+    len: usize,
+    value: impl FnMut() -> T,
+) -> Result<alloc::vec::Vec<T>, alloc::collections::TryReserveError> {
+    let mut values = alloc::vec::Vec::new();
+    values.try_reserve_exact(len)?;
+    values.resize_with(len, value);
+    Ok(values)
+}

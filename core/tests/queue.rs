@@ -1,5 +1,8 @@
 //! The queue, with users' own nodes and no allocator. Its races are in the loom models.
 
+// The deprecated ways to drain must go on working.
+#![allow(deprecated)]
+
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;

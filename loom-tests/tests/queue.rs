@@ -77,6 +77,7 @@ fn nodes_arrive_once_and_a_chain_stays_whole() {
 }
 
 #[test]
+#[allow(deprecated)]
 fn nodes_arrive_once_when_drained_backwards() {
     race_pushes_against(|consumer| {
         let mut seen = Vec::new();

@@ -1,12 +1,16 @@
-//! An op's resolution against its ticket's wait, cancel and drop; counters; and the baton.
+//! An op's resolution against its ticket's wait, cancel and drop; signals, counters,
+//! the event count, and the hand-over between drivers.
 
 #![cfg(pinlane_loom)]
 
 use loom::cell::UnsafeCell;
-use loom::sync::{Arc, Notify};
+use loom::sync::atomic::{AtomicBool, Ordering};
+use loom::sync::{Arc, Condvar, Mutex, Notify};
 use loom::thread;
-use pinlane_core::queue::{Node, Queue};
-use pinlane_core::ticket::{Baton, Completion, Counter, Departure, Signal, WakerSlot};
+use pinlane_core::queue::{Node, Queue, Ring};
+use pinlane_core::ticket::{
+    Completion, Counter, Departure, EventCount, Signal, Signals, TryLock, WakerSlot, Watchers,
+};
 use pinlane_loom_tests::{check, check_outcomes};
 
 /// Memory that only the protocol under test protects.
@@ -44,6 +48,7 @@ struct Descriptor {
     bells: [Notify; 2],
     outcome: Word,
     op: Word,
+    watchers: Watchers,
 }
 
 impl Descriptor {
@@ -217,29 +222,203 @@ fn a_released_op_sees_what_it_was_held_for() {
 }
 
 #[test]
-fn one_thread_at_a_time_has_the_baton() {
+fn one_thread_at_a_time_has_the_lock() {
     check_outcomes(3, [1, 2], || {
-        let baton = Arc::new(Baton::new(0));
-        let bump = |baton: &Baton<u32>| baton.try_take().map_or(0, |mut held| (*held += 1, 1).1);
-        let other = spawn(&baton, bump);
-        let bumps = bump(&baton) + other.join().unwrap();
-        assert_eq!(*baton.try_take().unwrap(), bumps);
+        let lock = Arc::new(TryLock::new(0));
+        let bump = |lock: &TryLock<u32>| lock.try_take().map_or(0, |mut held| (*held += 1, 1).1);
+        let other = spawn(&lock, bump);
+        let bumps = bump(&lock) + other.join().unwrap();
+        assert_eq!(*lock.try_take().unwrap(), bumps);
         bumps
     });
 }
 
 /// An abort of an inline engine: either the aborter stops it, or the thread that was driving does.
 #[test]
-fn a_request_for_the_baton_is_served_by_the_asker_or_the_holder() {
+fn a_request_for_the_lock_is_served_by_the_asker_or_the_holder() {
     check_outcomes(3, [(false, true), (true, false)], || {
-        let shared = Arc::new((Baton::new(0), Word::default()));
+        let shared = Arc::new((TryLock::new(0), Word::default()));
         let mut held = shared.0.try_take().unwrap();
-        let asker = spawn(&shared, |(baton, request)| {
+        let asker = spawn(&shared, |(lock, request)| {
             request.set(1);
-            baton.take_or_ask().is_some_and(|held| *held == 1)
+            lock.take_or_ask().is_some_and(|held| *held == 1)
         });
         *held += 1;
         let holder = held.release() && shared.1.get() == 1;
         (asker.join().unwrap(), holder)
+    });
+}
+
+impl Descriptor {
+    /// A pass in which the op succeeds. Returns whether that was by a plain store.
+    fn finish(&self, seen: &mut usize) -> (bool, Departure) {
+        self.op.set(1);
+        self.outcome.set(1);
+        if !self.completion.try_finish() {
+            return (false, self.resolve());
+        }
+        // SAFETY: each model has one engine, with this slot.
+        let late = || unsafe { self.completion.resolve_late(&self.waker) };
+        let Some((waker, departure)) = self.watchers.have_come(seen).then(late).flatten() else {
+            return (true, Departure::First);
+        };
+        waker.inspect(|&bell| self.bells[bell].notify());
+        (true, self.reuse_if(departure))
+    }
+}
+
+#[test]
+fn a_ticket_that_only_polls_gets_the_op_from_a_plain_store() {
+    check_outcomes(3, [false, true], || {
+        let descriptor = Arc::new(Descriptor::default());
+        let ticket = spawn(&descriptor, |it| it.completion.is_resolved() && it.op.get() == 1);
+        assert_eq!(descriptor.finish(&mut 0), (true, Departure::First));
+        ticket.join().unwrap()
+    });
+}
+
+/// The engine's earlier pass may or may not count the watcher.
+#[test]
+fn a_sleeper_is_found_whenever_it_comes() {
+    let outcomes = [(false, false), (false, true), (true, false), (true, true)];
+    check_outcomes(3, outcomes, || {
+        let descriptor = Arc::new(Descriptor::default());
+        let engine = spawn(&descriptor, |descriptor| {
+            let mut seen = 0;
+            descriptor.watchers.have_come(&mut seen);
+            descriptor.finish(&mut seen).0
+        });
+        descriptor.completion.watch(&descriptor.watchers);
+        let slept = descriptor.wait(0);
+        (engine.join().unwrap(), slept)
+    });
+}
+
+#[test]
+fn a_ticket_drop_against_a_plain_store_frees_the_op_once() {
+    let outcomes = [false, true].map(|is_plain| EITHER_IS_LAST.map(|order| (is_plain, order)));
+    check_outcomes(3, outcomes.concat(), || {
+        let descriptor = Arc::new(Descriptor::default());
+        let engine = spawn(&descriptor, |descriptor| descriptor.finish(&mut 0));
+        descriptor.completion.watch(&descriptor.watchers);
+        let ticket = descriptor.reuse_if(descriptor.completion.ticket_leaves());
+        let (is_plain, engine) = engine.join().unwrap();
+        (is_plain, (engine, ticket))
+    });
+}
+
+#[test]
+fn a_late_look_never_resolves_the_next_op_in_the_descriptor() {
+    for was_watched in [false, true] {
+        check(3, move || {
+            let descriptor = Arc::new(Descriptor::default());
+            let completion = &descriptor.completion;
+            assert!(completion.try_finish());
+            // SAFETY: this is the only engine, with this slot.
+            let engine = spawn(&descriptor, |it| unsafe { it.completion.resolve_late(&it.waker) });
+            if was_watched {
+                completion.watch(&descriptor.watchers);
+            }
+            assert!(completion.is_resolved());
+            // SAFETY: only `resolve_late` may be running.
+            unsafe { completion.reset() };
+            completion.watch(&descriptor.watchers);
+            assert!(descriptor.register(0));
+            assert!(engine.join().unwrap().is_none() && !completion.is_resolved());
+        });
+    }
+}
+
+/// The first signal may bring the engine to the word just as the second lands in it.
+#[test]
+fn a_signal_is_taken_with_what_its_sender_wrote() {
+    check_outcomes(3, [false, true], || {
+        let shared = Arc::new((Signals::new(2).unwrap(), Ring::new(1).unwrap(), Word::default()));
+        let look = |(signals, _, word): &(Signals, Ring, Word)| {
+            let mut is_seen = false;
+            signals.take(|number| is_seen |= number == 1 && word.get() == 1);
+            is_seen
+        };
+        shared.0.send(0, &shared.1);
+        let sender = spawn(&shared, |(signals, ring, word)| {
+            word.set(1);
+            signals.send(1, ring);
+        });
+        thread::yield_now();
+        let is_early = look(&shared);
+        sender.join().unwrap();
+        assert_ne!(is_early, look(&shared));
+        is_early
+    });
+}
+
+#[test]
+fn a_rise_is_seen_by_the_engine_or_signalled_to_it() {
+    check_outcomes(3, [(false, true), (true, false), (true, true)], || {
+        let counter = Arc::new(Counter::new());
+        let engine = spawn(&counter, |counter| counter.watch(Some(7)) == 1);
+        assert!(counter.raise_to(1));
+        let is_signalled = counter.watcher() == Some(7);
+        (engine.join().unwrap(), is_signalled)
+    });
+}
+
+/// An event count on a model of a futex. A lost wake-up is a deadlock.
+#[derive(Default)]
+struct Futex {
+    events: EventCount,
+    kernel: (Mutex<()>, Condvar),
+}
+
+impl Futex {
+    fn wait(&self, key: u32) {
+        let lock = self.kernel.0.lock().unwrap();
+        if self.events.word().load(Ordering::Relaxed) == key {
+            drop(self.kernel.1.wait(lock));
+        }
+    }
+
+    fn notify(&self, events: u8) {
+        if self.events.notify(events) {
+            drop(self.kernel.0.lock());
+            self.kernel.1.notify_all();
+        }
+    }
+}
+
+#[test]
+fn a_listener_sees_the_condition_or_is_woken() {
+    check_outcomes(3, [false, true], || {
+        let shared = Arc::new((Futex::default(), AtomicBool::new(false)));
+        let listener = spawn(&shared, |(futex, condition)| {
+            let key = futex.events.listen(1);
+            (!condition.load(Ordering::Relaxed)).then(|| futex.wait(key)).is_some()
+        });
+        shared.1.store(true, Ordering::Relaxed);
+        shared.0.notify(1);
+        listener.join().unwrap()
+    });
+}
+
+#[test]
+fn every_thread_that_waits_to_drive_gets_its_turn() {
+    let drive = |(lock, futex): &(TryLock<u32>, Futex)| {
+        let mut held = loop {
+            match lock.take_or_listen(&futex.events, 1) {
+                Ok(held) => break held,
+                Err(key) => futex.wait(key),
+            }
+        };
+        *held += 1;
+        if held.release() {
+            futex.notify(1);
+        }
+    };
+    check(2, move || {
+        let shared = Arc::new((TryLock::new(0), Futex::default()));
+        let others = [spawn(&shared, drive), spawn(&shared, drive)];
+        drive(&shared);
+        others.into_iter().for_each(|other| other.join().unwrap());
+        assert_eq!(*shared.0.try_take().unwrap(), 3);
     });
 }

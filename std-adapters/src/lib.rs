@@ -27,6 +27,7 @@ pub mod domain;
 mod fork;
 pub mod memory;
 pub mod progress;
+mod this_thread;
 pub mod transport;
 pub mod window;
 mod wire;

@@ -36,10 +36,8 @@ pub(super) fn run(suite: &mut Suite<'_>) {
 fn enter(case: &mut Case<'_>, in_flight: usize, lanes: usize) {
     case.spans_cpus();
     case.enter(OURS, |contender| ours(contender, in_flight, lanes));
-    let ring = || ArrayQueue::new(in_flight);
-    case.enter("ArrayQueue", |contender| proxy::<false>(contender, in_flight, ring()));
-    case.enter("ArrayQueue-tuned", |contender| proxy::<true>(contender, in_flight, ring()));
-    case.enter("mutex", |contender| proxy::<false>(contender, in_flight, Mutex::new(Vec::new())));
+    case.enter("ArrayQueue", |contender| proxy(contender, in_flight, ArrayQueue::new(in_flight)));
+    case.enter("mutex", |contender| proxy(contender, in_flight, Mutex::new(Vec::new())));
 }
 
 impl Source for Device<Token> {
@@ -131,14 +129,14 @@ impl Inbox for Mutex<Vec<usize>> {
 #[derive(Default)]
 struct Slot {
     word: AtomicU64,
-    /// Nanoseconds since the proxy began.
+    /// The timeout, to which the proxy adds its last reading of the clock.
     deadline_ns: AtomicU64,
     done: AtomicBool,
 }
 
-/// The proxy that a user would write by hand. It has no lanes and cannot cancel. Its submitter
-/// reads the clock for each deadline; if tuned it does not, and the proxy adds its own last reading.
-fn proxy<const IS_TUNED: bool>(contender: &mut Contender, in_flight: usize, inbox: impl Inbox) {
+/// The proxy that a user would write by hand. It has no lanes and cannot cancel. Like ours it reads
+/// no clock for each request, which would make it several times slower.
+fn proxy(contender: &mut Contender, in_flight: usize, inbox: impl Inbox) {
     let start = Instant::now();
     let slots: Box<[CachePadded<Slot>]> = (0..in_flight).map(|_| Default::default()).collect();
     let shared = Arc::new((slots, inbox));
@@ -149,8 +147,7 @@ fn proxy<const IS_TUNED: bool>(contender: &mut Contender, in_flight: usize, inbo
             let number = numbers.next().expect("a slot");
             let slot = &slots[number];
             slot.word.store(word, Ordering::Relaxed);
-            let deadline = if IS_TUNED { TIMEOUT } else { start.elapsed() + TIMEOUT };
-            slot.deadline_ns.store(deadline.as_nanos() as u64, Ordering::Relaxed);
+            slot.deadline_ns.store(TIMEOUT.as_nanos() as u64, Ordering::Relaxed);
             slot.done.store(false, Ordering::Relaxed);
             inbox.send(number);
             slot
@@ -169,8 +166,7 @@ fn proxy<const IS_TUNED: bool>(contender: &mut Contender, in_flight: usize, inbo
         let mut proxy = Proxy { slots, device: Device::new(in_flight), spare: vec![], now_ns: 0 };
         worker.serve(|| {
             proxy.check_deadlines(start.elapsed());
-            (0..PASSES_PER_DEADLINE_CHECK)
-                .fold(false, |busy, _| busy | proxy.pass::<IS_TUNED>(inbox))
+            (0..PASSES_PER_DEADLINE_CHECK).fold(false, |busy, _| busy | proxy.pass(inbox))
         });
     });
 }
@@ -184,13 +180,10 @@ struct Proxy<'a> {
 
 impl Proxy<'_> {
     #[inline]
-    fn pass<const IS_TUNED: bool>(&mut self, inbox: &impl Inbox) -> bool {
+    fn pass(&mut self, inbox: &impl Inbox) -> bool {
         inbox.receive(&mut self.spare, |number| {
-            if IS_TUNED {
-                let deadline_ns = &self.slots[number].deadline_ns;
-                deadline_ns
-                    .store(self.now_ns + deadline_ns.load(Ordering::Relaxed), Ordering::Relaxed);
-            }
+            let deadline_ns = &self.slots[number].deadline_ns;
+            deadline_ns.store(self.now_ns + deadline_ns.load(Ordering::Relaxed), Ordering::Relaxed);
             self.device.post(number);
         });
         self.device.poll(|number| {

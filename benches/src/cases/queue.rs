@@ -1,17 +1,22 @@
 //! `queue/`: producers write a word in a descriptor and queue it; one consumer reads the word.
 
+use std::cell::RefCell;
 use std::convert::identity;
-use std::ptr::NonNull;
-use std::sync::Arc;
+use std::ptr::{self, NonNull};
+use std::sync::{Arc, OnceLock};
 use std::{iter, mem};
 
 use cordyceps::mpsc_queue::{Links, MpscQueue};
 use crossbeam_queue::ArrayQueue;
-use pinlane_core::queue::{self, Queue};
+use pinlane_core::prefetch;
+use pinlane_core::queue::{self, Cursor, Queue, Ring};
 
 use crate::baselines::{List, Mutex, Node};
 use crate::harness::{Case, Contender, OURS, Suite, cpus};
-use crate::workloads::messages::{self, Order, Pace, Plain, Producer, Shape, Spares};
+use crate::workloads::messages::{
+    self, DESCRIPTORS_PER_PRODUCER as PER_PRODUCER, Descriptor, Order, Pace, Plain, Producer,
+    Shape, Spares,
+};
 
 pub(super) fn run(suite: &mut Suite<'_>) {
     let usual = Shape { producers: 1, batch: 1, order: Order::Sequential };
@@ -27,7 +32,9 @@ pub(super) fn run(suite: &mut Suite<'_>) {
 }
 
 fn enter(case: &mut Case<'_>, shape: Shape) {
-    case.enter(OURS, |contender| ours(contender, shape));
+    case.enter(OURS, |contender| ring(contender, shape, Pace::Eager));
+    case.enter("pinlane-paced", |contender| ring(contender, shape, Pace::Paced));
+    case.enter("pinlane-intrusive", |contender| intrusive(contender, shape));
     case.enter("ArrayQueue", |contender| array_queue(contender, shape));
     case.enter("crossbeam-channel", |contender| channel(contender, shape));
     case.enter("cordyceps", |contender| cordyceps(contender, shape, Pace::Eager));
@@ -38,6 +45,67 @@ fn enter(case: &mut Case<'_>, shape: Shape) {
     crate::c_peers::queues(case, shape);
 }
 
+/// A descriptor, and its number.
+type Numbered = (u32, Plain);
+
+/// The engine's queue, drained as the engine drains it: first the numbers, fetching each
+/// descriptor, and then the descriptors. The engine's pace is eager.
+fn ring(contender: &mut Contender, shape: Shape, pace: Pace) {
+    let ring = Arc::new(Ring::new(shape.descriptors() as u32).expect("memory for a ring"));
+    let addresses: Arc<[OnceLock<usize>]> = (0..shape.producers).map(|_| OnceLock::new()).collect();
+    let (consumer, arrays, numbers) =
+        (Arc::clone(&ring), Arc::clone(&addresses), RefCell::new(0..));
+    let (mut cursor, mut arrivals) = (Cursor::new(), Vec::with_capacity(shape.descriptors()));
+    let number = |descriptor: Plain| {
+        let (number, address) =
+            (numbers.borrow_mut().next().expect("a number"), &raw mut *descriptor);
+        addresses[number / PER_PRODUCER].get_or_init(|| address.expose_provenance());
+        (number as u32, descriptor)
+    };
+    messages::start(
+        contender,
+        shape,
+        number,
+        move || Arc::clone(&ring),
+        pace.apply(move |sink| {
+            consumer.drain(&mut cursor, |number| {
+                let array = arrays[number as usize / PER_PRODUCER].get().expect("it was numbered");
+                let address = array + number as usize % PER_PRODUCER * size_of::<Descriptor>();
+                prefetch::to_write(address);
+                arrivals.push(address);
+            });
+            let count = arrivals.len();
+            for address in arrivals.drain(..) {
+                // SAFETY: its producer gave up the descriptor for the number that it pushed.
+                let descriptor =
+                    unsafe { &mut *ptr::with_exposed_provenance_mut::<Descriptor>(address) };
+                sink.accept(descriptor.word, (0, descriptor));
+            }
+            count
+        }),
+    );
+}
+
+impl Producer<Numbered> for Arc<Ring> {
+    #[inline]
+    fn send_each(&mut self, descriptors: Spares<'_, Numbered>, word: u64) {
+        for (number, descriptor) in descriptors {
+            descriptor.word = word;
+            assert!(self.push(number).is_ok(), "the ring is open");
+        }
+    }
+
+    #[inline]
+    fn send_batch(&mut self, descriptors: Spares<'_, Numbered>, word: u64) {
+        let mut batch = queue::Batch::default();
+        for (number, descriptor) in descriptors {
+            descriptor.word = word;
+            self.stage(&mut batch, number);
+        }
+        assert!(self.push_batch(batch).is_ok(), "the ring is open");
+    }
+}
+
 /// Fills a node out to the cache line that every contender's descriptor has.
 #[derive(Default)]
 #[repr(align(64))]
@@ -45,7 +113,7 @@ struct OurNode(queue::Node<u64>);
 
 type OurHandle = &'static mut queue::Node<u64>;
 
-fn ours(contender: &mut Contender, shape: Shape) {
+fn intrusive(contender: &mut Contender, shape: Shape) {
     // A consumer borrows its queue, which is small enough to leak.
     let queue: &'static _ = Box::leak(Box::new(Queue::<OurHandle>::new()));
     let mut consumer = queue.consumer().expect("the only consumer");
@@ -54,9 +122,12 @@ fn ours(contender: &mut Contender, shape: Shape) {
         shape,
         |descriptor: &mut OurNode| &mut descriptor.0,
         move || queue,
-        move |sink| {
-            consumer.gather().for_each(|descriptor| sink.accept(*descriptor.get_mut(), descriptor));
-        },
+        Pace::Paced.apply(move |sink| {
+            consumer
+                .drain()
+                .map(|descriptor| sink.accept(*descriptor.get_mut(), descriptor))
+                .count()
+        }),
     );
 }
 
@@ -179,8 +250,8 @@ impl Producer<&'static mut Linked> for Arc<MpscQueue<Linked>> {
     }
 }
 
-/// The consumer detaches the whole list under the lock, and walks it outside. If tuned, it borrows
-/// both of our consumer's devices: the pause, and a write to each node.
+/// The consumer detaches the whole list under the lock, and walks it outside. If tuned, it
+/// pauses first, and writes to each node.
 fn mutex_list<const IS_TUNED: bool>(contender: &mut Contender, shape: Shape) {
     let pace = if IS_TUNED { Pace::Paced } else { Pace::Eager };
     let queue = Arc::new(Mutex::new(List::<u64>::default()));

@@ -14,7 +14,7 @@ use crossbeam_utils::{Backoff, CachePadded};
 
 use crate::harness::{Contender, Worker};
 
-const DESCRIPTORS_PER_PRODUCER: usize = 4096;
+pub(crate) const DESCRIPTORS_PER_PRODUCER: usize = 4096;
 /// How many descriptors a producer sends for each receipt that it asks for.
 const BLOCK: usize = 256;
 
@@ -40,7 +40,7 @@ pub(crate) enum Order {
 pub(crate) enum Pace {
     /// Without a break.
     Eager,
-    /// As `Consumer::gather` does: after a pause, unless the last poll found plenty. The array
+    /// After a pause, unless the last poll found plenty. The array
     /// queues always do, since a consumer on their producer's heels shares its cache line, and
     /// slows it severalfold.
     Paced,

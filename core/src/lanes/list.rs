@@ -1,14 +1,26 @@
-//! Doubly linked lists of ops, threaded through their slots by index.
+//! Doubly linked lists, threaded through an array by index.
 
-use super::schedule::Slot;
-
-/// The index that means "no op".
+/// The index that means "no node".
 pub(super) const NONE: u32 = u32::MAX;
 
-/// A list's two ends. A slot is on at most one list at a time.
+/// A value that is on at most one list at a time.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Node<T> {
+    previous: u32,
+    pub(super) next: u32,
+    pub(super) value: T,
+}
+
+impl<T> Node<T> {
+    pub(super) fn new(value: T) -> Self {
+        Self { previous: NONE, next: NONE, value }
+    }
+}
+
+/// A list's two ends. `tail` means nothing if it is empty, and the head's `previous` never does.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct List {
-    head: u32,
+    pub(super) head: u32,
     tail: u32,
 }
 
@@ -25,44 +37,39 @@ impl List {
         self.head == NONE
     }
 
-    /// Word by word, because one wide load of heads that were just stored has to wait for them.
-    #[inline]
-    pub(super) fn are_all_empty([first, second, third, fourth]: &[Self; 4]) -> bool {
-        first.head & second.head & third.head & fourth.head == NONE
-    }
-
-    #[inline]
-    pub(super) fn push_back(&mut self, slots: &mut [Slot], index: u32) {
-        let slot = &mut slots[index as usize];
-        (slot.previous, slot.next) = (self.tail, NONE);
-        match self.tail {
+    #[inline(always)]
+    pub(super) fn push_back<T>(&mut self, nodes: &mut [Node<T>], index: u32) {
+        let node = &mut nodes[index as usize];
+        (node.previous, node.next) = (self.tail, NONE);
+        match self.head {
             NONE => self.head = index,
-            tail => slots[tail as usize].next = index,
+            _ => nodes[self.tail as usize].next = index,
         }
         self.tail = index;
     }
 
-    #[inline]
-    pub(super) fn remove(&mut self, slots: &mut [Slot], index: u32) {
-        let Slot { previous, next, .. } = slots[index as usize];
-        match previous {
-            NONE => self.head = next,
-            previous => slots[previous as usize].next = next,
-        }
-        match next {
-            NONE => self.tail = previous,
-            next => slots[next as usize].previous = previous,
-        }
+    #[inline(always)]
+    pub(super) fn pop_front<T>(&mut self, nodes: &[Node<T>]) -> Option<u32> {
+        let next = nodes.get(self.head as usize)?.next;
+        Some(core::mem::replace(&mut self.head, next))
+    }
+
+    pub(super) fn remove<T>(&mut self, nodes: &mut [Node<T>], index: u32) {
+        let Node { previous, next, .. } = nodes[index as usize];
+        *(if self.head == index { &mut self.head } else { &mut nodes[previous as usize].next }) =
+            next;
+        *nodes.get_mut(next as usize).map_or(&mut self.tail, |node| &mut node.previous) = previous;
     }
 
     /// The list's length, or `None` if it loops or its two directions disagree.
-    pub(super) fn checked_len(&self, slots: &[Slot]) -> Option<usize> {
+    pub(super) fn checked_len<T>(&self, nodes: &[Node<T>]) -> Option<usize> {
         let (mut len, mut previous, mut index) = (0, NONE, self.head);
         while index != NONE {
-            // A loop re-enters some slot from a second predecessor, so this check ends the walk.
-            let slot = slots.get(index as usize).filter(|slot| slot.previous == previous)?;
-            (len, previous, index) = (len + 1, index, slot.next);
+            let is_sound =
+                |node: &&Node<T>| len < nodes.len() && (len == 0 || node.previous == previous);
+            let node = nodes.get(index as usize).filter(is_sound)?;
+            (len, previous, index) = (len + 1, index, node.next);
         }
-        (previous == self.tail).then_some(len)
+        (len == 0 || previous == self.tail).then_some(len)
     }
 }

@@ -19,7 +19,12 @@ mod list;
 #[cfg(feature = "alloc")]
 mod schedule;
 mod types;
+#[cfg(feature = "alloc")]
+mod wheel;
 
 #[cfg(feature = "alloc")]
 pub use schedule::Lanes;
 pub use types::{Corruption, Direction, LaneId, OpId, Phase, Placement, Token, Turn};
+#[cfg(feature = "alloc")]
+#[doc(hidden)]
+pub use wheel::{Wheel, WheelNodes};

@@ -53,28 +53,25 @@ impl OpId {
 
 /// Wakes one parked op. A stale or foreign token does no more than cause a needless poll.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Token {
-    pub(super) op: OpId,
-    pub(super) generation: u32,
-}
+pub struct Token(pub(super) u64);
 
 impl Token {
     /// The slot of the op that this token was made for.
     #[inline]
     pub const fn op(self) -> OpId {
-        self.op
+        OpId(self.0 as u32)
     }
 
     /// The token as a number, to keep in a completion context or pass through C.
     #[inline]
     pub const fn to_bits(self) -> u64 {
-        (self.generation as u64) << 32 | self.op.0 as u64
+        self.0
     }
 
     /// The inverse of [`to_bits`](Self::to_bits). Any number is safe to use.
     #[inline]
     pub const fn from_bits(bits: u64) -> Self {
-        Self { op: OpId(bits as u32), generation: (bits >> 32) as u32 }
+        Self(bits)
     }
 }
 

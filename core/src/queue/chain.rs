@@ -7,7 +7,6 @@ use core::mem;
 use core::ptr::{self, NonNull};
 
 use super::{Handle, Link};
-use crate::prefetch::{self, Scout};
 
 /// Nodes staged privately, to be pushed in one step. Dropping it drops them.
 ///
@@ -24,7 +23,7 @@ use crate::prefetch::{self, Scout};
 /// assert!(consumer.drain().map(|node| *node.get_mut()).eq([1, 2, 3]));
 /// ```
 pub struct Chain<H: Handle> {
-    /// Each node links to the one after it. The newest's link is unspecified.
+    /// Each node links to the one before it, as in a queue. The oldest's link is unspecified.
     ends: Option<Ends>,
     handles: PhantomData<H>,
 }
@@ -66,8 +65,9 @@ impl<H: Handle> Chain<H> {
     pub fn append(&mut self, later: Self) {
         let Some(mut ends) = later.into_ends() else { return };
         if let Some(earlier) = self.ends {
-            // SAFETY: the chain owns this node.
-            unsafe { Link::set_next(earlier.newest, ends.oldest.as_ptr()) };
+            let _ = earlier.newest.as_ptr().expose_provenance();
+            // SAFETY: `later` gave us this node.
+            unsafe { Link::replace(ends.oldest, earlier.newest.as_ptr()) };
             ends.oldest = earlier.oldest;
         }
         self.ends = Some(ends);
@@ -115,16 +115,12 @@ impl<H: Handle> IntoIterator for Chain<H> {
     type IntoIter = Drain<H>;
 
     fn into_iter(self) -> Drain<H> {
-        let run = self.into_ends().map_or(ptr::null_mut(), |ends| {
-            // SAFETY: the chain owned these nodes, and now we do.
-            unsafe {
-                Link::set_next(ends.newest, ptr::null_mut());
-                Link::set_run(ends.oldest, ptr::null_mut());
-            }
-            ends.oldest.as_ptr()
-        });
-        // SAFETY: the chain gave up its nodes, which are now a list of one run.
-        unsafe { Drain::reversing(run) }
+        let Some(ends) = self.into_ends() else { return Drain::EMPTY };
+        // SAFETY: the chain gave up its nodes, and the list now ends at the oldest.
+        unsafe {
+            Link::replace(ends.oldest, ptr::null_mut());
+            Drain::reversing(ends.newest.as_ptr())
+        }
     }
 }
 
@@ -145,12 +141,7 @@ impl<H: Handle> fmt::Debug for Chain<H> {
 
 /// The nodes taken from a queue or a chain, oldest first. Dropping it drops the rest.
 pub struct Drain<H: Handle> {
-    /// The rest of the run in hand.
-    next: *mut Link,
-    /// The first node of the run after it.
-    later: *mut Link,
-    /// How many runs there were.
-    pub(super) runs: usize,
+    oldest: *mut Link,
     pub(super) nudged: bool,
     pub(super) closed: bool,
     handles: PhantomData<H>,
@@ -162,79 +153,27 @@ unsafe impl<H: Handle> Send for Drain<H> {}
 unsafe impl<H: Handle> Sync for Drain<H> {}
 
 impl<H: Handle> Drain<H> {
+    const EMPTY: Self =
+        Self { oldest: ptr::null_mut(), nudged: false, closed: false, handles: PhantomData };
+
     /// # Safety
-    /// The caller owns the `H`s of the null-terminated list of runs at `newest`, and gives them up.
+    /// The caller owns the `H`s of the null-terminated list at `newest`, and gives them up.
     #[inline]
     pub(super) unsafe fn reversing(mut newest: *mut Link) -> Self {
-        let (mut later, mut runs, mut scout) = (ptr::null_mut(), 0, Scout::default());
+        let mut drain = Self::EMPTY;
         while let Some(link) = NonNull::new(newest) {
-            scout.visit(link.addr().get());
-            // SAFETY: the caller gave us every node on the list, and their pushes exposed them.
-            unsafe {
-                newest = ptr::with_exposed_provenance_mut(Link::read(link).run.addr());
-                Link::set_run(link, later);
-            }
-            (later, runs) = (link.as_ptr(), runs + 1);
+            // SAFETY: the caller gave us every node on the list.
+            let earlier = unsafe { Link::replace(link, drain.oldest) };
+            // Each node that another links to was exposed: see the module's docs.
+            (drain.oldest, newest) = (newest, ptr::with_exposed_provenance_mut(earlier.addr()));
         }
-        let next = ptr::null_mut();
-        Self { next, later, runs, nudged: false, closed: false, handles: PhantomData }
-    }
-
-    /// Visits the nodes newest first, and returns an empty drain.
-    ///
-    /// # Safety
-    /// As for [`reversing`](Self::reversing).
-    #[inline]
-    pub(super) unsafe fn backwards(mut newest: *mut Link, mut visit: impl FnMut(H)) -> Self {
-        let mut scout = Scout::default();
-        while let Some(mut link) = NonNull::new(newest) {
-            scout.visit(link.addr().get());
-            // SAFETY: the caller gave us every node on the list, and their pushes exposed them. We
-            // are done with each link before we give its node away.
-            unsafe {
-                let first = link;
-                newest = ptr::with_exposed_provenance_mut(Link::read(first).run.addr());
-                while let Some(next) = NonNull::new(Link::read(link).next) {
-                    Link::set_run(next, link.as_ptr());
-                    link = next;
-                }
-                while link != first {
-                    let earlier = NonNull::new_unchecked(Link::read(link).run);
-                    visit(H::from_link(mem::replace(&mut link, earlier)));
-                }
-                visit(H::from_link(first));
-            }
-        }
-        // SAFETY: the list is empty.
-        unsafe { Self::reversing(ptr::null_mut()) }
-    }
-
-    #[inline]
-    fn next_run(&mut self) -> Option<NonNull<Link>> {
-        let first = NonNull::new(self.later)?;
-        // SAFETY: we own every node on the list.
-        self.later = unsafe { Link::read(first).run };
-        Some(first)
-    }
-
-    /// From a node of the run at `first` to the one in the same place in the next run, if they
-    /// begin alike, and otherwise 0.
-    ///
-    /// # Safety
-    /// The caller owns `first`.
-    #[inline]
-    unsafe fn offset_of_next_run(&self, first: NonNull<Link>) -> usize {
-        let Some(later) = NonNull::new(self.later) else { return 0 };
-        // SAFETY: we own every node on the list, and the caller owns `first`.
-        let [ours, theirs] = [first, later].map(|link| unsafe { Link::read(link) }.next.addr());
-        let offset = later.addr().get().wrapping_sub(first.addr().get());
-        if theirs.wrapping_sub(ours) == offset { offset } else { 0 }
+        drain
     }
 
     /// Whether no nodes are left.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.next.is_null() && self.later.is_null()
+        self.oldest.is_null()
     }
 
     /// Whether the queue was nudged or closed since it was last drained.
@@ -255,33 +194,12 @@ impl<H: Handle> Iterator for Drain<H> {
 
     #[inline]
     fn next(&mut self) -> Option<H> {
-        let link = NonNull::new(self.next).or_else(|| self.next_run())?;
+        let link = NonNull::new(self.oldest)?;
         // SAFETY: we own the node, and are done with its link before we give it away.
         unsafe {
-            self.next = Link::take_next(link);
+            self.oldest = Link::replace(link, ptr::null_mut());
             Some(H::from_link(link))
         }
-    }
-
-    /// Faster than `next` over chains, so prefer `for_each` to a `for` loop.
-    #[inline]
-    fn fold<B, F: FnMut(B, H) -> B>(mut self, mut folded: B, mut visit: F) -> B {
-        while let Some(first) = NonNull::new(self.next).or_else(|| self.next_run()) {
-            // SAFETY: we own the node.
-            let offset = unsafe { self.offset_of_next_run(first) };
-            let mut cursor = Some(first);
-            while let Some(link) = cursor {
-                prefetch::to_write(link.addr().get().wrapping_add(offset));
-                // SAFETY: as in `next`.
-                let next = unsafe { Link::take_next(link) };
-                // If `visit` panics, our drop goes on from here.
-                self.next = next;
-                cursor = NonNull::new(next);
-                // SAFETY: as in `next`.
-                folded = visit(folded, unsafe { H::from_link(link) });
-            }
-        }
-        folded
     }
 }
 

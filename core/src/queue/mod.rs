@@ -1,8 +1,9 @@
-//! An intrusive multi-producer, single-consumer queue.
+//! Multi-producer, single-consumer queues: the intrusive [`Queue`], and with the `alloc` feature a
+//! `Ring` of indices, which is several times faster for items that are scattered in memory.
 //!
-//! Producers push a node, or a whole [`Chain`], with one CAS. The consumer takes everything at
-//! once and reverses the pushes. So there is no ABA problem and no half-linked state, the queue is never
-//! full, and nothing here allocates or waits.
+//! A `Queue` is a Treiber stack. Producers push a node, or a whole [`Chain`], with one CAS, and the
+//! consumer takes everything at once and reverses it. So there is no ABA problem and no half-linked
+//! state, the queue is never full, and nothing here allocates or waits.
 //!
 //! An owning [`Handle`] goes in, and the same handle comes out. Wrap your own type in a [`Node`]
 //! and no unsafe code is needed:
@@ -22,9 +23,6 @@
 //! assert!(consumer.drain().map(|node| *node).eq([10, 20, 30]));
 //! ```
 //!
-//! A drain is several times faster when consecutive nodes are evenly spaced in memory, as the slots
-//! of a ring are, because it can then fetch ahead of the links.
-//!
 //! # Sleeping
 //!
 //! The consumer calls [`Consumer::try_sleep`], and sleeps only if that succeeds. The first push,
@@ -42,7 +40,11 @@
 mod chain;
 mod mpsc;
 mod node;
+#[cfg(all(feature = "alloc", target_has_atomic = "64"))]
+mod ring;
 
 pub use chain::{Chain, Drain};
 pub use mpsc::{Closed, Consumer, Queue, Wake};
 pub use node::{Claimed, Handle, Link, Node};
+#[cfg(all(feature = "alloc", target_has_atomic = "64"))]
+pub use ring::{Batch, Cursor, Drained, Ring};

@@ -2,11 +2,10 @@
 
 use core::fmt;
 use core::marker::PhantomData;
-use core::{hint, ptr};
+use core::ptr;
 
 use super::chain::Ends;
 use super::{Chain, Drain, Handle, Link};
-use crate::prefetch;
 use crate::sync::{AtomicPtr, AtomicU8, Backoff, CachePadded, Ordering};
 
 /// Pushes are refused. Never cleared.
@@ -41,9 +40,8 @@ static_assertions::const_assert!(align_of::<Link>() > FLAGS);
 /// ```
 pub struct Queue<H: Handle> {
     /// ```text
-    /// | address of the newest run, or 0 | NUDGED | ASLEEP | CLOSED |
+    /// | address of the newest node, or 0 | NUDGED | ASLEEP | CLOSED |
     /// ```
-    /// A run is what one push added. Its first node links to the run pushed before it.
     head: CachePadded<AtomicPtr<Link>>,
     has_consumer: AtomicU8,
     /// Owns `H`s, and is invariant in `H` because a shared reference can store one.
@@ -87,12 +85,6 @@ fn newest(head: *mut Link) -> *mut Link {
     head.map_addr(|address| address & !FLAGS)
 }
 
-#[inline]
-fn with_flags<H: Handle>(mut drain: Drain<H>, head: *mut Link) -> Drain<H> {
-    (drain.nudged, drain.closed) = (head.addr() & NUDGED != 0, head.addr() & CLOSED != 0);
-    drain
-}
-
 impl<H: Handle> Queue<H> {
     const_unless_loom! {
         /// An open, empty queue.
@@ -126,8 +118,6 @@ impl<H: Handle> Queue<H> {
     #[inline]
     pub fn push_chain(&self, chain: Chain<H>) -> Result<Wake, Closed<Chain<H>>> {
         let Some(ends) = chain.into_ends() else { return Ok(Wake::NotNeeded) };
-        // The consumer has usually had this line since the last chain; fetch it once, not twice.
-        prefetch::to_write(ptr::from_ref(&self.head).addr());
         // SAFETY: the chain gave up its nodes, and they are ours again if they are refused.
         unsafe { self.publish(ends).ok_or_else(|| Closed(Chain::from_ends(ends))) }
     }
@@ -136,10 +126,6 @@ impl<H: Handle> Queue<H> {
     /// The caller owns the `H`s between `ends`, and gives them up unless the answer is `None`.
     #[inline]
     unsafe fn publish(&self, ends: Ends) -> Option<Wake> {
-        // SAFETY: the nodes are the caller's.
-        unsafe { Link::set_next(ends.newest, ptr::null_mut()) };
-        // For `Drain::reversing`, which may reach this node by an older pointer to its address.
-        let _ = ends.oldest.as_ptr().expose_provenance();
         let mut backoff = Backoff::new();
         // Ordering: a stale value only fails the CAS, and we never follow the pointer.
         let mut head = self.head.load(Ordering::Relaxed);
@@ -148,9 +134,9 @@ impl<H: Handle> Queue<H> {
                 return None;
             }
             // SAFETY: the nodes are the caller's until the CAS succeeds.
-            unsafe { Link::set_run(ends.oldest, newest(head)) };
-            let new = ends.oldest.as_ptr().map_addr(|address| address | (head.addr() & NUDGED));
-            // Ordering: Release publishes the nodes; pairs with the Acquire CAS in `unlink`, also
+            unsafe { Link::replace(ends.oldest, newest(head)) };
+            let new = ends.newest.as_ptr().map_addr(|address| address | (head.addr() & NUDGED));
+            // Ordering: Release publishes the nodes; pairs with the Acquire CAS in `drain`, also
             // through later pushes, which continue the release sequence.
             match self.head.compare_exchange_weak(head, new, Ordering::Release, Ordering::Relaxed) {
                 Ok(_) => return Some(Wake::after_replacing(head)),
@@ -185,7 +171,7 @@ impl<H: Handle> Queue<H> {
         loop {
             let new = head.map_addr(|address| (address | flags) & !ASLEEP);
             // Ordering: Release publishes the caller's news, so this writes even if the flags
-            // are up already; pairs with the Acquire CAS in `unlink`.
+            // are up already; pairs with the Acquire CAS in `drain`.
             match self.head.compare_exchange_weak(head, new, Ordering::Release, Ordering::Relaxed) {
                 Ok(_) => return Wake::after_replacing(head),
                 Err(current) => head = current,
@@ -203,7 +189,7 @@ impl<H: Handle> Queue<H> {
     pub fn consumer(&self) -> Option<Consumer<'_, H>> {
         // Ordering: Acquire orders this consumer after the last; pairs with `Consumer::drop`.
         let claim = self.has_consumer.compare_exchange(0, 1, Ordering::Acquire, Ordering::Relaxed);
-        claim.ok().map(|_| Consumer { queue: self, is_behind: false })
+        claim.ok().map(|_| Consumer { queue: self })
     }
 }
 
@@ -240,8 +226,6 @@ impl<H: Handle> fmt::Debug for Queue<H> {
 /// ```
 pub struct Consumer<'a, H: Handle> {
     queue: &'a Queue<H>,
-    /// The last `gather` found plenty.
-    is_behind: bool,
 }
 
 impl<H: Handle> Consumer<'_, H> {
@@ -251,24 +235,6 @@ impl<H: Handle> Consumer<'_, H> {
     #[inline]
     #[must_use = "dropping a drain drops its nodes"]
     pub fn drain(&mut self) -> Drain<H> {
-        let head = self.unlink();
-        // SAFETY: the list is empty, or our CAS unlinked it, and producers follow no links.
-        with_flags(unsafe { Drain::reversing(newest(head)) }, head)
-    }
-
-    /// As [`drain`](Self::drain), but gives the nodes to `visit`, newest first, which saves a pass
-    /// over them. The result is empty. If `visit` panics, the rest are leaked.
-    #[inline]
-    #[doc(hidden)]
-    pub fn drain_backwards(&mut self, visit: impl FnMut(H)) -> Drain<H> {
-        let head = self.unlink();
-        // SAFETY: as in `drain`.
-        with_flags(unsafe { Drain::backwards(newest(head), visit) }, head)
-    }
-
-    /// Empties the queue, and returns the head that it had.
-    #[inline]
-    fn unlink(&mut self) -> *mut Link {
         let shared = &self.queue.head;
         // Ordering: missing a push is harmless, because `try_sleep` cannot miss it.
         let mut head = shared.load(Ordering::Relaxed);
@@ -284,24 +250,31 @@ impl<H: Handle> Consumer<'_, H> {
                 Err(current) => head = current,
             }
         }
-        head
+        // SAFETY: the list is empty, or our CAS unlinked it, and producers follow no links.
+        let mut drain = unsafe { Drain::reversing(newest(head)) };
+        (drain.nudged, drain.closed) = (head.addr() & NUDGED != 0, head.addr() & CLOSED != 0);
+        drain
     }
 
-    /// As [`drain`](Self::drain), for throughput at the price of up to a microsecond of latency.
-    ///
-    /// Every drain takes the queue's cache line from the producers, so a consumer that keeps up
-    /// with them slows them down. This one first spins briefly, unless it is falling behind.
-    #[inline]
+    /// As [`drain`](Self::drain), but gives the nodes to `visit`, newest first. The result is empty.
+    #[deprecated = "use `drain`"]
+    #[doc(hidden)]
+    pub fn drain_backwards(&mut self, visit: impl FnMut(H)) -> Drain<H> {
+        let mut drain = self.drain();
+        let turn_round = |later: Chain<H>, node| {
+            let mut chain = Chain::from_iter([node]);
+            chain.append(later);
+            chain
+        };
+        drain.by_ref().fold(Chain::new(), turn_round).into_iter().for_each(visit);
+        drain
+    }
+
+    /// The same as [`drain`](Self::drain).
+    #[deprecated = "use `drain`"]
     #[must_use = "dropping a drain drops its nodes"]
     pub fn gather(&mut self) -> Drain<H> {
-        const PAUSES: usize = 32;
-        const PLENTY: usize = 256;
-        if !self.is_behind && cfg!(not(pinlane_loom)) {
-            (0..PAUSES).for_each(|_| hint::spin_loop());
-        }
-        let drain = self.drain();
-        self.is_behind = drain.runs >= PLENTY;
-        drain
+        self.drain()
     }
 
     /// Whether there is no node. Only `true` can go stale. Wait-free; does not allocate.

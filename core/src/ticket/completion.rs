@@ -1,6 +1,6 @@
 //! One op's outcome, passed from the engine to a ticket that may be waiting, or gone.
 
-use crate::sync::{AtomicU8, Ordering, UnsafeCell};
+use crate::sync::{AtomicU8, AtomicUsize, Ordering, UnsafeCell, fence};
 
 /// The outcome is written.
 const RESOLVED: u8 = 1;
@@ -13,11 +13,18 @@ const CANCELLED: u8 = 8;
 const WAITING: u8 = 16;
 /// The engine has cleared `WAITING`, keeps the slot, and will set `RESOLVED` next.
 const WAKING: u8 = 32;
+/// The ticket goes by the bits above alone, and no longer by `done`.
+const WATCHED: u8 = 64;
+/// The engine is in `resolve_late`. A reset clears this, which shows that the op is another.
+const LATE: u8 = 128;
 
 /// The state that an op's two owners, the *engine* and the *ticket*, share.
 ///
 /// The engine writes the outcome somewhere and resolves; the ticket sees that, and reads it.
 /// Each then leaves, and the one that is told [`Departure::Last`] may reuse the op's memory.
+///
+/// That takes a CAS, so an engine first [tries a plain store](Self::try_finish), which serves a
+/// ticket that only polls. Its tickets [`watch`](Self::watch) before they register or leave.
 ///
 /// ```
 /// use pinlane_core::ticket::{Completion, Departure, WakerSlot};
@@ -34,6 +41,25 @@ const WAKING: u8 = 32;
 #[derive(Debug, Default)]
 pub struct Completion {
     state: AtomicU8,
+    /// The op succeeded, and the engine left without a CAS.
+    done: AtomicU8,
+}
+
+/// Counts an engine's calls of [`Completion::watch`], so that one fence finds any that raced.
+#[derive(Debug, Default)]
+pub struct Watchers(AtomicUsize);
+
+impl Watchers {
+    /// For the engine, after any number of [`try_finish`](Completion::try_finish): whether it must
+    /// call [`resolve_late`](Completion::resolve_late) on those. `seen` starts at 0. Wait-free.
+    #[inline]
+    pub fn have_come(&self, seen: &mut usize) -> bool {
+        // Ordering: either a watcher sees `done`, or we see its count; pairs with `watch`'s fence.
+        fence(Ordering::SeqCst);
+        // Ordering: Acquire shows `WATCHED` to every later `try_finish`; pairs with `watch`'s add.
+        let count = self.0.load(Ordering::Acquire);
+        core::mem::replace(seen, count) != count
+    }
 }
 
 /// Where a [`Completion`] keeps its waker. It is apart so that it can lie on a colder cache line.
@@ -86,18 +112,54 @@ impl Completion {
     const_unless_loom! {
         /// The state of an op that is not resolved, and has both owners.
         pub const fn new() -> Self {
-            Self { state: AtomicU8::new(0) }
+            Self { state: AtomicU8::new(0), done: AtomicU8::new(0) }
         }
     }
 
     /// Makes it as new, for the next op. Wait-free.
     ///
     /// # Safety
-    /// No call on the last op is running, or yet to come.
+    /// No call on the last op but `resolve_late` is running, or yet to come.
     #[inline]
     pub unsafe fn reset(&self) {
         // Ordering: whatever hands the op to the engine publishes this too.
-        self.state.store(0, Ordering::Relaxed);
+        if self.state.load(Ordering::Relaxed) != 0 {
+            // Not a store, which loom cannot order against the updates of `resolve_late`.
+            self.state.swap(0, Ordering::Relaxed);
+        }
+        self.done.store(0, Ordering::Relaxed);
+    }
+
+    /// For the engine: publishes a success and leaves, with a plain store, unless the ticket has
+    /// done more than poll. After `false`, call [`resolve`](Self::resolve). Wait-free.
+    #[inline]
+    pub fn try_finish(&self) -> bool {
+        let is_unwatched = self.state.load(Ordering::Relaxed) == 0;
+        if is_unwatched {
+            // Ordering: Release publishes the op; pairs with `is_done`.
+            self.done.store(1, Ordering::Release);
+        }
+        is_unwatched
+    }
+
+    /// Resolves the op after all, if its ticket began to watch just as `try_finish` succeeded.
+    ///
+    /// # Safety
+    /// As for `resolve`. The memory may have been reset for another op, but is not freed, and no
+    /// other thread calls this or `try_finish`.
+    pub unsafe fn resolve_late<W>(&self, slot: &WakerSlot<W>) -> Option<(Option<W>, Departure)> {
+        if self.state.load(Ordering::Relaxed) & (WATCHED | RESOLVED) != WATCHED {
+            return None;
+        }
+        // Ordering: Acquire keeps us from taking the last op's `done` for that of the op that is
+        // watched; pairs with the `fetch_or` in `watch`.
+        let state = self.state.fetch_or(LATE, Ordering::Acquire);
+        if state & WATCHED == 0 || self.done.load(Ordering::Relaxed) == 0 {
+            return None;
+        }
+        // SAFETY: the caller's promises are those of `publish`.
+        let (waker, state) = unsafe { self.publish(slot, RESOLVED | ENGINE_LEFT, LATE) }?;
+        Some((waker, Departure::given(state, TICKET_LEFT)))
     }
 
     /// For the engine: publishes the outcome and leaves. Returns the waker to wake. Lock-free.
@@ -106,14 +168,9 @@ impl Completion {
     /// The op is resolved only once, and `slot` is used with this completion alone.
     #[inline]
     pub unsafe fn resolve<W>(&self, slot: &WakerSlot<W>) -> (Option<W>, Departure) {
-        let bits = RESOLVED | ENGINE_LEFT;
-        // Ordering: Release publishes the outcome; pairs with `is_resolved` and `ticket_leaves`.
-        // From 0 there is nothing to acquire: no waker, and the ticket has not left.
-        if self.state.compare_exchange_weak(0, bits, Ordering::Release, Ordering::Relaxed).is_ok() {
-            return (None, Departure::First);
-        }
         // SAFETY: the caller's promises are those of `publish`.
-        let (waker, state) = unsafe { self.publish(slot, bits) };
+        let (waker, state) =
+            unsafe { self.publish(slot, RESOLVED | ENGINE_LEFT, 0) }.unwrap_or_default();
         (waker, Departure::given(state, TICKET_LEFT))
     }
 
@@ -123,16 +180,22 @@ impl Completion {
     /// As for `resolve`.
     pub unsafe fn resolve_and_stay<W>(&self, slot: &WakerSlot<W>) -> Option<W> {
         // SAFETY: the caller's promises are those of `publish`.
-        unsafe { self.publish(slot, RESOLVED) }.0
+        unsafe { self.publish(slot, RESOLVED, 0) }?.0
     }
 
+    /// Sets `bits`, unless the op is resolved or lacks one of `needed`.
+    ///
     /// # Safety
     /// As for `resolve`.
-    #[inline(never)]
-    unsafe fn publish<W>(&self, slot: &WakerSlot<W>, bits: u8) -> (Option<W>, u8) {
+    unsafe fn publish<W>(
+        &self,
+        slot: &WakerSlot<W>,
+        bits: u8,
+        needed: u8,
+    ) -> Option<(Option<W>, u8)> {
         let mut waker = None;
         let mut state = self.state.load(Ordering::Relaxed);
-        loop {
+        while state & (RESOLVED | needed) == needed {
             // The waker comes out first: once resolved, the slot may belong to the next op.
             let is_waiting = state & WAITING != 0;
             let new = if is_waiting { state & !WAITING | WAKING } else { state | bits };
@@ -146,10 +209,11 @@ impl Completion {
                     waker = unsafe { slot.replace(None) };
                     state = new;
                 }
-                Ok(_) => return (waker, state),
+                Ok(_) => return Some((waker, state)),
                 Err(current) => state = current,
             }
         }
+        None
     }
 
     /// For the engine, after [`resolve_and_stay`](Self::resolve_and_stay). Wait-free.
@@ -161,8 +225,7 @@ impl Completion {
 
     /// For the engine: whether the ticket has asked to cancel. Wait-free.
     ///
-    /// `false` may be stale, so the ticket follows [`cancel`](Self::cancel) with a
-    /// [`Signal`](super::Signal).
+    /// `false` may be stale, so the ticket follows [`cancel`](Self::cancel) with a signal.
     #[inline]
     pub fn is_cancelled(&self) -> bool {
         self.state.load(Ordering::Relaxed) & CANCELLED != 0
@@ -171,8 +234,35 @@ impl Completion {
     /// For the ticket: whether the outcome can be read. Wait-free.
     #[inline]
     pub fn is_resolved(&self) -> bool {
-        // Ordering: Acquire receives the outcome; pairs with the CASes in `resolve` and `publish`.
-        self.state.load(Ordering::Acquire) & RESOLVED != 0
+        // Ordering: Acquire receives the outcome; pairs with the CAS in `publish`.
+        let state = self.state.load(Ordering::Acquire);
+        state & RESOLVED != 0 || (state & WATCHED == 0 && self.is_done())
+    }
+
+    /// Whether [`try_finish`](Self::try_finish) succeeded. Wait-free.
+    #[inline]
+    pub fn is_done(&self) -> bool {
+        // Ordering: Acquire receives the op; pairs with the store in `try_finish`.
+        self.done.load(Ordering::Acquire) != 0
+    }
+
+    /// For the ticket: makes sure that the engine notices a later `register` or `ticket_leaves`.
+    /// Wait-free.
+    pub fn watch(&self, watchers: &Watchers) {
+        if self.state.load(Ordering::Relaxed) & (WATCHED | RESOLVED) != 0 {
+            return;
+        }
+        if !self.is_done() {
+            // Ordering: Release shows this op's reset to `resolve_late`; pairs with its `fetch_or`.
+            self.state.fetch_or(WATCHED, Ordering::Release);
+            // Ordering: Release publishes `WATCHED`; pairs with the load in `have_come`.
+            watchers.0.fetch_add(1, Ordering::Release);
+            // Ordering: pairs with the fence in `have_come`.
+            fence(Ordering::SeqCst);
+        }
+        if self.is_done() {
+            self.state.fetch_or(RESOLVED | ENGINE_LEFT, Ordering::Relaxed);
+        }
     }
 
     /// For the ticket: asks to cancel. Returns whether the engine needs to be told. Wait-free.
@@ -207,7 +297,7 @@ impl Completion {
     /// For the ticket: leaves, whether or not the op is resolved. Wait-free.
     #[inline]
     pub fn ticket_leaves(&self) -> Departure {
-        // Ordering: Acquire takes the memory from the engine; pairs with `resolve`, `publish` and
+        // Ordering: Acquire takes the memory from the engine; pairs with `publish` and
         // `engine_leaves`.
         if self.state.load(Ordering::Acquire) & ENGINE_LEFT != 0 {
             return Departure::Last;

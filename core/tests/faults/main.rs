@@ -11,6 +11,7 @@ mod numbers;
 mod pool;
 mod queue;
 mod ranges;
+mod ring;
 mod table;
 mod teeth;
 mod ticket;

@@ -1,3 +1,6 @@
+// The deprecated ways to drain must go on working.
+#![allow(deprecated)]
+
 use std::sync::Mutex;
 
 use pinlane_core::queue::{Chain, Node, Queue, Wake};

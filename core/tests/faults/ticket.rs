@@ -1,8 +1,12 @@
 use std::sync::OnceLock;
 
-use pinlane_core::ticket::{Baton, Completion, Counter, Departure, Signal, WakerSlot};
+use pinlane_core::ticket::{
+    Completion, Counter, Departure, EventCount, Signal, TryLock, WakerSlot, Watchers,
+};
 
-use crate::inject::{failing_every_third_cas, pausing_at_every_step, without_retries};
+use crate::inject::{
+    failing_every_first_try, failing_every_third_cas, pausing_at_every_step, without_retries,
+};
 
 /// One op, and what each of its two owners was told.
 #[derive(Default)]
@@ -88,20 +92,20 @@ fn spurious_cas_failures_lose_no_outcome_or_waker() {
 }
 
 #[test]
-fn a_stopped_holder_of_the_baton_makes_nobody_wait() {
+fn a_stopped_holder_of_the_lock_makes_nobody_wait() {
     pausing_at_every_step(
-        || (Baton::new(0), OnceLock::new(), OnceLock::new()),
-        |(baton, heard, _)| {
-            let mut held = baton.try_take().unwrap();
+        || (TryLock::new(0), OnceLock::new(), OnceLock::new()),
+        |(lock, heard, _)| {
+            let mut held = lock.try_take().unwrap();
             *held += 1;
             let first = held.release();
-            drop(baton.take_or_ask().unwrap());
+            drop(lock.take_or_ask().unwrap());
             heard.set(first).unwrap();
         },
-        |(baton, _, refused)| refused.set(baton.take_or_ask().is_none()).unwrap(),
-        |(baton, heard, refused)| {
+        |(lock, _, refused)| refused.set(lock.take_or_ask().is_none()).unwrap(),
+        |(lock, heard, refused)| {
             assert!(heard.get() <= refused.get());
-            assert_eq!(*baton.try_take().unwrap(), 1);
+            assert_eq!(*lock.try_take().unwrap(), 1);
         },
     );
 }
@@ -124,12 +128,39 @@ fn signals_and_counters_make_nobody_wait() {
 
 #[test]
 fn wait_free_operations_never_retry() {
-    let (op, baton, signal) = (Op::default(), Baton::new(()), Signal::new());
+    let (op, lock, signal) = (Op::default(), TryLock::new(()), Signal::new());
     without_retries(|| {
         op.ticket();
         assert_eq!(op.completion.engine_leaves(), Departure::Last);
-        assert!(!baton.try_take().unwrap().release() && baton.take_or_ask().unwrap().release());
+        assert!(!lock.try_take().unwrap().release() && lock.take_or_ask().unwrap().release());
         assert!(signal.raise() && Counter::new().get() == 0);
         signal.lower();
     });
+}
+
+/// As the engine finishes an op that succeeded, and as its ticket then goes about sleeping.
+#[test]
+fn a_plain_store_and_a_watching_ticket_never_wait_for_each_other() {
+    let engine = |(op, watchers): &(Op, Watchers)| {
+        if !op.completion.try_finish() {
+            return op.engine(false);
+        }
+        // SAFETY: we are the only engine, and have finished the op.
+        let late =
+            watchers.have_come(&mut 0).then(|| unsafe { op.completion.resolve_late(&op.slot) });
+        op.engine.set(late.flatten().unwrap_or((None, Departure::First))).unwrap();
+    };
+    let ticket = |(op, watchers): &(Op, Watchers)| {
+        op.completion.watch(watchers);
+        op.ticket();
+    };
+    pausing_at_every_step(Default::default, engine, ticket, |(op, _)| op.check());
+    pausing_at_every_step(Default::default, ticket, engine, |(op, _)| op.check());
+}
+
+#[test]
+fn a_spurious_cas_failure_loses_no_notification() {
+    let events = EventCount::default();
+    events.listen(2);
+    failing_every_first_try(|| assert!(!events.notify(1) && events.notify(2) && !events.notify(2)));
 }

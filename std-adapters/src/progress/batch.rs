@@ -2,10 +2,10 @@
 
 use std::{fmt, mem};
 
-use pinlane_core::queue::{Chain, Closed};
+use pinlane_core::queue;
 
-use super::descriptor::Job;
-use super::{Direction, Handle, Lane, Op, OpError, Options, Outcome, Refusal, Refused, Ticket};
+use super::descriptor::{Job, Vtable};
+use super::{Handle, Lane, Op, OpError, Options, Outcome, Refusal, Refused, Ticket};
 
 /// Ops that are staged privately, and reach the engine together or not at all.
 ///
@@ -34,14 +34,13 @@ use super::{Direction, Handle, Lane, Op, OpError, Options, Outcome, Refusal, Ref
 #[must_use = "dropping a batch cancels its ops"]
 pub struct Batch<'a> {
     engine: &'a Handle,
-    receives: Chain<Job>,
-    sends: Chain<Job>,
+    staged: queue::Batch,
 }
 
 impl<'a> Batch<'a> {
     #[inline]
     pub(super) fn new(engine: &'a Handle) -> Self {
-        Self { engine, receives: Chain::new(), sends: Chain::new() }
+        Self { engine, staged: queue::Batch::default() }
     }
 
     /// Stages `op` for `lane`, with the guarantees of [`Lane::submit`].
@@ -65,13 +64,16 @@ impl<'a> Batch<'a> {
         op: O,
         options: Options<'_>,
     ) -> Result<Ticket<O>, Refused<O>> {
-        let Some(chain) = self.chain_for(lane) else {
+        if lane.engine() != self.engine {
             return Err(Refused { reason: Refusal::ForeignLane, value: op });
+        }
+        // SAFETY: the vtable is for an `O`, and this is the job's only claim.
+        let (claim, job) = unsafe {
+            let job = lane.stage(|| None, Vtable::of::<O>(), op, options)?;
+            (job.claim(self.engine.shared()), job)
         };
-        let (mut job, ticket) = lane.stage(lane.reserve(options), op, options)?;
-        job.set_batch_lane(lane);
-        chain.push(job);
-        Ok(ticket)
+        self.add(lane, job);
+        Ok(Ticket::new(claim))
     }
 
     /// As [`push_with`](Self::push_with), with a callback as in [`Lane::submit_then`].
@@ -86,13 +88,16 @@ impl<'a> Batch<'a> {
         options: Options<'_>,
         callback: F,
     ) -> Result<(), Refused<(O, F)>> {
-        let Some(chain) = self.chain_for(lane) else {
+        if lane.engine() != self.engine {
             return Err(Refused { reason: Refusal::ForeignLane, value: (op, callback) });
-        };
-        let mut job = lane.stage_then(op, options, callback)?;
-        job.set_batch_lane(lane);
-        chain.push(job);
-        Ok(())
+        }
+        lane.stage_then(op, options, callback).map(|job| self.add(lane, job))
+    }
+
+    #[inline]
+    fn add(&mut self, lane: &'a Lane, mut job: Job) {
+        *job.batch_lane() = lane;
+        self.engine.shared().inbox.stage(&mut self.staged, job.id().get());
     }
 
     /// Submits every op with one CAS. Lock-free; does not allocate.
@@ -101,60 +106,31 @@ impl<'a> Batch<'a> {
     /// If the engine is shutting down or has stopped. The ops then come back as if the batch had
     /// been dropped.
     #[inline]
-    pub fn commit(mut self) -> Result<(), Refusal> {
+    pub fn commit(self) -> Result<(), Refusal> {
         let shared = self.engine.shared();
-        if shared.is_inherited() {
-            return Err(Refusal::Forked);
-        }
-        match shared.inbox.push_chain(self.take_jobs()) {
-            Ok(wake) => {
-                shared.wake_if(wake);
-                Ok(())
-            }
-            Err(Closed(jobs)) => {
-                self.sends = jobs;
-                Err(shared.refusal())
-            }
-        }
-    }
-
-    #[inline]
-    fn chain_for(&mut self, lane: &Lane) -> Option<&mut Chain<Job>> {
-        (lane.engine() == self.engine).then_some(match lane.direction() {
-            Direction::Receive => &mut self.receives,
-            Direction::Send => &mut self.sends,
-        })
-    }
-
-    #[inline]
-    fn take_jobs(&mut self) -> Chain<Job> {
-        let mut jobs = mem::take(&mut self.receives);
-        jobs.append(mem::take(&mut self.sends));
-        jobs
-    }
-
-    #[cold]
-    fn cancel(&mut self) {
-        if self.engine.shared().is_inherited() {
-            return mem::forget(self.take_jobs());
-        }
-        for mut job in self.take_jobs() {
-            // SAFETY: the push stored a reference that lives as long as the batch.
-            unsafe { &*job.batch_lane() }.note_dropped_batch(job.route());
-            drop(job.take_extras());
-            job.resolve(Some(OpError::Cancelled));
-        }
-        // A thread that waits for one of these may be asleep in an inline engine.
-        self.engine.shared().nudge();
+        let pushed = (!shared.is_inherited()).then(|| shared.inbox.push_batch(self.staged).ok());
+        shared.wake_if(pushed.flatten().ok_or_else(|| shared.refusal())?);
+        mem::forget(self);
+        Ok(())
     }
 }
 
 impl Drop for Batch<'_> {
-    #[inline]
     fn drop(&mut self) {
-        if !(self.receives.is_empty() && self.sends.is_empty()) {
-            self.cancel();
+        let shared = self.engine.shared();
+        if shared.is_inherited() {
+            return;
         }
+        // SAFETY: `add` gave up each of these jobs, which nobody has resolved, and stored in each a
+        // reference that lives as long as the batch.
+        shared.inbox.unstage(self.staged, |index| unsafe {
+            let mut job = Job::receive(&self.engine.descriptors, index);
+            let epoch = job.take_extras().map_or(job.route().epoch.into(), |extras| extras.epoch);
+            (**job.batch_lane()).note_dropped_batch(epoch);
+            job.resolve(Some(OpError::Cancelled), shared);
+            // A thread that waits for it may be asleep as the driver of an inline engine.
+            shared.nudge();
+        });
     }
 }
 

@@ -7,7 +7,6 @@ use std::time::Duration;
 use pinlane_core::pool::{Config, Pool};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::driver::Driver;
 use super::shared::Shared;
 use super::signal_mask::BlockedSignals;
 use super::sleep::Doorbell;
@@ -17,7 +16,7 @@ use super::{BuildError, Engine, Handle, Idle};
 pub const MAX_IN_FLIGHT: usize = 1 << 24;
 
 /// How many descriptors an engine starts with, and adds at a time.
-const GROWTH_STEP: usize = 256;
+pub(super) const GROWTH_STEP: usize = 256;
 
 /// Configures an [`Engine`].
 ///
@@ -35,7 +34,7 @@ pub struct EngineBuilder {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Settings {
+pub(crate) struct Settings {
     pub(super) name: String,
     pub(super) is_inline: bool,
     pub(super) idle: Idle,
@@ -93,8 +92,9 @@ impl EngineBuilder {
     /// How many ops may be in flight: 4,096 by default, and from 1 to [`MAX_IN_FLIGHT`].
     ///
     /// An op counts from when it is submitted or staged until its outcome has been taken or
-    /// dropped, and for as long as it is retained. The engine takes about 130 bytes for each op
-    /// allowed, and a descriptor of 576 bytes for each of the most that were ever in flight.
+    /// dropped, and for as long as it is retained. The engine takes about 170 bytes for each op
+    /// allowed, and 128 for each of the most that were ever in flight, or 448 if some of those were
+    /// larger than 24 bytes.
     pub fn max_in_flight(mut self, ops: usize) -> Self {
         self.settings.max_in_flight = ops;
         self
@@ -116,20 +116,13 @@ impl EngineBuilder {
         let doorbell = Doorbell::new()
             .map_err(|cause| BuildError::System { attempt: "create an eventfd".into(), cause })?;
         let step = GROWTH_STEP.min(limit);
-        let descriptors =
-            Pool::new(Shared::new(self.settings, doorbell), Config::new(step, Some(limit)))
-                .map_err(|error| invalid("max_in_flight", error.to_string()))?;
+        let shared = Shared::new(self.settings, doorbell).ok_or(BuildError::OutOfMemory(limit))?;
+        let descriptors = Pool::new(shared, Config::new(step, Some(limit)))
+            .map_err(|error| invalid("max_in_flight", error.to_string()))?;
         descriptors.grow(step).map_err(|_| BuildError::OutOfMemory(step))?;
-        // SAFETY: a pool never moves its source. An `Engine` tears the driver down, and if there
-        // is to be none, it is uninstalled below.
-        unsafe { Driver::install(descriptors.source()) }
-            .map_err(|_| BuildError::OutOfMemory(limit))?;
 
         let handle = Handle { descriptors };
-        // The main thread's handle is allocated on first use, which must not be in a warm wait.
-        drop(thread::current());
-        let thread = (!handle.is_inline()).then(|| spawn(&handle, self.cpus)).transpose();
-        let thread = thread.inspect_err(|_| Driver::uninstall(handle.shared()))?;
+        let thread = (!handle.is_inline()).then(|| spawn(&handle, self.cpus)).transpose()?;
         Ok(Engine { handle, thread, has_waited: false })
     }
 
@@ -163,6 +156,8 @@ fn invalid(field: &'static str, problem: impl Into<String>) -> BuildError {
 
 /// Starts the progress thread, and waits to hear that it is where it was asked to be.
 fn spawn(engine: &Handle, cpus: Vec<usize>) -> Result<JoinHandle<()>, BuildError> {
+    // The main thread's handle is allocated on first use, which must not be in a warm wait.
+    drop(thread::current());
     let (engine, (report, pinned)) = (engine.clone(), mpsc::channel());
     let attempt = format!("pin the progress thread to CPUs {cpus:?}");
     // A thread inherits its spawner's mask, so no signal can reach it before it has one.
@@ -173,7 +168,7 @@ fn spawn(engine: &Handle, cpus: Vec<usize>) -> Result<JoinHandle<()>, BuildError
             cpus.iter().for_each(|&cpu| set.set(cpu));
             let result = if cpus.is_empty() { Ok(()) } else { sched_setaffinity(None, &set) };
             if report.send(result).is_ok() && result.is_ok() {
-                engine.shared().run();
+                engine.run();
             }
         });
     drop(mask);

@@ -1,12 +1,13 @@
 //! Time, read as seldom and as cheaply as will do.
 
-use std::time::Duration;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
 /// Nanoseconds on the monotonic clock. Sums saturate, so `Duration::MAX` means never.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Time(pub(super) u64);
+pub(crate) struct Time(pub(super) u64);
 
 impl Time {
     #[inline]
@@ -18,6 +19,20 @@ impl Time {
     #[inline]
     pub(super) fn coarse() -> Self {
         Self::read(ClockId::MonotonicCoarse)
+    }
+
+    /// The same moment, or a few nanoseconds later. It reads no clock after its first call.
+    #[inline]
+    pub(super) fn of(instant: Instant) -> Self {
+        // An `Instant` is on the same clock, but does not tell its value. The closest pair is kept,
+        // in case the thread is preempted between two readings.
+        static ANCHOR: LazyLock<(Instant, Time)> = LazyLock::new(|| {
+            let pairs = [(); 3].map(|()| (Instant::now(), Time::now()));
+            let (first, _) = pairs[0];
+            let gap = |&(instant, time): &(Instant, Time)| time.since(Time(0)) - (instant - first);
+            pairs.into_iter().min_by_key(gap).expect("there are three")
+        });
+        ANCHOR.1.plus(instant.saturating_duration_since(ANCHOR.0))
     }
 
     #[inline]
@@ -36,28 +51,69 @@ impl Time {
     }
 }
 
-/// Rations the precise clock for a loop whose turns may take nanoseconds or seconds.
-#[derive(Default)]
-pub(super) struct Watch {
-    tick: Option<Time>,
-    glances: u32,
+/// When an op times out, and one more bit, in a word of its descriptor.
+///
+/// ```text
+/// | nanoseconds: 62 bits | they count from when the engine took the op | the op has `Extras` |
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limit(u64);
+
+impl Limit {
+    pub(super) const NONE: Self = Self(!3);
+
+    #[inline]
+    pub(super) fn at(time: Time) -> Self {
+        Self(time.0.min(u64::MAX >> 2) << 2)
+    }
+
+    #[inline]
+    pub(super) fn after(timeout: Duration) -> Self {
+        Self(Self::at(Time(0).plus(timeout)).0 | 2)
+    }
+
+    #[inline]
+    pub(super) fn with_extras(self, has_extras: bool) -> Self {
+        Self(self.0 | u64::from(has_extras))
+    }
+
+    #[inline]
+    pub(super) fn has_extras(self) -> bool {
+        self.0 & 1 != 0
+    }
+
+    #[inline]
+    pub(super) fn is_some(self) -> bool {
+        self.0 < Self::NONE.0
+    }
+
+    /// The deadline, given a time at which the engine had taken the op.
+    pub(super) fn deadline(self, taken: Time) -> Time {
+        Time((self.0 >> 2) + if self.0 & 2 == 0 { 0 } else { taken.0 })
+    }
 }
 
-impl Watch {
-    const GLANCES_PER_READING: u32 = 64;
+/// Rations the precise clock for a loop whose turns may take nanoseconds or seconds.
+#[derive(Default)]
+pub(crate) struct LazyClock {
+    tick: Option<Time>,
+    calls: u32,
+}
 
-    /// Gives the time at its first glance, where the default does not.
-    pub(super) const DUE: Self = Self { tick: None, glances: Self::GLANCES_PER_READING };
+impl LazyClock {
+    const CALLS_PER_READING: u32 = 64;
 
-    /// The time, every so many glances, and whenever the kernel has ticked since the last.
+    /// Gives the time at its first call, where the default does not.
+    pub(super) const DUE: Self = Self { tick: None, calls: Self::CALLS_PER_READING };
+
+    /// The time, every so many calls, and whenever the [coarse](Time::coarse) `tick` has changed.
     #[inline]
-    pub(super) fn glance(&mut self) -> Option<Time> {
-        let tick = Time::coarse();
-        self.glances += 1;
-        if tick == *self.tick.get_or_insert(tick) && self.glances < Self::GLANCES_PER_READING {
+    pub(super) fn now(&mut self, tick: Time) -> Option<Time> {
+        self.calls += 1;
+        if tick == *self.tick.get_or_insert(tick) && self.calls < Self::CALLS_PER_READING {
             return None;
         }
-        *self = Self { tick: Some(tick), glances: 0 };
+        *self = Self { tick: Some(tick), calls: 0 };
         Some(Time::now())
     }
 }

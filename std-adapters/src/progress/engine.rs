@@ -72,15 +72,11 @@ impl Engine {
     /// # Errors
     /// Lists the ops that had to be aborted, and says if any was leaked or the engine is blocked.
     pub fn shutdown(mut self, timeout: Duration) -> Result<(), Report> {
-        let shared = self.handle.shared();
-        if shared.is_inherited() {
-            return Err(self.stop());
-        }
-        shared.wake_if(shared.inbox.close());
+        self.handle.shared().close(None);
         self.handle.wait_until_empty(timeout);
         let report = self.stop();
         let is_clean = report.stuck.is_empty() && report.blocked_in.is_none() && report.leaked == 0;
-        if is_clean { Ok(()) } else { Err(report) }
+        if is_clean && !report.forked { Ok(()) } else { Err(report) }
     }
 
     fn stop(&mut self) -> Report {
@@ -88,16 +84,15 @@ impl Engine {
         if self.handle.shared().is_inherited() {
             // The thread does not exist here, and the ops and sources must never be dropped.
             std::mem::forget((self.thread.take(), self.handle.clone()));
-            return Report { forked: true, ..Report::default() };
+            return self.handle.blocked();
         }
         self.handle.abort();
         let shared = self.handle.shared();
         // Whether it timed out or was refused, the report is missing.
-        let _ =
-            self.handle.wait_until(shared.settings.grace, || shared.last_report.get().is_some());
+        let _ = self.handle.wait_for_answer(shared.settings.grace, &shared.last_report);
         let Some(report) = shared.last_report.get() else {
             let report = self.handle.blocked();
-            if !shared.is_driven_by_caller() {
+            if !self.handle.is_driven_by_caller() {
                 tracing::warn!(engine = %shared.settings.name, %report, "detached a blocked engine");
             }
             return report;

@@ -1,17 +1,20 @@
 //! What any thread can do with an engine.
 
+use std::any::TypeId;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use pinlane_core::pool::Pool;
-use pinlane_core::sync::{AtomicUsize, Ordering};
+use pinlane_core::queue::{Closed, Node};
+use pinlane_core::sync::{AtomicU64, Ordering};
 
-use super::descriptor::{Descriptor, Signalled};
+use super::descriptor::Descriptor;
 use super::driver::Driver;
-use super::shared::{Request, Shared};
-use super::source::Attached;
+use super::shared::{ANSWER, Shared, Signal};
+use super::source::{Attached, NUMBER_BITS};
+use super::wait::WokenBy;
 use super::{
     AuditError, Batch, Counter, DescriptorCounts, Direction, Lane, OpError, Refused, Report,
     Snapshot, Source, SourceKey, Submitter, Token, WaitError,
@@ -37,7 +40,7 @@ impl Handle {
         self.shared().settings.is_inline
     }
 
-    /// A new lane. It allocates and takes a brief lock, as does dropping the lane.
+    /// A new lane. It allocates, as does dropping the lane, and takes a lock that the engine never does.
     ///
     /// # Panics
     /// If the engine has 2<sup>30</sup> lanes already.
@@ -70,34 +73,30 @@ impl Handle {
 
     /// Gives the engine a source to poll until it finishes or the engine stops.
     ///
-    /// Every op submitted afterwards finds it. Allocates, and takes a brief lock.
+    /// Every op submitted afterwards finds it. Allocates, and locks as [`lane`](Self::lane) does.
     ///
     /// # Errors
     /// Hands the source back if the engine is shutting down or has stopped.
+    ///
+    /// # Panics
+    /// If the engine has 2<sup>20</sup> sources already.
     pub fn attach<S: Source>(&self, source: S) -> Result<SourceKey<S>, Refused<S>> {
-        static ATTACHED: AtomicUsize = AtomicUsize::new(0);
+        static ATTACHED: AtomicU64 = AtomicU64::new(0);
         let shared = self.shared();
-        if shared.is_inherited() {
-            return Err(Refused { reason: super::Refusal::Forked, value: source });
-        }
-        let mut mailbox = shared.mailbox();
-        if shared.inbox.is_closed() {
+        if shared.is_inherited() || shared.inbox.is_closed() {
             return Err(Refused { reason: shared.refusal(), value: source });
         }
-        let id = ATTACHED.fetch_add(1, Ordering::Relaxed);
-        mailbox.sources.push(Attached { id, source: Box::new(source) });
-        drop(mailbox);
+        let number = u64::from(shared.source_numbers.take());
+        assert!(number >> NUMBER_BITS == 0, "an engine has at most 2^20 sources at once");
+        let id = ATTACHED.fetch_add(1, Ordering::Relaxed) << NUMBER_BITS | number;
+        let attached = Attached { id, type_id: TypeId::of::<S>(), source: Box::new(source) };
+        if let Err(Closed(node)) = shared.new_sources.push(Box::new(Node::new(attached))) {
+            // SAFETY: this is the box that we have just made of an `S`.
+            let source = unsafe { Box::from_raw(Box::into_raw(node.into_inner().source).cast()) };
+            return Err(Refused { reason: shared.refusal(), value: *source });
+        }
         shared.nudge();
         Ok(SourceKey { id, source: PhantomData })
-    }
-
-    /// Makes one pass over an inline engine's ops and sources, and says whether anything happened.
-    ///
-    /// It does nothing if the engine has a thread, or another thread is driving it. It never waits,
-    /// and does not allocate while ops succeed.
-    #[inline]
-    pub fn poll(&self) -> bool {
-        self.shared().poll()
     }
 
     /// Blocks until `condition` holds, and drives an inline engine meanwhile. Does not allocate.
@@ -113,19 +112,16 @@ impl Handle {
         timeout: Duration,
         mut condition: impl FnMut() -> bool,
     ) -> Result<(), WaitError> {
-        if condition() { Ok(()) } else { self.shared().wait_until(timeout, condition) }
+        if condition() { Ok(()) } else { self.block(timeout, WokenBy::Nothing, condition) }
     }
 
     /// Has the parked op behind `token` polled again. It sees all that the caller wrote before.
     ///
     /// Lock-free; does not allocate.
     pub fn wake(&self, token: Token) {
-        self.shared().signal(Signalled::raise_for(&self.descriptors, token.op()));
-    }
-
-    /// Refuses a caller that would wait for itself, before it has begun what it would wait for.
-    pub(crate) fn check_may_wait(&self) -> Result<(), WaitError> {
-        self.shared().check_may_wait()
+        if token.op().index() < self.shared().settings.max_in_flight {
+            self.shared().signal(Signal::Wake(token.op()));
+        }
     }
 
     /// Has a sleeping engine poll its sources.
@@ -140,8 +136,8 @@ impl Handle {
     /// caller does that work itself.
     pub fn abort(&self) {
         if !self.shared().is_inherited() {
-            self.shared().stop(OpError::Aborted);
-            self.shared().finish_stopping();
+            self.shared().close(Some(OpError::Aborted));
+            self.finish_stopping();
         }
     }
 
@@ -151,9 +147,6 @@ impl Handle {
     /// Lists what is stuck if `timeout` passes. If the engine itself is blocked, finding that out
     /// takes the [grace period](super::EngineBuilder::grace) more.
     pub fn drain(&self, timeout: Duration) -> Result<(), Report> {
-        if self.shared().is_inherited() {
-            return Err(Report { forked: true, ..Report::default() });
-        }
         if self.wait_until_empty(timeout) {
             return Ok(());
         }
@@ -168,14 +161,34 @@ impl Handle {
     }
 
     pub(super) fn wait_until_empty(&self, timeout: Duration) -> bool {
-        let (shared, done) = (self.shared(), Arc::new(OnceLock::new()));
-        shared.request(Request::Drain(Arc::clone(&done)));
-        let is_empty = || done.get().is_some() || shared.last_report.get().is_some();
-        self.wait_until(timeout, is_empty).is_ok()
+        let done = Arc::new(OnceLock::new());
+        let reply = Arc::clone(&done);
+        self.shared().request(|driver, _| driver.answer_when_empty(reply));
+        self.wait_for_answer(timeout, &done).is_ok()
     }
 
+    /// Blocks until the engine has set `answer`, or has stopped.
+    pub(super) fn wait_for_answer<T>(
+        &self,
+        timeout: Duration,
+        answer: &OnceLock<T>,
+    ) -> Result<(), WaitError> {
+        let is_over = || answer.get().is_some() || self.shared().last_report.get().is_some();
+        if is_over() {
+            Ok(())
+        } else {
+            self.block(timeout, WokenBy::Events(ANSWER, &is_over), is_over)
+        }
+    }
+
+    /// The report on an engine that does not answer.
     pub(super) fn blocked(&self) -> Report {
-        Report { blocked_in: Some(self.shared().busy.name()), ..Report::default() }
+        let forked = self.shared().is_inherited();
+        Report {
+            blocked_in: (!forked).then(|| self.shared().busy.name()),
+            forked,
+            ..Report::default()
+        }
     }
 
     /// Describes every lane, group and op, those just submitted included. Blocks, and allocates.
@@ -184,12 +197,12 @@ impl Handle {
     /// If the engine does not answer within `timeout`, or the caller is on its thread.
     pub fn snapshot(&self, timeout: Duration) -> Result<Snapshot, WaitError> {
         self.inspect(timeout, |engine, driver| match driver {
-            Some(driver) => driver.snapshot(engine.count_descriptors()),
+            Some(driver) => driver.snapshot(engine.count_descriptors(Some(driver))),
             None => Snapshot {
                 lanes: Vec::new(),
                 retained: Vec::new(),
                 leaked: engine.shared().last_report.get().map_or(0, |report| report.leaked),
-                descriptors: engine.count_descriptors(),
+                descriptors: engine.count_descriptors(None),
                 stopped: engine.shared().stop_reason.get().cloned(),
             },
         })
@@ -205,7 +218,7 @@ impl Handle {
     pub fn audit(&self, timeout: Duration) -> Result<DescriptorCounts, AuditError> {
         self.inspect(timeout, |engine, driver| {
             let active = driver.map_or(Ok(0), Driver::audit)?;
-            let counts = engine.count_descriptors();
+            let counts = engine.count_descriptors(driver);
             let free = engine.descriptors.available();
             let places =
                 [("on lanes", counts.active, active), ("in the pool", counts.available, free)];
@@ -218,10 +231,8 @@ impl Handle {
         })?
     }
 
-    fn count_descriptors(&self) -> DescriptorCounts {
-        let [available, staged, active, unclaimed] = Descriptor::census(&self.descriptors);
-        let (limit, capacity) = (self.shared().settings.max_in_flight, self.descriptors.capacity());
-        DescriptorCounts { limit, capacity, available, staged, active, unclaimed }
+    fn count_descriptors(&self, driver: Option<&Driver>) -> DescriptorCounts {
+        Descriptor::count(&self.descriptors, |op| driver.is_some_and(|driver| driver.has(op)))
     }
 
     /// Runs `look` between two of the driver's rounds, or without a driver once it has stopped.
@@ -230,16 +241,13 @@ impl Handle {
         timeout: Duration,
         look: fn(&Self, Option<&Driver>) -> T,
     ) -> Result<T, WaitError> {
-        self.check_may_wait().or_else(|error| match error {
-            WaitError::Forked => Err(error),
-            _ => Ok(()),
-        })?;
-        let (shared, answer) = (self.shared(), Arc::new(OnceLock::new()));
-        let (engine, reply) = (self.clone(), Arc::clone(&answer));
-        shared.request(Request::Inspect(Box::new(move |driver| {
-            _ = reply.set(look(&engine, Some(driver)));
-        })));
-        self.wait_until(timeout, || answer.get().is_some() || shared.last_report.get().is_some())?;
+        let answer = Arc::new(OnceLock::new());
+        let reply = Arc::clone(&answer);
+        self.shared().request(move |driver, engine| {
+            _ = reply.set(look(engine, Some(driver)));
+            engine.shared().notify(ANSWER);
+        });
+        self.wait_for_answer(timeout, &answer)?;
         Ok(answer.get().cloned().unwrap_or_else(|| look(self, None)))
     }
 }

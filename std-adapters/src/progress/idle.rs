@@ -3,6 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
+use super::builder::Settings;
 use super::clock::Time;
 
 /// What the progress thread, and any thread in a wait, does while nothing happens.
@@ -38,23 +39,23 @@ const LOOKS_BETWEEN_YIELDS: u32 = 16;
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
 
 /// One thread's place in its idle policy.
-pub(super) struct Pacer {
+pub(crate) struct Pacer {
     idle: Idle,
     max_backoff: Duration,
     looks: u32,
     idle_since: Option<Time>,
-    is_drowsy: bool,
+    may_sleep: bool,
 }
 
 impl Pacer {
     #[inline]
-    pub(super) fn new(idle: Idle, max_backoff: Duration) -> Self {
-        Self { idle, max_backoff, looks: 0, idle_since: None, is_drowsy: false }
+    pub(super) fn new(&Settings { idle, max_backoff, .. }: &Settings) -> Self {
+        Self { idle, max_backoff, looks: 0, idle_since: None, may_sleep: false }
     }
 
     #[inline]
     pub(super) fn restart(&mut self) {
-        *self = Self::new(self.idle, self.max_backoff);
+        (self.looks, self.idle_since, self.may_sleep) = (0, None, false);
     }
 
     /// Follows a fruitless look: offers the core if that is due, or says that it is time to sleep.
@@ -71,7 +72,7 @@ impl Pacer {
                 self.looks = self.looks.wrapping_add(1);
                 let is_due = self.looks >= LOOKS_BEFORE_YIELDING
                     && self.looks.is_multiple_of(LOOKS_BETWEEN_YIELDS);
-                if is_due || self.is_drowsy || spin.is_zero() {
+                if is_due || self.may_sleep || spin.is_zero() {
                     return self.yield_or_nap(spin);
                 }
             }
@@ -83,10 +84,10 @@ impl Pacer {
     fn yield_or_nap(&mut self, spin: Duration) -> Option<Duration> {
         let now = Time::now();
         let idle_for = now.since(*self.idle_since.get_or_insert(now));
-        self.is_drowsy = idle_for >= spin;
-        if !self.is_drowsy {
+        self.may_sleep = idle_for >= spin;
+        if !self.may_sleep {
             thread::yield_now();
         }
-        self.is_drowsy.then(|| (idle_for / 8).max(SHORTEST_NAP).min(self.max_backoff))
+        self.may_sleep.then(|| (idle_for / 8).max(SHORTEST_NAP).min(self.max_backoff))
     }
 }

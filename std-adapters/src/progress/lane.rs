@@ -1,16 +1,15 @@
 //! Submitting ops.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, mem};
 
-use pinlane_core::pool::{Entry, TakeError};
-use pinlane_core::queue::Closed;
+use pinlane_core::pool::TakeError;
 use pinlane_core::sync::{AtomicU64, Ordering};
 
-use super::descriptor::Job;
-use super::erased::WithCallback;
-use super::shared::{Request, Shared};
+use super::descriptor::{Descriptor, Job, Vacant, Vtable, WithCallback};
+use super::shared::ROOM;
+use super::wait::WokenBy;
 use super::{Direction, Handle, LaneId, Op, Options, Outcome, Refusal, Refused, Ticket};
 
 /// A line of ops that start in the order in which they were submitted.
@@ -60,19 +59,20 @@ struct LaneState {
 }
 
 /// Where an op is going: a lane, what kind of lane that is, and how often it had been reset.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Route {
+#[derive(Clone, Copy, Default)]
+#[repr(C, packed(2))]
+pub(crate) struct Route {
     /// ```text
     /// | lane number | is independent | is for sends |
     /// ```
     lane: u32,
-    pub(super) epoch: u32,
+    /// A count too large for this travels in the op's `Extras`.
+    pub(super) epoch: u16,
 }
 
 impl Route {
     const SENDS: u32 = 1;
     const INDEPENDENT: u32 = 2;
-    pub(super) const MAX_LANES: u32 = 1 << 30;
 
     #[inline]
     pub(super) fn lane(self) -> LaneId {
@@ -84,6 +84,7 @@ impl Route {
         if self.lane & Self::SENDS == 0 { Direction::Receive } else { Direction::Send }
     }
 
+    #[inline]
     pub(super) fn is_independent(self) -> bool {
         self.lane & Self::INDEPENDENT != 0
     }
@@ -92,10 +93,9 @@ impl Route {
 impl Lane {
     pub(super) fn new(engine: Handle, direction: Direction, is_independent: bool) -> Self {
         // In a forked child the lock may be held for ever, and the lane refuses every op.
-        let number = match engine.shared().is_inherited() {
-            true => 0,
-            false => engine.shared().mailbox().take_lane_id().get(),
-        };
+        let number =
+            if engine.shared().is_inherited() { 0 } else { engine.shared().lane_numbers.take() };
+        assert!(number >> 30 == 0, "an engine has at most 2^30 lanes at once");
         let lane = number << 2
             | if is_independent { Route::INDEPENDENT } else { 0 }
             | if direction == Direction::Send { Route::SENDS } else { 0 };
@@ -127,8 +127,8 @@ impl Lane {
 
     /// Gives `op` to the engine, which will resolve it exactly once.
     ///
-    /// Lock-free, and does not allocate, except when more ops are in flight than ever before and
-    /// the descriptors must grow. It makes a system call only to wake a sleeping engine.
+    /// Lock-free, and does not allocate, except when more ops are in flight than ever before or
+    /// more that are larger than 24 bytes. It makes a system call only to wake a sleeping engine.
     ///
     /// # Errors
     /// Hands the op back if the engine is full, shutting down or stopped.
@@ -143,25 +143,21 @@ impl Lane {
     /// As for `submit`, and if the op is held for a counter of another engine.
     #[inline]
     pub fn submit_with<O: Op>(&self, op: O, options: Options<'_>) -> Result<Ticket<O>, Refused<O>> {
-        self.submit_into(self.reserve(options), op, options)
+        self.submit_into(|| None, op, options)
     }
 
-    #[inline]
+    /// `spare` may give a descriptor, which is this engine's.
+    #[inline(always)]
     pub(super) fn submit_into<O: Op>(
         &self,
-        descriptor: Result<Entry<Shared>, Refusal>,
+        spare: impl FnOnce() -> Option<Vacant>,
         op: O,
         options: Options<'_>,
     ) -> Result<Ticket<O>, Refused<O>> {
-        let (job, ticket) = self.stage(descriptor, op, options)?;
-        let shared = self.engine().shared();
-        match shared.submit(job) {
-            Ok(()) => Ok(ticket),
-            Err(Closed(job)) => {
-                mem::forget(ticket);
-                // SAFETY: `stage` put an `O` there, and its stub went with the ticket.
-                Err(Refused { value: unsafe { job.unstage() }, reason: shared.refusal() })
-            }
+        // SAFETY: the vtable is for an `O`, and this is the job's only claim.
+        unsafe {
+            let job = self.send(self.stage(spare, Vtable::of::<O>(), op, options)?)?;
+            Ok(Ticket::new(job.claim(self.engine().shared())))
         }
     }
 
@@ -179,12 +175,9 @@ impl Lane {
         options: Options<'_>,
         callback: F,
     ) -> Result<(), Refused<(O, F)>> {
-        let shared = self.engine().shared();
-        shared.submit(self.stage_then(op, options, callback)?).map_err(|Closed(job)| {
-            // SAFETY: `stage_then` put this type there, and made no stub.
-            let WithCallback::<O, F> { op, callback } = unsafe { job.unstage() };
-            Refused { value: (op, callback), reason: shared.refusal() }
-        })
+        let job = self.stage_then(op, options, callback)?;
+        // SAFETY: that is the type that was staged.
+        unsafe { self.send::<WithCallback<O, F>>(job) }.map(drop).map_err(split)
     }
 
     /// Makes the lane sound again, for the ops submitted from now on.
@@ -195,20 +188,40 @@ impl Lane {
         self.0.epoch.fetch_add(1, Ordering::Relaxed);
     }
 
-    #[inline]
-    pub(super) fn stage<O: Op>(
+    /// Puts `value` in a descriptor: `spare`'s, or the pool's.
+    ///
+    /// # Safety
+    /// `vtable` is for a `T`.
+    #[inline(always)]
+    pub(super) unsafe fn stage<T>(
         &self,
-        descriptor: Result<Entry<Shared>, Refusal>,
-        op: O,
+        spare: impl FnOnce() -> Option<Vacant>,
+        vtable: &'static Vtable,
+        value: T,
         options: Options<'_>,
-    ) -> Result<(Job, Ticket<O>), Refused<O>> {
-        match descriptor {
-            Ok(entry) => {
-                let (job, stub) = Job::with_ticket(entry, self.route(), options.extras(self), op);
-                Ok((job, Ticket::new(stub)))
-            }
-            Err(reason) => Err(Refused { reason, value: op }),
+    ) -> Result<Job, Refused<T>> {
+        let engine = self.engine();
+        if engine.shared().is_inherited() {
+            return Err(Refused { reason: Refusal::Forked, value });
+        } else if options.hold.is_some_and(|(counter, _)| counter.engine != *engine) {
+            return Err(Refused { reason: Refusal::ForeignCounter, value });
         }
+        let vacant = match spare().or_else(|| engine.descriptors.try_take().map(Vacant::new)) {
+            Some(vacant) => vacant,
+            None => match self.grow_or_wait(options.patience) {
+                Ok(vacant) => vacant,
+                Err(reason) => return Err(Refused { reason, value }),
+            },
+        };
+        let epoch = self.0.epoch.load(Ordering::Relaxed);
+        let follows_dropped_batch =
+            options.is_dependent && self.0.dropped_batch.load(Ordering::Relaxed) > epoch;
+        let extras = options.extras(epoch as u32, follows_dropped_batch);
+        let route = Route { epoch: epoch as u16, ..self.0.route };
+        let header = (route, options.limit(engine.is_inline()), extras);
+        // SAFETY: the caller's promise.
+        let staged = unsafe { Job::stage(vacant, (vtable, value), header) };
+        staged.map_err(|value| Refused { reason: Refusal::OutOfMemory, value })
     }
 
     #[inline]
@@ -218,70 +231,49 @@ impl Lane {
         options: Options<'_>,
         callback: F,
     ) -> Result<Job, Refused<(O, F)>> {
-        match self.reserve(options) {
-            Ok(entry) => {
-                let both = WithCallback { op, callback };
-                Ok(Job::with_callback(entry, self.route(), options.extras(self), both))
-            }
-            Err(reason) => Err(Refused { reason, value: (op, callback) }),
-        }
+        let (vtable, both) = (Vtable::with_callback::<O, F>(), WithCallback(op, callback));
+        // SAFETY: the vtable is for that type.
+        unsafe { self.stage(|| None, vtable, both, options) }.map_err(split)
     }
 
-    #[inline]
-    fn route(&self) -> Route {
-        Route { epoch: self.0.epoch.load(Ordering::Relaxed) as u32, ..self.0.route }
+    /// Gives a staged job to the engine. What is returned serves only to make a claim.
+    ///
+    /// # Safety
+    /// A `T` was staged, and has no claim yet.
+    #[inline(always)]
+    unsafe fn send<T>(&self, job: Job) -> Result<Job, Refused<T>> {
+        let shared = self.engine().shared();
+        let Ok(wake) = shared.inbox.push(job.id().get()) else {
+            // SAFETY: the caller's promise.
+            return Err(Refused { value: unsafe { job.unstage() }, reason: shared.refusal() });
+        };
+        shared.wake_if(wake);
+        Ok(job)
     }
 
-    /// Notes that an op which was staged for `route` has been cancelled with its batch.
-    pub(super) fn note_dropped_batch(&self, route: Route) {
-        let epoch = self.0.epoch.load(Ordering::Relaxed);
-        if epoch as u32 == route.epoch {
-            self.0.dropped_batch.fetch_max(epoch + 1, Ordering::Relaxed);
-        }
-    }
-
-    pub(super) fn has_dropped_batch(&self) -> bool {
-        self.0.dropped_batch.load(Ordering::Relaxed) > self.0.epoch.load(Ordering::Relaxed)
-    }
-
-    #[inline]
-    pub(super) fn reserve(&self, options: Options<'_>) -> Result<Entry<Shared>, Refusal> {
-        self.reserve_from(options, || None)
-    }
-
-    /// Checks the options, and finds a descriptor: `spare`'s, which is this engine's, or the pool's.
-    #[inline]
-    pub(super) fn reserve_from(
-        &self,
-        options: Options<'_>,
-        spare: impl FnOnce() -> Option<Entry<Shared>>,
-    ) -> Result<Entry<Shared>, Refusal> {
-        if self.engine().shared().is_inherited() {
-            return Err(Refusal::Forked);
-        }
-        if options.hold.is_some_and(|(counter, _)| counter.engine != *self.engine()) {
-            return Err(Refusal::ForeignCounter);
-        }
-        match spare().or_else(|| self.engine().descriptors.try_take()) {
-            Some(entry) => Ok(entry),
-            None => self.grow_or_wait(options.patience),
+    /// Notes that an op which was staged in `epoch` has been cancelled with its batch.
+    pub(super) fn note_dropped_batch(&self, epoch: u32) {
+        let current = self.0.epoch.load(Ordering::Relaxed);
+        if current as u32 == epoch {
+            self.0.dropped_batch.fetch_max(current + 1, Ordering::Relaxed);
         }
     }
 
     #[cold]
-    fn grow_or_wait(&self, patience: Duration) -> Result<Entry<Shared>, Refusal> {
-        let shared = self.engine().shared();
-        let attempt = || match self.engine().descriptors.take() {
+    fn grow_or_wait(&self, patience: Duration) -> Result<Vacant, Refusal> {
+        let (pool, shared) = (&self.engine().descriptors, self.engine().shared());
+        let attempt = || match pool.take().map(Vacant::new) {
             _ if shared.inbox.is_closed() => Err(shared.refusal()),
-            Ok(entry) => Ok(entry),
+            Ok(vacant) => Ok(vacant),
             Err(TakeError::AtCap) => Err(Refusal::Full { limit: shared.settings.max_in_flight }),
             Err(_) => Err(Refusal::OutOfMemory),
         };
         let is_full = |result: &Result<_, _>| matches!(result, Err(Refusal::Full { .. }));
         let mut result = attempt();
         if is_full(&result) && !patience.is_zero() {
+            let is_nearly_over = || shared.inbox.is_closed() || Descriptor::is_any_free(pool);
             // However the wait ends, the last attempt says what there is to say.
-            let _ = self.engine().wait_until(patience, || {
+            let _ = self.engine().block(patience, WokenBy::Events(ROOM, &is_nearly_over), || {
                 result = attempt();
                 !is_full(&result)
             });
@@ -290,9 +282,14 @@ impl Lane {
     }
 }
 
+fn split<O, F>(Refused { reason, value }: Refused<WithCallback<O, F>>) -> Refused<(O, F)> {
+    Refused { reason, value: (value.0, value.1) }
+}
+
 impl Drop for LaneState {
     fn drop(&mut self) {
-        self.engine.shared().request(Request::Retire(self.route.lane()));
+        let lane = self.route.lane();
+        self.engine.shared().request(move |driver, engine| driver.retire(lane, engine.shared()));
     }
 }
 

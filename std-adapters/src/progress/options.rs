@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::clock::Time;
+use super::Counter;
+use super::clock::{Limit, Time};
 use super::counter::CounterState;
-use super::{Counter, Lane};
 
 /// How an op is submitted. The default has no deadline, group or hold, and does not wait for room.
 ///
@@ -18,25 +18,29 @@ use super::{Counter, Lane};
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct Options<'a> {
-    limit: Option<Limit>,
+    expiry: Option<Expiry>,
     group: Option<u64>,
     pub(super) hold: Option<(&'a Counter, usize)>,
     pub(super) patience: Duration,
-    is_dependent: bool,
+    pub(super) is_dependent: bool,
     returns_retained: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Limit {
+enum Expiry {
     After(Duration),
     At(Instant),
 }
 
-/// The options that travel with an op.
-pub(super) struct Extras {
-    pub(super) deadline: Option<Time>,
-    pub(super) group: Option<u64>,
-    pub(super) hold: Option<(Arc<CounterState>, usize)>,
+/// What travels with the few ops that need more than a lane and a limit.
+pub(crate) struct Extras {
+    /// The counter to wait for, if any, to reach `count`.
+    pub(super) counter: Option<Arc<CounterState>>,
+    pub(super) count: usize,
+    pub(super) group: u64,
+    pub(super) has_group: bool,
+    /// The whole count of resets, of which a route has room for little.
+    pub(super) epoch: u32,
     pub(super) is_dependent: bool,
     pub(super) follows_dropped_batch: bool,
     pub(super) returns_retained: bool,
@@ -47,7 +51,7 @@ impl<'a> Options<'a> {
     #[inline]
     pub const fn new() -> Self {
         Self {
-            limit: None,
+            expiry: None,
             group: None,
             hold: None,
             patience: Duration::ZERO,
@@ -63,14 +67,14 @@ impl<'a> Options<'a> {
     /// and a source that blocks in its poll, as a provider may, makes that unbounded.
     #[inline]
     pub const fn timeout(mut self, timeout: Duration) -> Self {
-        self.limit = Some(Limit::After(timeout));
+        self.expiry = Some(Expiry::After(timeout));
         self
     }
 
     /// As [`timeout`](Self::timeout), which it replaces, at a given moment.
     #[inline]
     pub const fn deadline(mut self, deadline: Instant) -> Self {
-        self.limit = Some(Limit::At(deadline));
+        self.expiry = Some(Expiry::At(deadline));
         self
     }
 
@@ -127,23 +131,30 @@ impl<'a> Options<'a> {
         self
     }
 
-    #[inline]
-    pub(super) fn extras(&self, lane: &Lane) -> Option<Extras> {
-        let has_flags = self.is_dependent || self.returns_retained;
-        let has_values = self.limit.is_some() || self.group.is_some() || self.hold.is_some();
-        (has_flags || has_values).then(|| Extras {
+    /// An engine with a thread takes the op at once, and its timeout can count from then without a
+    /// look at the clock. An inline one may be left undriven for long.
+    #[inline(always)]
+    pub(super) fn limit(&self, is_inline: bool) -> Limit {
+        match self.expiry {
+            None => Limit::NONE,
+            Some(Expiry::After(timeout)) if is_inline => Limit::at(Time::now().plus(timeout)),
+            Some(Expiry::After(timeout)) => Limit::after(timeout),
+            Some(Expiry::At(deadline)) => Limit::at(Time::of(deadline)),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn extras(&self, epoch: u32, follows_dropped_batch: bool) -> Option<Extras> {
+        let has_flags = self.is_dependent || self.returns_retained || epoch > u16::MAX.into();
+        (has_flags || self.group.is_some() || self.hold.is_some()).then(|| Extras {
+            counter: self.hold.map(|(counter, _)| Arc::clone(&counter.state)),
+            count: self.hold.map_or(0, |(_, count)| count),
+            group: self.group.unwrap_or(0),
+            has_group: self.group.is_some(),
+            epoch,
             is_dependent: self.is_dependent,
-            follows_dropped_batch: self.is_dependent && lane.has_dropped_batch(),
+            follows_dropped_batch,
             returns_retained: self.returns_retained,
-            deadline: self.limit.map(|limit| {
-                let left = match limit {
-                    Limit::After(timeout) => timeout,
-                    Limit::At(deadline) => deadline.saturating_duration_since(Instant::now()),
-                };
-                Time::now().plus(left)
-            }),
-            group: self.group,
-            hold: self.hold.map(|(counter, count)| (Arc::clone(&counter.state), count)),
         })
     }
 }

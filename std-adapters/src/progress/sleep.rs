@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::event::{EventfdFlags, eventfd};
 
 /// Wakes a sleeping engine. A ring that comes before the sleep is remembered.
-pub(super) struct Doorbell(OwnedFd);
+pub(crate) struct Doorbell(OwnedFd);
 
 impl Doorbell {
     pub(super) fn new() -> io::Result<Self> {
@@ -22,12 +22,11 @@ impl Doorbell {
 }
 
 /// The descriptors of the next sleep. The list is kept, so that sleeping does not allocate.
-#[derive(Default)]
-pub(super) struct Watchlist(Vec<libc::pollfd>);
+pub(crate) struct Watchlist(Vec<libc::pollfd>);
 
 impl Watchlist {
-    pub(super) fn make_room_for(&mut self, sources: usize) {
-        self.0.reserve(sources + 1);
+    pub(super) fn with_room_for(sources: usize) -> Self {
+        Self(Vec::with_capacity(sources + 1))
     }
 
     pub(super) fn clear(&mut self) {

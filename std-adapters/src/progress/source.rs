@@ -1,6 +1,6 @@
 //! What the engine polls even when it has no ops.
 
-use std::any::Any;
+use std::any::TypeId;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
@@ -129,8 +129,10 @@ impl fmt::Debug for Wakeups<'_> {
 
 /// Names a source of type `S` that was attached to an engine.
 pub struct SourceKey<S> {
-    /// Unique in the process, so a key finds nothing on another engine.
-    pub(super) id: usize,
+    /// ```text
+    /// | unique in the process, so that it finds no other source | its number in its engine |
+    /// ```
+    pub(super) id: u64,
     pub(super) source: PhantomData<fn() -> S>,
 }
 
@@ -162,23 +164,44 @@ impl<S> fmt::Debug for SourceKey<S> {
     }
 }
 
-pub(super) trait AnySource: Source + Any {}
+/// How many bits of a key are the source's number.
+pub(super) const NUMBER_BITS: u32 = 20;
 
-impl<S: Source> AnySource for S {}
-
-pub(super) struct Attached {
-    pub(super) id: usize,
-    pub(super) source: Box<dyn AnySource>,
+pub(crate) struct Attached {
+    pub(super) id: u64,
+    pub(super) type_id: TypeId,
+    pub(super) source: Box<dyn Source>,
 }
 
-/// An engine's sources. They are few, and each is polled in every pass, so a list serves.
+/// The number in a key's `id`.
+#[inline]
+pub(super) fn number_of(id: u64) -> usize {
+    (id % (1 << NUMBER_BITS)) as usize
+}
+
+/// An engine's sources.
 #[derive(Default)]
-pub(super) struct Sources(pub(super) Vec<Attached>);
+pub(crate) struct Sources {
+    /// In the order in which they were attached. After a change, call `reindex`.
+    pub(super) list: Vec<Attached>,
+    /// By number, where in the list a source is.
+    positions: Vec<usize>,
+}
 
 impl Sources {
+    pub(super) fn reindex(&mut self, from: usize) {
+        for (position, attached) in self.list.iter().enumerate().skip(from) {
+            let number = number_of(attached.id);
+            self.positions.resize(self.positions.len().max(number + 1), 0);
+            self.positions[number] = position;
+        }
+    }
+
     #[inline]
     pub(super) fn get<S: Source>(&mut self, key: SourceKey<S>) -> Option<&mut S> {
-        let attached = self.0.iter_mut().find(|attached| attached.id == key.id)?;
-        (&mut *attached.source as &mut dyn Any).downcast_mut()
+        let attached = self.list.get_mut(*self.positions.get(number_of(key.id))?)?;
+        let is_it = attached.id == key.id && attached.type_id == TypeId::of::<S>();
+        // SAFETY: `attach` noted the type of what it boxed.
+        is_it.then(|| unsafe { &mut *std::ptr::from_mut(&mut *attached.source).cast::<S>() })
     }
 }

@@ -1,17 +1,13 @@
 //! Getting an op's outcome.
 
+use std::fmt;
 use std::pin::Pin;
 use std::task::{self, Poll};
 use std::time::Duration;
-use std::{fmt, thread};
 
-use pinlane_core::lanes::OpId;
-use pinlane_core::pool::Entry;
-
-use super::descriptor::Stub;
-use super::shared::Shared;
-use super::wait::{HeadStart, Waiter};
-use super::{Failure, OpError, Outcome, WaitError};
+use super::descriptor::{Claim, Vacant};
+use super::wait::{Waiter, WokenBy};
+use super::{Failure, Handle, OpError, Outcome, WaitError};
 
 /// The claim to one op's outcome: poll it, wait for it, or `.await` it on any executor.
 ///
@@ -38,25 +34,19 @@ use super::{Failure, OpError, Outcome, WaitError};
 #[must_use = "the op runs anyway, but its outcome, errors included, is dropped with the ticket"]
 pub struct Ticket<O> {
     /// `None` once the outcome has been taken.
-    stub: Option<Stub<O>>,
+    claim: Option<Claim<O>>,
 }
 
 impl<O> Ticket<O> {
     #[inline]
-    pub(super) fn new(stub: Stub<O>) -> Self {
-        Self { stub: Some(stub) }
-    }
-
-    /// Its op's slot, until the outcome has been taken.
-    #[inline]
-    pub(super) fn id(&self) -> Option<OpId> {
-        self.stub.as_ref().map(Stub::id)
+    pub(super) fn new(claim: Claim<O>) -> Self {
+        Self { claim: Some(claim) }
     }
 
     /// Whether the op has ended. It makes no progress. Wait-free; does not allocate.
     #[inline]
     pub fn is_resolved(&self) -> bool {
-        self.stub.as_ref().is_none_or(|stub| stub.is_resolved() || stub.origin.is_inherited())
+        self.claim.as_ref().is_none_or(|claim| claim.is_resolved() || claim.origin.is_inherited())
     }
 
     /// Takes the outcome if there is one, after [polling](super::Handle::poll) an inline engine.
@@ -65,15 +55,15 @@ impl<O> Ticket<O> {
     #[inline]
     #[must_use = "the outcome, errors included, is given only once"]
     pub fn try_wait(&mut self) -> Option<Outcome<O>> {
-        let stub = self.stub.as_ref()?;
-        if stub.origin.is_inherited() {
-            self.stub = None;
+        let claim = self.claim.as_ref()?;
+        if claim.origin.is_inherited() {
+            self.claim = None;
             return Some(Err(Failure { error: OpError::Forked, op: None }));
         }
-        if !stub.is_resolved() {
-            stub.shared().poll();
+        if claim.shared().settings.is_inline && !claim.is_resolved() {
+            claim.engine().inspect(|engine| _ = engine.poll());
         }
-        Stub::take_outcome(&mut self.stub, drop)
+        Claim::take_outcome(&mut self.claim, drop)
     }
 
     /// Blocks until the op ends, and takes the outcome. Does not allocate.
@@ -85,27 +75,45 @@ impl<O> Ticket<O> {
     /// thread; or if the outcome has been taken.
     #[inline]
     pub fn wait(&mut self, timeout: Duration) -> Result<Outcome<O>, WaitError> {
-        self.wait_and_recycle(timeout, HeadStart::Brief, drop)
+        self.wait_with(None, timeout, drop)
     }
 
-    /// As `wait`, and gives the descriptor to `recycle` if it is free.
-    #[inline]
-    pub(super) fn wait_and_recycle(
+    /// As `wait`, and gives the descriptor to `recycle` if it is free. `likely` saves finding the engine.
+    #[inline(always)]
+    pub(super) fn wait_with(
         &mut self,
+        likely: Option<&Handle>,
         timeout: Duration,
-        head_start: HeadStart,
-        recycle: impl FnOnce(Entry<Shared>),
+        recycle: impl FnOnce(Vacant),
     ) -> Result<Outcome<O>, WaitError> {
-        let stub = self.stub.as_ref().ok_or(WaitError::Taken)?;
-        if stub.origin.is_inherited() {
+        let claim = self.claim.as_mut().ok_or(WaitError::Taken)?;
+        if claim.origin.is_inherited() {
             return Err(WaitError::Forked);
+        } else if !claim.is_resolved() {
+            Self::block(claim, likely, timeout)?;
         }
-        if !stub.is_resolved() {
-            // SAFETY: we have borrowed the ticket exclusively.
-            let register = || unsafe { stub.register(Waiter::Thread(thread::current())) };
-            stub.shared().wait_for(stub.completion(), timeout, head_start, &register)?;
+        Claim::take_outcome(&mut self.claim, recycle).ok_or(WaitError::Taken)
+    }
+
+    #[inline(never)]
+    fn block(
+        claim: &mut Claim<O>,
+        likely: Option<&Handle>,
+        timeout: Duration,
+    ) -> Result<(), WaitError> {
+        // SAFETY: we have borrowed the claim exclusively.
+        let register = |waiter| unsafe { claim.register(waiter) };
+        let block = |engine: &Handle| {
+            engine.block(timeout, WokenBy::Ticket(&register), || claim.is_resolved())
+        };
+        match likely.filter(|engine| std::ptr::eq(engine.shared(), claim.shared())) {
+            Some(engine) => block(engine),
+            None => match claim.engine() {
+                Some(engine) => block(&engine),
+                // Only an op of a forgotten batch is still unresolved, and it always will be.
+                None => claim.is_resolved().then_some(()).ok_or(WaitError::TimedOut),
+            },
         }
-        Stub::take_outcome(&mut self.stub, recycle).ok_or(WaitError::Taken)
     }
 
     /// Asks the engine to end the op with [`OpError::Cancelled`].
@@ -113,8 +121,8 @@ impl<O> Ticket<O> {
     /// The op may finish first. Cancelling a started op fails its lane; cancelling one that is
     /// queued or held does not. Lock-free; does not allocate.
     pub fn cancel(&self) {
-        if let Some(stub) = &self.stub {
-            stub.cancel();
+        if let Some(claim) = &self.claim {
+            claim.cancel();
         }
     }
 }
@@ -130,10 +138,10 @@ impl<O> Future for Ticket<O> {
         if let Some(outcome) = self.try_wait() {
             return Poll::Ready(outcome);
         }
-        let stub = self.stub.as_ref().expect("the ticket's outcome has already been taken");
+        let claim = self.claim.as_ref().expect("the ticket's outcome has already been taken");
         // SAFETY: we have borrowed the ticket exclusively.
-        let register = || unsafe { stub.register(Waiter::Task(cx.waker().clone())) };
-        if stub.shared().settings.is_inline || !register() {
+        let register = || unsafe { claim.register(Waiter::Task(cx.waker().clone())) };
+        if claim.shared().settings.is_inline || !register() {
             cx.waker().wake_by_ref();
         }
         Poll::Pending

@@ -1,4 +1,4 @@
-//! An op that starts as it arrives must be treated as one that goes through its lane.
+//! An op's turns depend on its lane alone, and not on its options or on what arrives with it.
 
 use std::time::Duration;
 
@@ -92,7 +92,6 @@ proptest! {
         ..ProptestConfig::default()
     })]
 
-    /// An op with a deadline never starts as it arrives.
     #[test]
     fn a_distant_deadline_changes_no_turn_and_no_outcome(actions in prop::collection::vec(action(), 0..64)) {
         prop_assert_eq!(play(&actions, Options::new()), play(&actions, Options::new().timeout(LONG)));

@@ -47,13 +47,6 @@ fn an_engine_with_one_stalled_op_uses_under_five_percent_of_a_core() {
     }
 }
 
-/// How often the calling thread has slept.
-fn sleeps() -> u64 {
-    let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
-    line.unwrap().trim().parse().unwrap()
-}
-
 #[test]
 fn only_the_policies_that_say_so_sleep() {
     let at_once = Duration::ZERO;

@@ -185,3 +185,10 @@ pub(crate) struct LinkDown(pub(crate) u32);
 pub(crate) fn link_down(link: u32) -> Step {
     Step::Failed(OpError::new(LinkDown(link)))
 }
+
+/// How often the calling thread has slept.
+pub(crate) fn sleeps() -> u64 {
+    let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+    line.unwrap().trim().parse().unwrap()
+}

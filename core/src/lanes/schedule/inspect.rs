@@ -1,14 +1,14 @@
 //! Questions about the schedule, none of which changes it.
 
 use super::{Lanes, Place, Slot};
-use crate::lanes::list::List;
+use crate::lanes::list::{NONE, Node};
 use crate::lanes::{Corruption, LaneId, OpId, Phase};
 
 impl Lanes {
     /// How far `op` has got, or `None` if its slot is free.
     #[inline]
     pub fn phase(&self, op: OpId) -> Option<Phase> {
-        let slot = &self.slots[op.index()];
+        let slot = &self.slots[op.index()].value;
         Some(match slot.place {
             Place::Vacant => return None,
             _ if slot.retained => Phase::Retained,
@@ -22,18 +22,18 @@ impl Lanes {
     /// Whether `op` has been given [`Turn::Poll`](crate::lanes::Turn::Poll).
     #[inline]
     pub fn has_started(&self, op: OpId) -> bool {
-        self.slots[op.index()].started
+        self.slots[op.index()].value.started
     }
 
     /// The lane that `op` was appended to.
     #[inline]
     pub fn lane_of(&self, op: OpId) -> LaneId {
-        LaneId(self.slots[op.index()].lane)
+        LaneId(self.slots[op.index()].value.lane)
     }
 
     /// The serial number of `op`'s group. The groups of a lane count up in the order they run.
     pub fn group_of(&self, op: OpId) -> u64 {
-        self.slots[op.index()].group
+        self.slots[op.index()].value.group
     }
 
     /// Whether an op appended to `lane` now would be rejected.
@@ -50,7 +50,7 @@ impl Lanes {
     /// How many ops `lane` has. Retained ops have left it.
     #[inline]
     pub fn lane_len(&self, lane: LaneId) -> usize {
-        self.lanes.get(lane.0 as usize).map_or(0, |lane| lane.len as usize)
+        self.lanes.get(lane.0 as usize).map_or(0, |lane| (lane.queued + lane.active) as usize)
     }
 
     /// How many slots are in use.
@@ -68,13 +68,14 @@ impl Lanes {
     /// Whether any op has a turn coming, in this round or the next.
     #[inline]
     pub fn has_turns(&self) -> bool {
-        !List::are_all_empty(&self.ready)
+        // Word by word, because one wide load of heads that were just stored has to wait for them.
+        self.ready.as_flattened().iter().fold(NONE, |all, list| all & list.head) != NONE
     }
 
     /// Every slot in use. Costs O(capacity).
     pub fn ops(&self) -> impl Iterator<Item = OpId> {
         let slots = (0..).map(OpId).zip(&self.slots);
-        slots.filter(|(_, slot)| slot.place != Place::Vacant).map(|(op, _)| op).take(self.len)
+        slots.filter(|(_, slot)| slot.value.place != Place::Vacant).map(|(op, _)| op).take(self.len)
     }
 
     /// Walks every list. Costs O(capacity + lanes).
@@ -82,10 +83,11 @@ impl Lanes {
     /// # Errors
     /// If a list loops, or an op that should be on one is not.
     pub fn audit(&self) -> Result<(), Corruption> {
-        let lists = self.ready.iter().chain(self.lanes.iter().map(|lane| &lane.waiting));
+        let lists = self.ready.iter().flatten().chain(self.lanes.iter().map(|lane| &lane.waiting));
         let found = lists.map(|list| list.checked_len(&self.slots)).sum::<Option<usize>>();
         let found = found.ok_or(Corruption::Looped)?;
-        let is_listed = |slot: &&Slot| matches!(slot.place, Place::Waiting | Place::Ready(_));
+        let is_listed =
+            |slot: &&Node<Slot>| matches!(slot.value.place, Place::Waiting | Place::Ready(_));
         let expected = self.slots.iter().filter(is_listed).count();
         if found == expected { Ok(()) } else { Err(Corruption::Lost { expected, found }) }
     }

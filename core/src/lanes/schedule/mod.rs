@@ -1,19 +1,19 @@
 mod inspect;
-mod trial;
 
 use alloc::collections::TryReserveError;
 use alloc::vec::Vec;
 
-use super::list::{List, NONE};
+use super::list::{List, Node};
 use super::{Direction, LaneId, OpId, Placement, Token, Turn};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Place {
+    #[default]
     Vacant,
     /// On its lane's waiting list.
     Waiting,
-    /// On the ready list with this index.
-    Ready(u8),
+    /// On a ready list of this round.
+    Ready(bool),
     /// Handed out by `next_turn`, and on no list.
     Current,
     /// As `Current`, and woken meanwhile, so that it must not park.
@@ -21,10 +21,8 @@ enum Place {
     Parked,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Slot {
-    pub(super) previous: u32,
-    pub(super) next: u32,
+#[derive(Clone, Copy, Debug, Default)]
+struct Slot {
     lane: u32,
     generation: u32,
     /// The serial number, within the lane, of the op's group. Groups never span a reset.
@@ -32,7 +30,7 @@ pub(super) struct Slot {
     /// How often the lane had been reset when the op was appended.
     epoch: u64,
     place: Place,
-    direction: Direction,
+    is_send: bool,
     held: bool,
     started: bool,
     retained: bool,
@@ -57,9 +55,10 @@ impl Slot {
 #[repr(C)]
 struct Lane {
     waiting: List,
-    len: u32,
-    /// How many of those are on `waiting`.
-    waiting_len: u32,
+    /// How many ops are on `waiting`.
+    queued: u32,
+    /// How many have left it, and have not yet left the lane.
+    active: u32,
     /// Ops whose turn has come and that are not yet posted. The next group waits for them.
     blockers: u32,
     running_group: u64,
@@ -75,8 +74,8 @@ struct Lane {
 impl Lane {
     const NEW: Self = Self {
         waiting: List::EMPTY,
-        len: 0,
-        waiting_len: 0,
+        queued: 0,
+        active: 0,
         blockers: 0,
         running_group: 0,
         last_group: 0,
@@ -85,6 +84,21 @@ impl Lane {
         first_sound_epoch: 0,
         has_failure: false,
     };
+
+    /// Counts the op at the front as active if its turn has come, and says whether it has.
+    #[inline(always)]
+    fn activate(&mut self, slot: &mut Slot) -> bool {
+        if !slot.is_doomed(self) {
+            let is_behind_group = self.blockers > 0 && slot.group != self.running_group;
+            if slot.held || is_behind_group || (slot.dependent && self.active > 0) {
+                return false;
+            }
+            (self.running_group, slot.blocking) = (slot.group, true);
+            self.blockers += 1;
+        }
+        self.active += 1;
+        true
+    }
 }
 
 /// Decides which ops may run, and in which order.
@@ -112,12 +126,12 @@ impl Lane {
 /// ```
 #[derive(Debug)]
 pub struct Lanes {
-    slots: Vec<Slot>,
+    slots: Vec<Node<Slot>>,
     lanes: Vec<Lane>,
     /// Two rounds, this one and the next, of two lists each: receives, then sends.
-    ready: [List; 4],
-    /// The index in `ready` of this round's first list.
-    round: u8,
+    ready: [[List; 2]; 2],
+    /// Which of those is this round.
+    round: bool,
     len: usize,
 }
 
@@ -127,66 +141,43 @@ impl Lanes {
     /// # Errors
     /// If there is no memory for the slots.
     pub fn new(capacity: u32) -> Result<Self, TryReserveError> {
-        let vacant = Slot {
-            previous: NONE,
-            next: NONE,
-            lane: 0,
-            generation: 0,
-            group: 0,
-            epoch: 0,
-            place: Place::Vacant,
-            direction: Direction::Send,
-            held: false,
-            started: false,
-            retained: false,
-            blocking: false,
-            dependent: false,
-            follows_failure: false,
-        };
-        let mut slots = Vec::new();
-        slots.try_reserve_exact(capacity as usize)?;
-        slots.resize(capacity as usize, vacant);
-        Ok(Self { slots, lanes: Vec::new(), ready: [List::EMPTY; 4], round: 0, len: 0 })
+        let slots = crate::try_vec(capacity as usize, || Node::new(Slot::default()))?;
+        Ok(Self { slots, lanes: Vec::new(), ready: [[List::EMPTY; 2]; 2], round: false, len: 0 })
     }
 
     /// Puts `op` at the back of `lane`. Give every op of a lane the same direction.
     ///
     /// # Panics
     /// If the slot is in use.
-    #[inline]
+    #[inline(always)]
     pub fn append(&mut self, op: OpId, lane: LaneId, direction: Direction, placement: Placement) {
-        assert!(self.slots[op.index()].place == Place::Vacant, "the slot is in use");
         if lane.0 as usize >= self.lanes.len() {
             self.grow_to(lane);
         }
-        self.enrol(op, lane, direction, placement);
-        self.slots[op.index()].place = Place::Waiting;
-        self.lanes[lane.0 as usize].waiting_len += 1;
-        let waiting = &mut self.lanes[lane.0 as usize].waiting;
-        let is_first = waiting.is_empty();
-        waiting.push_back(&mut self.slots, op.0);
-        if is_first {
-            self.advance(lane.0);
-        }
-    }
-
-    /// Counts `op` in its lane and group, and fills in all of its slot but its place.
-    #[inline]
-    fn enrol(&mut self, op: OpId, lane: LaneId, direction: Direction, placement: Placement) {
-        let state = &mut self.lanes[lane.0 as usize];
+        let (slot, state) = (&mut self.slots[op.index()].value, &mut self.lanes[lane.0 as usize]);
+        assert!(slot.place == Place::Vacant, "the slot is in use");
         let joins = placement.group.is_some() && placement.group == state.last_group_number;
-        if !joins || placement.dependent {
-            state.last_group += 1;
-        }
+        state.last_group += u64::from(!joins || placement.dependent);
         state.last_group_number = placement.group;
-        state.len += 1;
         self.len += 1;
-        let slot = &mut self.slots[op.index()];
-        (slot.lane, slot.direction) = (lane.0, direction);
-        (slot.group, slot.epoch) = (state.last_group, state.epoch);
-        (slot.held, slot.started, slot.retained) = (placement.held, false, false);
-        slot.blocking = false;
-        (slot.dependent, slot.follows_failure) = (placement.dependent, state.has_failure);
+        *slot = Slot {
+            lane: lane.0,
+            generation: slot.generation,
+            group: state.last_group,
+            epoch: state.epoch,
+            place: Place::Waiting,
+            is_send: direction == Direction::Send,
+            held: placement.held,
+            dependent: placement.dependent,
+            follows_failure: state.has_failure,
+            ..Slot::default()
+        };
+        if state.waiting.is_empty() && state.activate(slot) {
+            self.schedule(op, self.round);
+        } else {
+            state.queued += 1;
+            state.waiting.push_back(&mut self.slots, op.0);
+        }
     }
 
     #[cold]
@@ -195,32 +186,30 @@ impl Lanes {
     }
 
     /// Moves every op whose turn has come from the front of `lane` to this round.
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, lane: u32) {
-        let state = &mut self.lanes[lane as usize];
-        while let Some(index) = state.waiting.front() {
-            let slot = &mut self.slots[index as usize];
-            if !slot.is_doomed(state) {
-                let is_behind_group = state.blockers > 0 && slot.group != state.running_group;
-                let is_behind_any = state.len > state.waiting_len;
-                if slot.held || is_behind_group || (slot.dependent && is_behind_any) {
-                    break;
-                }
-                state.running_group = slot.group;
-                state.blockers += 1;
-                slot.blocking = true;
+        loop {
+            let state = &mut self.lanes[lane as usize];
+            let op = OpId(state.waiting.head);
+            if !self.slots.get_mut(op.index()).is_some_and(|it| state.activate(&mut it.value)) {
+                return;
             }
-            let list = self.round + slot.direction as u8;
-            slot.place = Place::Ready(list);
-            state.waiting.remove(&mut self.slots, index);
-            state.waiting_len -= 1;
-            self.ready[list as usize].push_back(&mut self.slots, index);
+            state.waiting.pop_front(&self.slots);
+            state.queued -= 1;
+            self.schedule(op, self.round);
         }
+    }
+
+    #[inline(always)]
+    fn schedule(&mut self, op: OpId, round: bool) {
+        let slot = &mut self.slots[op.index()].value;
+        slot.place = Place::Ready(round);
+        self.ready[usize::from(round)][usize::from(slot.is_send)].push_back(&mut self.slots, op.0);
     }
 
     /// Lets a held op start when its turn comes.
     pub fn release(&mut self, op: OpId) {
-        let slot = &mut self.slots[op.index()];
+        let slot = &mut self.slots[op.index()].value;
         if slot.place == Place::Waiting {
             slot.held = false;
             let lane = slot.lane;
@@ -234,33 +223,18 @@ impl Lanes {
     /// stream of new ops keeps that round going, and starves the ops that wait for the next.
     #[inline]
     pub fn begin_round(&mut self) {
-        if self.is_round_over() {
-            self.round ^= 2;
-        }
-    }
-
-    #[inline]
-    fn is_round_over(&self) -> bool {
-        self.ready[self.current_list()].is_empty()
-    }
-
-    /// The index in `ready` of this round's receives, or of its sends once there are none.
-    #[inline]
-    fn current_list(&self) -> usize {
-        let round = self.round as usize & 2;
-        round + usize::from(self.ready[round].is_empty())
+        self.round ^= self.ready[usize::from(self.round)].iter().all(List::is_empty);
     }
 
     /// The next op of this round, receives first. Follow it with [`requeue`](Self::requeue),
     /// [`park`](Self::park), [`retain`](Self::retain) or [`remove`](Self::remove).
     ///
     /// An op gets at most one turn in a round, so a round always ends.
-    #[inline]
+    #[inline(always)]
     pub fn next_turn(&mut self) -> Option<(OpId, Turn)> {
-        let list = &mut self.ready[self.current_list()];
-        let index = list.front()?;
-        list.remove(&mut self.slots, index);
-        let slot = &mut self.slots[index as usize];
+        let [receives, sends] = &mut self.ready[usize::from(self.round)];
+        let index = receives.pop_front(&self.slots).or_else(|| sends.pop_front(&self.slots))?;
+        let slot = &mut self.slots[index as usize].value;
         slot.place = Place::Current;
         let turn = if slot.retained {
             Turn::Recheck
@@ -273,49 +247,34 @@ impl Lanes {
         Some((OpId(index), turn))
     }
 
-    /// An op whose turn is a few away, so that the caller can start to fetch it.
-    #[inline]
-    #[doc(hidden)]
-    pub fn upcoming(&self) -> Option<OpId> {
-        let list = &self.ready[self.current_list()];
-        let after = |index: u32| self.slots.get(index as usize).map(|slot| slot.next);
-        after(after(after(list.front()?)?)?).filter(|&index| index != NONE).map(OpId)
-    }
-
     /// Ends `op`'s turn, and gives it one in the next round.
     #[inline]
     pub fn requeue(&mut self, op: OpId) {
-        if matches!(self.slots[op.index()].place, Place::Current | Place::CurrentWoken) {
-            self.schedule(op);
+        if matches!(self.slots[op.index()].value.place, Place::Current | Place::CurrentWoken) {
+            self.schedule(op, !self.round);
         }
     }
 
-    #[inline]
-    fn schedule(&mut self, op: OpId) {
-        let slot = &mut self.slots[op.index()];
-        let list = (self.round ^ 2) + slot.direction as u8;
-        slot.place = Place::Ready(list);
-        self.ready[list as usize].push_back(&mut self.slots, op.0);
-    }
-
     /// Ends `op`'s turn, and gives it no other until it is woken. A wake during the turn counts.
-    #[inline]
+    #[inline(always)]
     pub fn park(&mut self, op: OpId) {
-        let slot = &mut self.slots[op.index()];
+        let slot = &mut self.slots[op.index()].value;
         match slot.place {
             Place::Current => slot.place = Place::Parked,
-            Place::CurrentWoken => self.schedule(op),
+            Place::CurrentWoken => self.schedule(op, !self.round),
             _ => {}
         }
     }
 
     /// Gives a parked op a turn in the next round, and returns whether there was such an op.
-    #[inline]
+    #[inline(always)]
     pub fn wake(&mut self, token: Token) -> bool {
-        let Some(slot) = self.slots.get_mut(token.op.index()) else { return false };
+        let Some(Node { value: slot, .. }) = self.slots.get_mut(token.op().index()) else {
+            return false;
+        };
         match slot.place {
-            _ if slot.generation != token.generation => return false,
-            Place::Parked => self.schedule(token.op),
+            _ if slot.generation != (token.0 >> 32) as u32 => return false,
+            Place::Parked => self.schedule(token.op(), !self.round),
             Place::Current => slot.place = Place::CurrentWoken,
             _ => return false,
         }
@@ -323,9 +282,9 @@ impl Lanes {
     }
 
     /// Stops a started op from holding back the next group of its lane.
-    #[inline]
+    #[inline(always)]
     pub fn mark_posted(&mut self, op: OpId) {
-        let slot = &mut self.slots[op.index()];
+        let slot = &mut self.slots[op.index()].value;
         if slot.started && slot.blocking {
             slot.blocking = false;
             let lane = slot.lane;
@@ -339,7 +298,7 @@ impl Lanes {
     ///
     /// Returns whether that is news, which it is not if the lane had failed as far already.
     pub fn fail(&mut self, op: OpId) -> bool {
-        let slot = self.slots[op.index()];
+        let slot = self.slots[op.index()].value;
         if !slot.started || slot.retained {
             return false;
         }
@@ -359,19 +318,17 @@ impl Lanes {
     /// so before. Returns whether it is the first failure to doom those yet to be appended.
     /// Costs amortised O(1).
     pub fn record_failure(&mut self, op: OpId, mut doomed: impl FnMut(OpId)) -> bool {
-        let Slot { place, lane, epoch, retained, next, .. } = self.slots[op.index()];
+        let Node { next, value: Slot { place, lane, epoch, retained, .. }, .. } =
+            self.slots[op.index()];
         if place == Place::Vacant || retained {
             return false;
         }
         let state = &mut self.lanes[lane as usize];
         let is_news = epoch == state.epoch && !state.has_failure;
         state.has_failure |= is_news;
-        let mut behind = match place {
-            Place::Waiting => next,
-            _ => state.waiting.front().unwrap_or(NONE),
-        };
+        let mut behind = if place == Place::Waiting { next } else { state.waiting.head };
         // All that follow a marked op in its epoch are marked, so no op is visited twice.
-        while let Some(slot) = self.slots.get_mut(behind as usize)
+        while let Some(Node { next, value: slot, .. }) = self.slots.get_mut(behind as usize)
             && slot.epoch == epoch
             && !slot.follows_failure
         {
@@ -379,7 +336,7 @@ impl Lanes {
             if slot.dependent {
                 doomed(OpId(behind));
             }
-            behind = slot.next;
+            behind = *next;
         }
         self.advance(lane);
         is_news
@@ -397,21 +354,21 @@ impl Lanes {
     /// Takes a started op out of its lane, but keeps its slot and token, and parks it. Each wake
     /// then gives it [`Turn::Recheck`].
     pub fn retain(&mut self, op: OpId) {
-        let slot = self.slots[op.index()];
+        let slot = self.slots[op.index()].value;
         if slot.started && !slot.retained {
-            self.lanes[slot.lane as usize].len -= 1;
+            self.lanes[slot.lane as usize].active -= 1;
             self.mark_posted(op);
             self.advance(slot.lane);
-            self.slots[op.index()].retained = true;
+            self.slots[op.index()].value.retained = true;
         }
         self.park(op);
     }
 
     /// Frees `op`'s slot, in any phase, and lets the ops behind it move up.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, op: OpId) {
-        let slot = &mut self.slots[op.index()];
-        let Slot { place, lane, blocking, retained, .. } = *slot;
+        let slot = &mut self.slots[op.index()].value;
+        let Slot { place, lane, blocking, retained, is_send, .. } = *slot;
         if place == Place::Vacant {
             return;
         }
@@ -419,26 +376,24 @@ impl Lanes {
         slot.generation = slot.generation.wrapping_add(1);
         self.len -= 1;
         let state = &mut self.lanes[lane as usize];
-        match place {
-            Place::Waiting => {
-                state.waiting.remove(&mut self.slots, op.0);
-                state.waiting_len -= 1;
-            }
-            Place::Ready(list) => self.ready[list as usize].remove(&mut self.slots, op.0),
-            _ => {}
+        if place == Place::Waiting {
+            state.waiting.remove(&mut self.slots, op.0);
+            state.queued -= 1;
+        } else if !retained {
+            state.active -= 1;
         }
-        if !retained {
-            state.len -= 1;
-            state.blockers -= u32::from(blocking);
-            if !state.waiting.is_empty() {
-                self.advance(lane);
-            }
+        if blocking {
+            state.blockers -= 1;
         }
+        if let Place::Ready(round) = place {
+            self.ready[usize::from(round)][usize::from(is_send)].remove(&mut self.slots, op.0);
+        }
+        self.advance(lane);
     }
 
     /// The token that wakes the op now in this slot.
     #[inline]
     pub fn token(&self, op: OpId) -> Token {
-        Token { op, generation: self.slots[op.index()].generation }
+        Token(u64::from(self.slots[op.index()].value.generation) << 32 | u64::from(op.0))
     }
 }

@@ -136,6 +136,7 @@ impl<S: Send + 'static> ThreadCache<S> {
             let pool = &raw const cache.pool().source().implicit;
             let mut adopted = Some(Owned { pool, cache: NonNull::from(Box::leak(cache)) });
             STARTED.set(true);
+            crate::this_thread::on_idle(flush_implicit_caches);
             with_owned(|owned| adopted.take().map(|adopted| owned.push(adopted)))?;
             Self::find(source)
         })

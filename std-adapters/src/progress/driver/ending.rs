@@ -1,221 +1,197 @@
 //! Every way in which an op, or the engine, ends.
 
-use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pinlane_core::lanes::OpId;
+use pinlane_core::lanes::{OpId, Phase};
 
-use super::{Driver, Occupant, OpRecord, context};
+use super::{Driver, context};
 use crate::progress::clock::Time;
-use crate::progress::shared::Shared;
-use crate::progress::{Custody, Op, OpError, Report, attempt, contain};
+use crate::progress::descriptor::Job;
+use crate::progress::shared::{ANSWER, Shared, take_all};
+use crate::progress::{Custody, Handle, OpError, Report, attempt, contain};
 
 /// A retained op that nothing wakes is asked again after an eighth of its age, within these.
 const SOONEST_RECHECK: Duration = Duration::from_millis(1);
 const LATEST_RECHECK: Duration = Duration::from_secs(1);
 
-impl Occupant {
-    fn op(&mut self) -> Option<&mut dyn Op> {
-        match self {
-            Self::Nobody => None,
-            Self::Job(job) | Self::Returning(job, _) => Some(job.op()),
-            Self::Retained(retained) => Some(retained.op()),
-        }
-    }
-}
-
 impl Driver {
-    /// Takes `op` out of everything that knows of it.
-    #[inline]
-    pub(super) fn vacate(&mut self, op: OpId) -> Occupant {
+    /// Takes an op that is not held out of everything that knows of it.
+    #[inline(always)]
+    fn vacate(&mut self, op: OpId, shared: &Shared) -> Job {
         self.clear_timer(op);
-        self.clear_hold(op);
         self.lanes.remove(op);
         if self.retiring > 0 {
-            self.recycle_if_retired(self.lanes.lane_of(op));
+            self.recycle_if_retired(self.lanes.lane_of(op), shared);
         }
-        mem::take(&mut self.ops[op.index()].occupant)
+        self.ops[op.index()].job.take().expect("an op in the lanes has a job")
     }
 
-    /// Ends an op that no device holds.
-    pub(super) fn finish(&mut self, op: OpId, error: Option<OpError>) {
-        match self.vacate(op) {
-            Occupant::Job(job) => job.resolve(error),
-            Occupant::Retained(retained) => retained.release(),
-            Occupant::Returning(job, error) => job.resolve(Some(error)),
-            Occupant::Nobody => {}
+    #[inline(always)]
+    pub(super) fn succeed(&mut self, op: OpId, shared: &Shared) {
+        match self.vacate(op, shared).try_finish() {
+            Ok(finished) => self.finished.push(finished),
+            // SAFETY: an op that is polled is not retained.
+            Err(job) => unsafe { job.resolve(None, shared) },
         }
     }
 
-    /// Ends an op that a device may hold for ever.
-    fn leak(&mut self, op: OpId, error: OpError) {
-        let retained = match self.vacate(op) {
-            Occupant::Job(job) => job.resolve_retained(error),
-            Occupant::Returning(job, error) => job.resolve_retained(error),
-            Occupant::Retained(retained) => retained,
-            Occupant::Nobody => return,
-        };
-        let kind = (retained.kind().name)();
-        retained.leak();
-        self.leaked += 1;
-        let engine = &self.shared.settings.name;
-        contain(|| tracing::error!(%engine, op = kind, "leaked an op's buffers"));
-    }
-
-    /// Tells an op to stop, or that it will never start. An error is the panic of its `stop`.
-    fn tell_to_stop(&mut self, op: OpId, reason: Option<&OpError>) -> Result<Custody, OpError> {
-        let has_started = self.lanes.has_started(op);
-        let occupant = &mut self.ops[op.index()].occupant;
-        self.shared.busy.set(occupant.kind());
-        let Some(target) = occupant.op() else { return Ok(Custody::Released) };
-        let mut cx = context(&mut self.lanes, &mut self.sources, op, reason);
-        if has_started {
-            return attempt(|| target.stop(&mut cx));
-        }
-        contain(|| target.abandon(&mut cx));
-        Ok(Custody::Released)
-    }
-
-    /// Resolves, with `error`, an op that has not finished.
+    /// Ends, with `error`, an op that has not finished. One that has ended early already is left.
     #[cold]
-    pub(super) fn end_early(&mut self, op: OpId, error: OpError) {
-        let Occupant::Job(job) = &self.ops[op.index()].occupant else { return };
-        let (route, kind) = (job.route(), (job.kind().name)());
+    pub(super) fn end_early(&mut self, op: OpId, error: OpError, shared: &Shared) {
+        let Some(job) = &self.ops[op.index()].job else { return };
+        if self.lanes.phase(op) == Some(Phase::Retained) {
+            return;
+        }
+        let (route, name) = (job.route(), (job.vtable().name)());
         let (cause, mut dependents) = (Arc::new(error.clone()), Vec::new());
         if self.lanes.record_failure(op, |dependent| dependents.push(dependent)) {
             let earlier = self.lane_record(route.lane()).first_error.replace(Arc::clone(&cause));
             contain(|| drop(earlier));
         }
+        let engine = &shared.settings.name;
         if !route.is_independent() && self.lanes.fail(op) {
-            let earlier = self.lane_record(route.lane()).failure.replace(Arc::new(error.clone()));
+            let earlier = self.lane_record(route.lane()).failure.replace(Arc::clone(&cause));
             contain(|| drop(earlier));
-            let (engine, lane) = (&self.shared.settings.name, route.lane().get());
-            contain(|| tracing::warn!(%engine, lane, op = kind, %error, "a lane failed"));
+            let lane = route.lane().get();
+            contain(|| tracing::warn!(%engine, lane, op = name, %error, "a lane failed"));
         }
-        match self.tell_to_stop(op, Some(&error)) {
-            Ok(Custody::Released) => self.finish(op, Some(error)),
-            Ok(Custody::Retained) => self.quarantine(op, error),
-            Err(_panic) => self.leak(op, error),
+        if self.stop(op, Some(&error), shared) {
+            self.retain(op);
+            self.recycle_if_retired(route.lane(), shared);
+            if !self.ops[op.index()].returns_retained {
+                self.resolve_retained(op, shared);
+            }
+            contain(|| tracing::debug!(%engine, op = name, "retained an op"));
         }
-        self.shared.busy.set(None);
+        shared.busy.set(None);
         for dependent in dependents {
-            self.end_early(dependent, OpError::DependencyFailed(Arc::clone(&cause)));
+            self.end_early(dependent, OpError::DependencyFailed(Arc::clone(&cause)), shared);
         }
-        contain(|| drop(cause));
+        contain(|| drop((cause, error)));
     }
 
-    fn quarantine(&mut self, op: OpId, error: OpError) {
-        self.keep_retained(op);
-        self.recycle_if_retired(self.lanes.lane_of(op));
-        let OpRecord { occupant, returns_retained, .. } = &mut self.ops[op.index()];
-        if let Occupant::Job(job) = mem::take(occupant) {
-            let kind = (job.kind().name)();
-            *occupant = match returns_retained {
-                true => Occupant::Returning(job, error),
-                false => Occupant::Retained(job.resolve_retained(error)),
-            };
-            let engine = &self.shared.settings.name;
-            contain(|| tracing::debug!(%engine, op = kind, "retained an op"));
+    /// Tells an op to stop, or that it will never start, and ends it unless it is retained. Returns
+    /// whether it is. Its outcome has the first `reason` that it was given.
+    fn stop(&mut self, op: OpId, reason: Option<&OpError>, shared: &Shared) -> bool {
+        self.clear_hold(op);
+        let (has_started, record) = (self.lanes.has_started(op), &mut self.ops[op.index()]);
+        let Some(job) = &mut record.job else { return false };
+        if let (error @ None, false) = (&mut self.rare[op.index()].error, record.is_resolved) {
+            *error = reason.cloned().map(Box::new);
+        }
+        shared.busy.set(Some(job.vtable()));
+        let mut cx = context(&mut self.lanes, &mut self.sources, (op, job), reason);
+        let custody = if has_started {
+            attempt(|| job.op().stop(&mut cx))
+        } else {
+            contain(|| job.op().abandon(&mut cx));
+            Ok(Custody::Released)
+        };
+        match custody {
+            Ok(Custody::Retained) => return true,
+            Ok(Custody::Released) => self.release(op, shared),
+            Err(_panic) => self.leak(op, shared),
+        }
+        false
+    }
+
+    /// Ends an op that has stopped, and that no device holds.
+    fn release(&mut self, op: OpId, shared: &Shared) {
+        let (job, error) = (self.vacate(op, shared), self.rare[op.index()].error.take());
+        // SAFETY: `is_resolved` says whether the job has had `resolve_retained`.
+        unsafe {
+            match self.ops[op.index()].is_resolved {
+                true => job.give_up(true, shared),
+                false => job.resolve(error.map(|error| *error), shared),
+            }
         }
     }
 
-    fn keep_retained(&mut self, op: OpId) {
+    /// Gives the outcome of an op that has stopped, without the op, unless that has been done.
+    fn resolve_retained(&mut self, op: OpId, shared: &Shared) {
+        let record = &mut self.ops[op.index()];
+        if let (Some(job), Some(error)) = (&mut record.job, self.rare[op.index()].error.take()) {
+            record.is_resolved = true;
+            // SAFETY: a record has an error only until its op is resolved.
+            unsafe { job.resolve_retained(*error, shared) };
+        }
+    }
+
+    /// Ends an op that has stopped, and that a device may hold for ever.
+    fn leak(&mut self, op: OpId, shared: &Shared) {
+        self.resolve_retained(op, shared);
+        let job = self.vacate(op, shared);
+        let (engine, name) = (&shared.settings.name, (job.vtable().name)());
+        // SAFETY: `stop` gave the record an error if it was not resolved, so it is now.
+        unsafe { job.give_up(false, shared) };
+        self.leaked += 1;
+        contain(|| tracing::error!(%engine, op = name, "leaked an op's buffers"));
+    }
+
+    fn retain(&mut self, op: OpId) {
         self.lanes.retain(op);
         let now = Time::now();
         let age = now.since(self.ops[op.index()].admitted);
         self.set_timer(op, now.plus((age / 8).clamp(SOONEST_RECHECK, LATEST_RECHECK)));
     }
 
-    /// Ends an op whose lane failed before it could start.
+    /// Ends an op whose lane failed before it could start, which is progress.
     #[cold]
-    pub(super) fn reject(&mut self, op: OpId) -> bool {
+    pub(super) fn reject(&mut self, op: OpId, shared: &Shared) -> bool {
         let cause = self.lane_record(self.lanes.lane_of(op)).failure.clone();
-        self.end_early(op, OpError::LaneFailed(cause.expect("a failed lane has its cause")));
+        self.end_early(
+            op,
+            OpError::LaneFailed(cause.expect("a failed lane has its cause")),
+            shared,
+        );
         true
     }
 
     /// Asks a retained op again, and returns whether it has gone.
     #[cold]
-    pub(super) fn recheck(&mut self, op: OpId) -> bool {
-        match self.tell_to_stop(op, None) {
-            Ok(Custody::Released) => self.finish(op, None),
-            Ok(Custody::Retained) => self.keep_retained(op),
-            Err(panic) => self.leak(op, panic),
-        }
-        self.lanes.phase(op).is_none()
-    }
-
-    /// Returns whether any op timed out.
-    pub(super) fn expire_timers(&mut self, now: Time) -> bool {
-        let mut any_timed_out = false;
-        while let Some(op) = self.first_due(now) {
-            self.clear_timer(op);
-            if matches!(self.ops[op.index()].occupant, Occupant::Job(_)) {
-                self.end_early(op, OpError::TimedOut);
-                any_timed_out = true;
-            } else {
-                self.lanes.wake(self.lanes.token(op));
-            }
-        }
-        any_timed_out
+    pub(super) fn recheck(&mut self, op: OpId, shared: &Shared) -> bool {
+        self.stop(op, None, shared).then(|| self.retain(op)).is_none()
     }
 
     /// Resolves every op, closes the sources and leaves the last report. The inbox is closed.
     #[cold]
-    pub(in crate::progress) fn tear_down(driver: Option<Box<Self>>, shared: &Shared) {
-        let Some(mut driver) = driver else { return };
+    pub(crate) fn tear_down(mut self: Box<Self>, engine: &Handle) {
         let mut report = Report::default();
-        contain(|| driver.resolve_everything(&mut report));
-        report.leaked = driver.leaked;
-        contain(|| drop(driver));
-        let _ = shared.last_report.set(report);
+        contain(|| self.resolve_everything(&mut report, engine));
+        report.leaked = self.leaked;
+        contain(|| drop(self));
+        let _ = engine.shared().last_report.set(report);
+        engine.shared().notify(ANSWER);
     }
 
-    fn resolve_everything(&mut self, report: &mut Report) {
-        let shared = self.shared;
-        // Descriptors must not outlive their pool in these queues.
-        let _ = (shared.signals.close(), shared.releases.close());
-        drop((self.signals.drain(), self.releases.drain()));
-        let requests = {
-            let mut mailbox = shared.mailbox();
-            mailbox.is_closed = true;
-            mem::take(&mut mailbox.requests)
-        };
-        drop(requests);
-        self.take_sources();
-        self.admit_arrivals();
-        let jobs = self.inbox.drain();
-        self.admit_all(jobs);
+    fn resolve_everything(&mut self, report: &mut Report, engine: &Handle) {
+        let shared = engine.shared();
+        let _ = (shared.requests.close(), shared.new_sources.close());
+        drop(take_all(&shared.requests));
+        self.serve_late_watchers(shared);
+        self.take_sources(shared);
+        self.drain_inbox(engine);
+        self.admit_arrivals(shared);
         report.stuck = self.describe_ops();
 
         let reason = shared.stop_reason.get().cloned().unwrap_or(OpError::Aborted);
         let mut retained = self.ops_in_order();
-        retained.retain(|&op| self.is_still_retained(op, &reason));
+        retained.retain(|&op| self.stop(op, Some(&reason), shared));
         shared.busy.set(None);
-        for attached in &mut self.sources.0 {
+        for attached in &mut self.sources.list {
             contain(|| attached.source.close());
         }
         // A ticket is told that its op is retained only if closing did not free it.
         for op in retained {
-            if self.is_still_retained(op, &reason) {
-                self.leak(op, reason.clone());
+            if self.stop(op, Some(&reason), shared) {
+                self.leak(op, shared);
             }
         }
         shared.busy.set(None);
-        for attached in self.sources.0.drain(..) {
+        for attached in self.sources.list.drain(..) {
             contain(|| drop(attached));
         }
         tracing::debug!(engine = %shared.settings.name, %reason, "stopped");
-    }
-
-    /// Tells an op to stop, and ends it unless it is retained.
-    fn is_still_retained(&mut self, op: OpId, reason: &OpError) -> bool {
-        match self.tell_to_stop(op, Some(reason)) {
-            Ok(Custody::Retained) => return true,
-            Ok(Custody::Released) => self.finish(op, Some(reason.clone())),
-            Err(_panic) => self.leak(op, reason.clone()),
-        }
-        false
     }
 }

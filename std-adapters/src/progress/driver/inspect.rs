@@ -4,22 +4,17 @@ use std::collections::BTreeMap;
 
 use pinlane_core::lanes::{LaneId, OpId, Phase};
 
-use super::{Driver, Occupant};
+use super::Driver;
 use crate::progress::clock::Time;
-use crate::progress::erased::Kind;
-use crate::progress::{AuditError, DescriptorCounts, LaneSnapshot, OpSnapshot, Snapshot};
-
-impl Occupant {
-    pub(super) fn kind(&self) -> Option<&'static Kind> {
-        match self {
-            Self::Nobody => None,
-            Self::Job(job) | Self::Returning(job, _) => Some(job.kind()),
-            Self::Retained(retained) => Some(retained.kind()),
-        }
-    }
-}
+use crate::progress::{
+    AuditError, DescriptorCounts, Direction, LaneSnapshot, OpSnapshot, Snapshot,
+};
 
 impl Driver {
+    pub(crate) fn has(&self, op: OpId) -> bool {
+        self.ops[op.index()].job.is_some()
+    }
+
     /// Every op, by lane and then by group.
     pub(super) fn ops_in_order(&self) -> Vec<OpId> {
         let mut ops: Vec<_> = self.lanes.ops().collect();
@@ -30,24 +25,29 @@ impl Driver {
     fn describe(&self, op: OpId, now: Time) -> Option<OpSnapshot> {
         let record = &self.ops[op.index()];
         Some(OpSnapshot {
-            kind: (record.occupant.kind()?.name)(),
+            kind: (record.job.as_ref()?.vtable().name)(),
             lane: self.lanes.lane_of(op),
             phase: self.lanes.phase(op)?,
             age: now.since(record.admitted),
         })
     }
 
-    pub(in crate::progress) fn describe_ops(&self) -> Vec<OpSnapshot> {
+    pub(crate) fn describe_ops(&self) -> Vec<OpSnapshot> {
         let now = Time::now();
         self.ops_in_order().into_iter().filter_map(|op| self.describe(op, now)).collect()
     }
 
-    pub(in crate::progress) fn snapshot(&self, descriptors: DescriptorCounts) -> Snapshot {
+    pub(crate) fn snapshot(&self, descriptors: DescriptorCounts) -> Snapshot {
         let now = Time::now();
         let describe_lane = |id: LaneId| {
             let record = &self.lane_records[id.get() as usize];
             let failure = record.failure.as_deref().filter(|_| self.lanes.has_failed(id)).cloned();
-            LaneSnapshot { id, direction: record.direction, failure, groups: Vec::new() }
+            LaneSnapshot {
+                id,
+                direction: record.direction.unwrap_or(Direction::Send),
+                failure,
+                groups: Vec::new(),
+            }
         };
         let ids = (0..self.lane_records.len() as u32).map(LaneId::new);
         let failed = ids.filter(|&id| self.lanes.has_failed(id));
@@ -72,8 +72,8 @@ impl Driver {
     }
 
     /// Checks the lists, and returns how many ops the engine has.
-    pub(in crate::progress) fn audit(&self) -> Result<usize, AuditError> {
+    pub(crate) fn audit(&self) -> Result<usize, AuditError> {
         self.lanes.audit()?;
-        Ok(self.lanes.ops().filter(|op| self.ops[op.index()].occupant.kind().is_some()).count())
+        Ok(self.lanes.len())
     }
 }

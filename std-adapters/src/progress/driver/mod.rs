@@ -1,54 +1,55 @@
 //! The engine proper: the state that only the thread now driving it touches.
 
+mod admit;
 mod ending;
 mod inspect;
-mod news;
-mod trial;
+mod timers;
 
 use std::collections::TryReserveError;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use pinlane_core::lanes::{Lanes, OpId, Turn};
-use pinlane_core::queue::Consumer;
+use pinlane_core::lanes::{Lanes, OpId, Turn, Wheel, WheelNodes};
+use pinlane_core::queue::Cursor;
+use pinlane_core::try_vec;
 
-use self::news::News;
-use super::clock::{Time, Watch};
-use super::counter::{CounterState, Released};
-use super::descriptor::{Job, Retained, Signalled};
-use super::erased::Brief;
-use super::heap::{Heaps, Root};
-use super::shared::Shared;
+use self::timers::Timer;
+use super::clock::{LazyClock, Time};
+use super::counter::CounterState;
+use super::descriptor::{Finished, Job, Polled};
+use super::shared::{ANSWER, Shared};
 use super::sleep::Watchlist;
-use super::source::Sources;
-use super::{Activity, Context, Direction, OpError, Sleep, Wakeups, attempt, contain};
+use super::source::{Sources, number_of};
+use super::{Activity, Context, Direction, Handle, OpError, Sleep, Wakeups, attempt, contain};
 
-pub(super) struct Driver {
-    /// Not really `'static`: see [`Driver::install`].
-    shared: &'static Shared,
-    inbox: Consumer<'static, Job>,
-    signals: Consumer<'static, Signalled>,
-    releases: Consumer<'static, Released>,
+/// Each list that ops join on the warm path has room for every op.
+pub(crate) struct Driver {
+    pub(super) must_stop: bool,
+    cursor: Cursor,
     /// A nudge was taken from the inbox, and is yet to be acted on.
     is_nudged: bool,
-    must_stop: bool,
-    /// Ops out of the inbox and not yet admitted, the oldest last. It has room for every op.
+    /// Ops out of the inbox and not yet admitted.
     arrivals: Vec<Job>,
-    /// Where a poll leaves its error.
-    failure: Option<OpError>,
+    /// Ops that this pass has resolved with a plain store.
+    finished: Vec<Finished>,
+    watchers_seen: usize,
 
     lanes: Lanes,
-    /// By op id, as are the nodes of the heaps.
+    /// By op id, as are the nodes of the wheels.
     ops: Vec<OpRecord>,
+    rare: Vec<RareRecord>,
     lane_records: Vec<LaneRecord>,
     /// How many lanes have no handle left, but still have ops.
     retiring: usize,
+
+    /// Ops whose timers are [`Timer::Unset`], and others that have since ended.
+    unset_timers: Vec<OpId>,
     /// Deadlines, and when to ask retained ops again.
-    timers: Heaps,
-    first_timer: Root,
-    holds: Heaps,
-    watch: Watch,
+    timers: Wheel,
+    timer_nodes: WheelNodes,
+    hold_nodes: WheelNodes,
+    clock: LazyClock,
 
     sources: Sources,
     watchlist: Watchlist,
@@ -58,29 +59,28 @@ pub(super) struct Driver {
 
 #[derive(Default)]
 struct OpRecord {
-    occupant: Occupant,
+    job: Option<Job>,
     admitted: Time,
-    /// The counter in whose heap the op is.
-    hold: Option<Arc<CounterState>>,
-    has_timer: bool,
+    timer: Timer,
     returns_retained: bool,
+    /// It is retained, and its outcome has been given without it.
+    is_resolved: bool,
 }
 
+/// What few ops need. It is back at its default when the op has gone.
 #[derive(Default)]
-enum Occupant {
-    #[default]
-    Nobody,
-    Job(Job),
-    Retained(Retained),
-    /// Retained, and to be resolved with this error once it is released.
-    Returning(Job, OpError),
+struct RareRecord {
+    /// The counter in whose wheel the op is.
+    hold: Option<Arc<CounterState>>,
+    /// Why it ended early, while it is retained and its outcome is not yet given.
+    error: Option<Box<OpError>>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct LaneRecord {
     /// The highest count of resets that an op has carried.
     epoch: u32,
-    direction: Direction,
+    direction: Option<Direction>,
     /// What last failed the lane.
     failure: Option<Arc<OpError>>,
     /// The first error since the last reset, for dependent ops.
@@ -88,242 +88,163 @@ struct LaneRecord {
     is_retiring: bool,
 }
 
-impl LaneRecord {
-    const NEW: Self = Self {
-        epoch: 0,
-        direction: Direction::Send,
-        failure: None,
-        first_error: None,
-        is_retiring: false,
-    };
+fn with_room<T>(capacity: usize) -> Result<Vec<T>, TryReserveError> {
+    let mut list = Vec::new();
+    list.try_reserve_exact(capacity).map(|()| list)
 }
 
 impl Driver {
-    /// Gives a new engine its driver.
-    ///
-    /// # Safety
-    /// `shared` never moves, and is dropped only after `tear_down` or `uninstall`: dropping it
-    /// borrows it exclusively, which ends the driver's borrows.
-    pub(super) unsafe fn install(shared: &Shared) -> Result<(), TryReserveError> {
-        // SAFETY: the driver is stored in `shared`, which stays put, and is taken out before that
-        // is dropped. It lends the reference to nothing that outlives a call.
-        let shared: &'static Shared = unsafe { &*std::ptr::from_ref(shared) };
-        let capacity = shared.settings.max_in_flight;
-        let mut ops = Vec::new();
-        ops.try_reserve_exact(capacity)?;
-        ops.resize_with(capacity, OpRecord::default);
-        let mut arrivals = Vec::new();
-        arrivals.try_reserve_exact(capacity)?;
-        let mut watchlist = Watchlist::default();
-        watchlist.make_room_for(0);
-        let unused = "the engine is new";
-        let driver = Self {
-            shared,
-            inbox: shared.inbox.consumer().expect(unused),
-            signals: shared.signals.consumer().expect(unused),
-            releases: shared.releases.consumer().expect(unused),
-            is_nudged: false,
+    pub(super) fn new(capacity: usize) -> Result<Self, TryReserveError> {
+        Ok(Self {
             must_stop: false,
-            arrivals,
-            failure: None,
+            cursor: Cursor::new(),
+            is_nudged: false,
+            arrivals: with_room(capacity)?,
+            finished: with_room(capacity)?,
+            watchers_seen: 0,
             lanes: Lanes::new(capacity as u32)?,
-            ops,
+            ops: try_vec(capacity, OpRecord::default)?,
+            rare: try_vec(capacity, RareRecord::default)?,
             lane_records: Vec::new(),
             retiring: 0,
-            timers: Heaps::new(capacity)?,
-            first_timer: Root::EMPTY,
-            holds: Heaps::new(capacity)?,
-            watch: Watch::default(),
+            unset_timers: with_room(2 * capacity)?,
+            timers: Wheel::EMPTY,
+            timer_nodes: WheelNodes::new(capacity)?,
+            hold_nodes: WheelNodes::new(capacity)?,
+            clock: LazyClock::default(),
             sources: Sources::default(),
-            watchlist,
+            watchlist: Watchlist::with_room_for(0),
             drains: Vec::new(),
             leaked: 0,
-        };
-        *shared.driver.try_take().expect(unused) = Some(Box::new(driver));
-        Ok(())
-    }
-
-    /// Drops the driver of an engine that never ran.
-    pub(super) fn uninstall(shared: &Shared) {
-        drop(shared.driver.try_take().and_then(|mut turn| turn.take()));
-    }
-
-    #[inline]
-    pub(super) fn must_stop(&self) -> bool {
-        self.must_stop
+        })
     }
 
     /// Does what can be done without waiting, and returns whether that was anything.
-    pub(super) fn pass(&mut self) -> bool {
+    pub(super) fn pass(&mut self, engine: &Handle) -> bool {
+        let shared = engine.shared();
         // New ops join the round that is current, so a stream of them would never let it end.
         self.lanes.begin_round();
-        // An op that is overdue must fail its lane before another starts there.
-        let (had_timer, now) = (self.first_timer != Root::EMPTY, self.glance());
-        let news = self.take_news(now.is_some_and(|now| self.first_due(now).is_some()));
-        let mut progressed = news != News::Nothing;
+        let tick = self.receive(engine);
         if self.must_stop {
             return true;
         }
-        // The news may have brought the first timer.
-        if let Some(now) = if had_timer { now } else { self.glance() } {
-            progressed |= self.expire_timers(now);
-        }
+        // An op that is overdue must fail its lane before another starts there.
+        let mut progressed = tick.is_some() | self.check_timers(tick, shared);
         // Ops go first, so that a new one is posted without delay, and again after the sources,
         // so that a completion resolves its ticket in the pass that finds it.
-        if self.lanes.has_turns() {
-            if news != News::Started {
-                self.lanes.begin_round();
-            }
-            progressed |= self.run_round();
+        progressed |= self.lanes.has_turns() && self.run_round(shared);
+        if !self.sources.list.is_empty() {
+            progressed |= self.poll_sources(shared);
+            progressed |= self.lanes.has_turns() && !self.must_stop && self.run_round(shared);
         }
-        if !self.sources.0.is_empty() {
-            progressed |= self.poll_sources();
-            if self.lanes.has_turns() && !self.must_stop {
-                self.lanes.begin_round();
-                progressed |= self.run_round();
-            }
-        }
-        if !self.drains.is_empty() && self.lanes.is_empty() {
-            self.answer_drains();
+        self.serve_late_watchers(shared);
+        // A callback may have just submitted another op.
+        if !self.drains.is_empty() && self.lanes.is_empty() && shared.inbox.is_empty(&self.cursor) {
+            self.drains.drain(..).for_each(|done| _ = done.set(()));
+            shared.notify(ANSWER);
         }
         progressed
     }
 
-    /// The time, now and then, if any timer needs it.
-    #[inline]
-    fn glance(&mut self) -> Option<Time> {
-        (self.first_timer != Root::EMPTY).then(|| self.watch.glance())?
-    }
-
-    /// The op whose timer was due first, if any is by `now`.
-    #[inline]
-    fn first_due(&self, now: Time) -> Option<OpId> {
-        self.timers.least(self.first_timer).filter(|&(_, due)| due <= now.0).map(|(op, _)| op)
-    }
-
-    fn run_round(&mut self) -> bool {
-        let mut progressed = false;
+    fn run_round(&mut self, shared: &Shared) -> bool {
+        let (mut progressed, mut error) = (false, None);
+        self.lanes.begin_round();
         while let Some((op, turn)) = self.lanes.next_turn() {
-            // A waiter may have taken its line: see `trial::OPS_AHEAD`.
-            if let Some(later) = self.lanes.upcoming()
-                && let Occupant::Job(job) = &self.ops[later.index()].occupant
-            {
-                job.prefetch();
-            }
             progressed |= match turn {
-                Turn::Poll => self.poll_op(op),
-                Turn::Reject => self.reject(op),
-                Turn::Recheck => self.recheck(op),
+                Turn::Poll => self.poll_op(op, &mut error, shared),
+                Turn::Reject => self.reject(op, shared),
+                Turn::Recheck => self.recheck(op, shared),
             };
         }
-        self.shared.busy.set(None);
+        shared.busy.set(None);
         progressed
     }
 
-    #[inline]
-    fn poll_op(&mut self, op: OpId) -> bool {
-        let Occupant::Job(job) = &mut self.ops[op.index()].occupant else {
-            unreachable!("an op that has a turn has a job");
-        };
-        let polled =
-            Polled::of(job, self.shared, &mut self.lanes, &mut self.sources, &mut self.failure);
-        self.end_turn(op, polled)
-    }
-
-    /// Acts on what a poll said, and returns whether that was progress.
-    #[inline]
-    fn end_turn(&mut self, op: OpId, Polled { step, posted, woke }: Polled) -> bool {
-        let progressed = match step {
-            Brief::Done => {
-                if let Occupant::Job(job) = self.vacate(op) {
-                    job.resolve(None);
-                }
-                return true;
-            }
-            Brief::Failed => {
-                let error = self.failure.take().expect("a failed poll leaves its error");
-                self.end_early(op, error);
-                return true;
-            }
-            Brief::Idle => {
-                self.lanes.requeue(op);
-                woke
-            }
-            Brief::Progressed => {
-                self.lanes.requeue(op);
-                true
-            }
-            Brief::Parked => {
-                self.lanes.park(op);
-                true
-            }
-        };
+    /// Gives an op its turn, and returns whether that was progress. `error` is scratch space.
+    #[inline(always)]
+    fn poll_op(&mut self, op: OpId, error: &mut Option<OpError>, shared: &Shared) -> bool {
+        let job = self.ops[op.index()].job.as_mut().expect("an op that has a turn has a job");
+        shared.busy.set(Some(job.vtable()));
+        let mut cx = context(&mut self.lanes, &mut self.sources, (op, job), None);
+        let polled = job.poll(&mut cx, error);
+        let (posted, woke) = (cx.posted, cx.wakeups.woke);
+        if polled == Polled::Done {
+            self.succeed(op, shared);
+            return true;
+        } else if polled == Polled::Parked {
+            self.lanes.park(op);
+        } else if let Some(error) = error.take() {
+            self.end_early(op, error, shared);
+        } else {
+            self.lanes.requeue(op);
+        }
         if posted {
             self.lanes.mark_posted(op);
         }
-        progressed
+        polled != Polled::Idle || woke
     }
 
-    fn poll_sources(&mut self) -> bool {
-        let mut wakeups = Wakeups { lanes: &mut self.lanes, woke: false };
-        let (mut progressed, mut finished, mut fatal) = (false, None, None);
-        for (index, attached) in self.sources.0.iter_mut().enumerate() {
-            let polled = attempt(|| match attached.source.poll(&mut wakeups) {
-                Activity::Idle => {}
-                Activity::Progressed => progressed = true,
-                Activity::Finished => finished = Some(index),
-                Activity::Fatal(error) => fatal = Some(error),
-            });
-            if let Err(panic) = polled {
-                fatal = Some(panic);
-            }
-            if finished.is_some() || fatal.is_some() {
-                break;
-            }
+    /// The one fence of a pass, which finds the tickets that raced with its plain stores.
+    #[inline]
+    fn serve_late_watchers(&mut self, shared: &Shared) {
+        if !self.finished.is_empty() && shared.watchers.have_come(&mut self.watchers_seen) {
+            // SAFETY: we are the driver.
+            self.finished.drain(..).for_each(|op| unsafe { op.resolve_late(shared) });
         }
-        progressed |= wakeups.woke || finished.is_some() || fatal.is_some();
-        if let Some(index) = finished {
-            self.detach(index);
-        }
-        if let Some(error) = fatal {
-            self.fail(error);
-        }
-        progressed
+        self.finished.clear();
     }
 
+    fn poll_sources(&mut self, shared: &Shared) -> bool {
+        let (mut wakeups, mut progressed) =
+            (Wakeups { lanes: &mut self.lanes, woke: false }, false);
+        for (position, attached) in self.sources.list.iter_mut().enumerate() {
+            match attempt(|| attached.source.poll(&mut wakeups)) {
+                Ok(Activity::Idle) => {}
+                Ok(Activity::Progressed) => progressed = true,
+                Ok(Activity::Finished) => return self.detach(position, shared),
+                Ok(Activity::Fatal(error)) | Err(error) => return self.fail(error, shared),
+            }
+        }
+        progressed || wakeups.woke
+    }
+
+    /// Closes and drops a source, which is progress.
     #[cold]
-    fn detach(&mut self, index: usize) {
-        let mut attached = self.sources.0.remove(index);
+    fn detach(&mut self, position: usize, shared: &Shared) -> bool {
+        let mut attached = self.sources.list.remove(position);
+        self.sources.reindex(position);
+        shared.source_numbers.give_back(number_of(attached.id) as u32);
         contain(|| attached.source.close());
         contain(|| drop(attached));
         // Some may be waiting for that source, and must find out that it has gone.
         for op in self.lanes.ops().collect::<Vec<_>>() {
             self.lanes.wake(self.lanes.token(op));
         }
+        true
     }
 
-    /// Stops the engine for good.
+    /// Stops the engine for good, which is progress.
     #[cold]
-    pub(super) fn fail(&mut self, error: OpError) {
+    pub(super) fn fail(&mut self, error: OpError, shared: &Shared) -> bool {
         self.must_stop = true;
-        contain(|| tracing::error!(engine = %self.shared.settings.name, %error, "fatal error"));
-        self.shared.stop(OpError::Fatal(Arc::new(error)));
+        contain(|| tracing::error!(engine = %shared.settings.name, %error, "fatal error"));
+        shared.close(Some(OpError::Fatal(Arc::new(error))));
+        true
     }
 
     /// Sleeps until there may be work, or for `limit`; for just `nap` if some work cannot wake us.
-    ///
-    /// Returns `false`, as sleeping is no progress.
-    pub(super) fn sleep(&mut self, nap: Duration, limit: Duration) -> bool {
-        let mut timeout = if self.lanes.has_turns() { nap.min(limit) } else { limit };
-        if let Some((_, due)) = self.timers.least(self.first_timer) {
-            timeout = timeout.min(Time(due).since(Time::now()));
+    /// Returns whether that stopped the engine.
+    pub(super) fn sleep(&mut self, nap: Duration, limit: Duration, shared: &Shared) -> bool {
+        let mut timeout = self.time_to_next_timer().min(limit);
+        if self.lanes.has_turns() {
+            timeout = timeout.min(nap);
         }
         // Buffers that ops and callbacks dropped here may be what another thread is waiting for.
-        contain(crate::buffer::flush_implicit_caches);
-        self.watch = Watch::DUE;
+        contain(crate::this_thread::going_idle);
+        self.clock = LazyClock::DUE;
         self.watchlist.clear();
         let prepared = attempt(|| {
-            self.sources.0.iter_mut().all(|attached| {
+            self.sources.list.iter_mut().all(|attached| {
                 match attached.source.prepare_sleep() {
                     Sleep::Busy => return false,
                     Sleep::Until(fd) => self.watchlist.add(&fd),
@@ -338,51 +259,26 @@ impl Driver {
             })
         });
         match prepared {
-            Ok(true) if !self.is_nudged && self.inbox.try_sleep() => {
-                if let Err(error) = self.watchlist.sleep(&self.shared.doorbell, timeout) {
-                    self.fail(OpError::new(format!("cannot sleep: ppoll failed: {error}")));
+            Ok(true) if !self.is_nudged && shared.inbox.try_sleep(&self.cursor) => {
+                if let Err(error) = self.watchlist.sleep(&shared.doorbell, timeout) {
+                    self.fail(OpError::new(format!("cannot sleep: ppoll failed: {error}")), shared);
                 }
             }
             Ok(_) => thread::yield_now(),
-            Err(panic) => self.fail(panic),
+            Err(panic) => _ = self.fail(panic, shared),
         }
-        false
+        self.must_stop
     }
 }
 
-/// What one poll of an op said. It fits in a register, where a `Step` is copied about in memory.
-#[derive(Clone, Copy)]
-struct Polled {
-    step: Brief,
-    posted: bool,
-    woke: bool,
-}
-
-impl Polled {
-    #[inline(always)]
-    fn of(
-        job: &mut Job,
-        shared: &Shared,
-        lanes: &mut Lanes,
-        sources: &mut Sources,
-        error: &mut Option<OpError>,
-    ) -> Self {
-        shared.busy.set(Some(job.kind()));
-        let mut cx = context(lanes, sources, job.id(), None);
-        cx.is_lane_independent = job.route().is_independent();
-        let step = job.poll(&mut cx, error);
-        Self { step, posted: cx.posted, woke: cx.wakeups.woke }
-    }
-}
-
-#[inline]
+#[inline(always)]
 fn context<'a>(
     lanes: &'a mut Lanes,
     sources: &'a mut Sources,
-    op: OpId,
+    (op, job): (OpId, &Job),
     stop_reason: Option<&'a OpError>,
 ) -> Context<'a> {
-    let token = lanes.token(op);
+    let (token, is_lane_independent) = (lanes.token(op), job.route().is_independent());
     let wakeups = Wakeups { lanes, woke: false };
-    Context { token, posted: false, is_lane_independent: false, stop_reason, sources, wakeups }
+    Context { token, posted: false, is_lane_independent, stop_reason, sources, wakeups }
 }

@@ -4,6 +4,7 @@ use core::fmt;
 use core::mem::ManuallyDrop;
 use core::ops::{Deref, DerefMut};
 
+use super::EventCount;
 use crate::sync::{AtomicU8, Ordering, UnsafeCell};
 
 const HELD: u8 = 1;
@@ -16,21 +17,21 @@ const WANTED: u8 = 2;
 /// then does that thread's work, or wakes it.
 ///
 /// ```
-/// let baton = pinlane_core::ticket::Baton::new(0);
-/// let mut held = baton.try_take().expect("nobody has it");
+/// let lock = pinlane_core::ticket::TryLock::new(0);
+/// let mut held = lock.try_take().expect("nobody has it");
 /// *held += 1;
-/// assert!(baton.take_or_ask().is_none());
+/// assert!(lock.take_or_ask().is_none());
 /// assert!(held.release(), "somebody asked for it");
 /// ```
-pub struct Baton<T> {
+pub struct TryLock<T> {
     state: AtomicU8,
     value: UnsafeCell<T>,
 }
 
 // SAFETY: `HELD` admits one thread at a time to the value, as a mutex does.
-unsafe impl<T: Send> Sync for Baton<T> {}
+unsafe impl<T: Send> Sync for TryLock<T> {}
 
-impl<T> Baton<T> {
+impl<T> TryLock<T> {
     const_unless_loom! {
         /// Wraps `value`.
         pub const fn new(value: T) -> Self {
@@ -43,7 +44,7 @@ impl<T> Baton<T> {
     pub fn try_take(&self) -> Option<Held<'_, T>> {
         // Ordering: Acquire receives the value; pairs with the swap in `let_go`.
         let taken = self.state.compare_exchange(0, HELD, Ordering::Acquire, Ordering::Relaxed);
-        taken.ok().map(|_| Held { baton: self })
+        taken.ok().map(|_| Held { lock: self })
     }
 
     /// Takes it, or else leaves word for the holder. Wait-free.
@@ -53,7 +54,19 @@ impl<T> Baton<T> {
         // Ordering: Acquire receives the value, and Release publishes our request; both pair with
         // the swap in `let_go`.
         let was_free = self.state.fetch_or(HELD | WANTED, Ordering::AcqRel) & HELD == 0;
-        was_free.then(|| Held { baton: self })
+        was_free.then(|| Held { lock: self })
+    }
+
+    /// Takes it, or else returns the key on which to sleep until the holder has let go.
+    ///
+    /// A holder whose [release](Held::release) says `true` must [notify](EventCount::notify)
+    /// `events` of one of `interests`. Wait-free.
+    ///
+    /// # Errors
+    /// If somebody has it.
+    pub fn take_or_listen(&self, events: &EventCount, interests: u8) -> Result<Held<'_, T>, u32> {
+        let key = events.listen(interests);
+        self.take_or_ask().ok_or(key)
     }
 
     #[inline]
@@ -64,26 +77,26 @@ impl<T> Baton<T> {
     }
 }
 
-impl<T> fmt::Debug for Baton<T> {
+impl<T> fmt::Debug for TryLock<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Baton").finish_non_exhaustive()
+        f.debug_struct("TryLock").finish_non_exhaustive()
     }
 }
 
-/// Sole use of a [`Baton`]'s value. Dropping it lets go, and ignores any request.
+/// Sole use of a [`TryLock`]'s value. Dropping it lets go, and ignores any request.
 pub struct Held<'a, T> {
-    baton: &'a Baton<T>,
+    lock: &'a TryLock<T>,
 }
 
 // SAFETY: a shared `Held` gives out only `&T`. The automatic bound, `T: Send`, would be wrong.
 unsafe impl<T: Sync> Sync for Held<'_, T> {}
 
 impl<T> Held<'_, T> {
-    /// Lets go, and returns whether anybody asked for the baton meanwhile. Wait-free.
+    /// Lets go, and returns whether anybody asked for the lock meanwhile. Wait-free.
     #[inline]
     #[must_use = "a thread that asked may be asleep"]
     pub fn release(self) -> bool {
-        ManuallyDrop::new(self).baton.let_go()
+        ManuallyDrop::new(self).lock.let_go()
     }
 }
 
@@ -93,7 +106,7 @@ impl<T> Deref for Held<'_, T> {
     #[inline]
     fn deref(&self) -> &T {
         // SAFETY: we set `HELD`, so this is the only handle, and it is borrowed.
-        self.baton.value.with(|value| unsafe { &*value })
+        self.lock.value.with(|value| unsafe { &*value })
     }
 }
 
@@ -101,13 +114,13 @@ impl<T> DerefMut for Held<'_, T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: we set `HELD`, so this is the only handle, and it is borrowed exclusively.
-        self.baton.value.with_mut(|value| unsafe { &mut *value })
+        self.lock.value.with_mut(|value| unsafe { &mut *value })
     }
 }
 
 impl<T> Drop for Held<'_, T> {
     fn drop(&mut self) {
-        self.baton.let_go();
+        self.lock.let_go();
     }
 }
 
