@@ -111,3 +111,21 @@ fn a_config_out_of_range_names_its_field() {
     config.magazine_size += 1;
     assert_eq!(field(config), "magazine_size");
 }
+
+#[test]
+fn a_trim_that_is_refused_or_panics_loses_no_entry() {
+    let pool = pool(4, 12, 2);
+    let (live, mut asked) = (pool.source().live(), 0);
+    (0..3).for_each(|_| pool.grow(4).unwrap());
+    let agree_once = |_: &()| {
+        asked += 1;
+        assert!(asked < 2, "scripted panic");
+        true
+    };
+    assert!(catch_unwind(AssertUnwindSafe(|| pool.trim(agree_once))).is_err());
+    assert_eq!((pool.trim(|()| false), live.items()), (Ok(0), 12));
+    assert_all_free(&pool, 12);
+    assert_eq!((pool.trim(|()| true), live.items()), (Ok(12), 0));
+    pool.grow(12).unwrap();
+    assert_all_free(&pool, 12);
+}

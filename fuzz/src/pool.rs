@@ -1,7 +1,7 @@
-//! The registered pool against a count of its entries and a set of those that are out, while
+//! The registered pool against a list of its chunks and a set of the entries that are out, while
 //! registration and initialisation fail on request.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use arbitrary::{Result, Unstructured};
@@ -27,7 +27,8 @@ struct Ledger {
     /// Strikes the next growth.
     fault: Option<Fault>,
     registered: BTreeSet<usize>,
-    initialised: BTreeSet<EntryIndex>,
+    /// Each entry's chunk, by its address.
+    initialised: BTreeMap<EntryIndex, usize>,
     leaked: usize,
 }
 
@@ -75,7 +76,7 @@ struct Model {
     detached: BTreeSet<EntryIndex>,
 }
 
-/// Plays the takes, returns, failures and teardown that `data` spells out.
+/// Plays the takes, returns, trims, failures and teardown that `data` spells out.
 pub fn run(data: &[u8]) {
     let _ = play(&mut Unstructured::new(data));
 }
@@ -133,16 +134,19 @@ impl Model {
             .state_with_fini(
                 move |entry| {
                     // On the chunk's last entry, so that there is most to undo.
-                    let number = entry.index().get() as usize + 1;
-                    let last = number == cap
-                        || (number > initial && (number - initial).is_multiple_of(step));
+                    let chunk = entry.region().address().addr();
+                    let made = init.ledger().initialised.clone();
+                    let before = made.values().filter(|&&other| other == chunk).count();
+                    let last = before + 1 == step || made.len() + 1 == cap;
+                    let lowest = (0..).map(EntryIndex::new).find(|each| !made.contains_key(each));
+                    assert_eq!(Some(entry.index()), lowest);
                     if last && init.strikes(Fault::Init) {
                         return Err("refused");
                     }
-                    assert!(init.ledger().initialised.insert(entry.index()));
+                    init.ledger().initialised.insert(entry.index(), chunk);
                     Ok(0)
                 },
-                move |entry, _| assert!(fini.ledger().initialised.remove(&entry.index())),
+                move |entry, _| assert!(fini.ledger().initialised.remove(&entry.index()).is_some()),
             );
         let (capacity, chunks) = (initial, initial.min(1));
         let (held, detached) = Default::default();
@@ -166,12 +170,29 @@ impl Model {
     fn hold(&mut self, mut entry: Stamped) {
         self.check(&entry);
         let index = entry.index();
-        assert!((index.get() as usize) < self.capacity && !self.detached.contains(&index));
+        assert!(self.nic.ledger().initialised.contains_key(&index));
+        assert!(!self.detached.contains(&index));
         assert!(self.held.iter().all(|held| held.index() != index), "{index} has two owners");
         let stamp = entry.state().wrapping_mul(7).wrapping_add(index.get() as u8 + 1);
         entry.fill(stamp);
         *entry.state_mut() = stamp;
         self.held.push(entry);
+    }
+
+    /// Every chunk with no entry out must go, unless a cache has one of its entries.
+    fn trim(&mut self, pool: &Pool<Local, u8>, parked: usize) {
+        let before = self.nic.ledger().initialised.clone();
+        let out = self.held.iter().map(Entry::index).chain(self.detached.iter().copied());
+        let in_use: BTreeSet<_> = out.map(|index| before[&index]).collect();
+        let bytes = pool.stats().reserved_bytes;
+        assert_eq!(pool.trim(), bytes - pool.stats().reserved_bytes);
+
+        let ledger = self.nic.ledger();
+        assert!(ledger.registered.is_superset(&in_use));
+        assert!(ledger.registered.len() <= in_use.len() + parked);
+        let stayed = before.iter().filter(|(_, chunk)| ledger.registered.contains(chunk));
+        assert!(stayed.eq(&ledger.initialised));
+        (self.capacity, self.chunks) = (ledger.initialised.len(), ledger.registered.len());
     }
 
     /// Grows as a take of `count` must when it sees `reach` entries. An error of `None` is the cap.
@@ -203,7 +224,7 @@ impl Model {
         let count = if bulk { input.int_in_range(0..=14)? } else { 1 };
         let mut taken = Vec::new();
 
-        match input.int_in_range(0..=9)? {
+        match input.int_in_range(0..=10)? {
             0..=2 => {
                 let expected = self.predict(count, reach);
                 let result = match (cache, bulk) {
@@ -246,11 +267,12 @@ impl Model {
                 None => self.detached.extend(self.held.pop().map(Entry::detach)),
             },
             8 => {
-                let index = EntryIndex::new(input.int_in_range(0..=self.capacity as u32)?);
+                let index = EntryIndex::new(input.int_in_range(0..=self.cap as u32)?);
                 let index = self.detached.first().copied().filter(|_| bulk).unwrap_or(index);
                 taken.extend(pool.reclaim(index));
                 assert_eq!(taken.len() == 1, self.detached.remove(&index));
             }
+            10 => self.trim(pool, parked),
             _ => {
                 self.nic.ledger().fault = Some(*input.choose(&[Fault::Registration, Fault::Init])?)
             }

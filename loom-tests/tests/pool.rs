@@ -323,3 +323,101 @@ fn a_lent_entry_that_two_threads_return_comes_back_once() {
         ours
     });
 }
+
+fn trim(pool: &Pool<Cells>) -> usize {
+    pool.trim(|()| true).unwrap()
+}
+
+/// The pool is at its cap throughout, so a take that missed the entry would report that.
+#[test]
+fn a_take_beside_a_trim_gets_the_old_entry_or_a_new_one() {
+    check_outcomes(3, [0, 1], || {
+        let (pool, ledger) = pool(1, 1, 0);
+        pool.grow(1).unwrap();
+        let pool = Arc::new(pool);
+        let trimmer = spawn(&pool, trim);
+        assert_eq!(keep(pool.take().unwrap()), 0);
+        let trimmed = trimmer.join().unwrap();
+        let ledger = ledger.lock().unwrap();
+        assert_eq!((ledger.retired, ledger.chunks), (trimmed as u32, 1 + trimmed as u32));
+        trimmed
+    });
+}
+
+/// With a cap of 2 a miss would be a false "at the cap", and with 4 a needless chunk.
+#[test]
+fn a_take_never_misses_an_entry_that_a_trim_puts_back() {
+    for (cap, is_whole) in [(2, false), (4, false), (2, true)] {
+        check(2, move || {
+            let (pool, ledger) = pool(2, cap, 0);
+            let first = pool.take().unwrap();
+            if is_whole {
+                drop(first)
+            } else {
+                _ = keep(first)
+            }
+            let pool = Arc::new(pool);
+            let trimmer = spawn(&pool, |pool| pool.trim(|()| false).unwrap());
+            keep(pool.take().unwrap());
+            assert_eq!((trimmer.join().unwrap(), ledger.lock().unwrap().chunks), (0, 1));
+            assert_eq!(pool.available(), usize::from(is_whole));
+        });
+    }
+}
+
+#[test]
+fn a_trim_retires_an_entry_only_after_its_last_use() {
+    check_outcomes(3, [0, 2], || {
+        let (pool, ledger) = pool(2, 2, 0);
+        let entry = pool.take().unwrap();
+        let returner = thread::spawn(move || use_once(&entry));
+        let trimmed = trim(&pool);
+        returner.join().unwrap();
+        drop(pool);
+        assert_eq!(assert_torn_down_once(&ledger, 2, 1), 0);
+        trimmed
+    });
+}
+
+#[test]
+fn a_trim_and_a_cache_race_for_the_magazines() {
+    check_outcomes(2, [0, 3], || {
+        let (pool, ledger) = pool(3, 3, 1);
+        let entries: Vec<_> = (0..3).map(|_| pool.take().unwrap()).collect();
+        pool.cache().put_many(entries);
+        let mut cache = pool.cache();
+        let taker = thread::spawn(move || cache.try_take().inspect(use_once).is_some());
+        let trimmed = trim(&pool);
+        let uses = taker.join().unwrap().into();
+        drop(pool);
+        assert_eq!(assert_torn_down_once(&ledger, 3, uses), 0);
+        trimmed
+    });
+}
+
+#[test]
+fn a_stale_pop_is_not_fooled_by_an_index_that_was_trimmed_and_made_again() {
+    check_outcomes(2, [None, Some(0), Some(1)], || {
+        let pool = Arc::new(pool(2, 2, 0).0);
+        pool.grow(2).unwrap();
+        let taker = spawn(&pool, |pool| pool.try_take().map(keep));
+        if trim(&pool) > 0 {
+            pool.grow(1).unwrap();
+        }
+        let taken = taker.join().unwrap();
+        let rest: Vec<_> = std::iter::from_fn(|| pool.try_take().map(keep)).take(3).collect();
+        assert_eq!(rest.len() + usize::from(taken.is_some()), pool.capacity());
+        assert!(taken.is_none_or(|taken| !rest.contains(&taken)));
+        taken
+    });
+}
+
+#[test]
+fn of_two_trims_one_releases_the_chunk() {
+    check_outcomes(2, [(0, 1), (1, 0)], || {
+        let pool = Arc::new(pool(1, 1, 0).0);
+        pool.grow(1).unwrap();
+        let other = spawn(&pool, trim);
+        (trim(&pool), other.join().unwrap())
+    });
+}

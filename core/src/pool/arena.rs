@@ -1,6 +1,7 @@
 //! An array that grows without moving, so that readers need no lock.
 
 use alloc::alloc::{Layout, alloc, dealloc};
+use alloc::collections::TryReserveError;
 use core::iter;
 use core::ops::Range;
 use core::ptr::{self, NonNull};
@@ -11,6 +12,12 @@ use crate::sync::{AtomicPtr, AtomicU32, CachePadded, Ordering};
 /// The heap refused an allocation, or its size overflowed.
 #[derive(Debug)]
 pub(crate) struct OutOfMemory;
+
+impl From<TryReserveError> for OutOfMemory {
+    fn from(_: TryReserveError) -> Self {
+        Self
+    }
+}
 
 /// Room for up to `limit` values. Which places are initialised is the owner's business, and so is
 /// dropping them.

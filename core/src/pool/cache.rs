@@ -182,7 +182,7 @@ impl<S: Source> Cache<S> {
             // The top of the list is the likeliest to be in the processor's cache.
             nodes.reverse();
         }
-        self.pop()
+        self.pop().or_else(|| self.pool.take_elsewhere())
     }
 
     #[cold]

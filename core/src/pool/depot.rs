@@ -60,7 +60,7 @@ impl<T: Copy> Depot<T> {
         self.magazines.reserve(needed)?;
         for index in self.made.load(Ordering::Relaxed)..needed {
             let mut rounds = Vec::new();
-            rounds.try_reserve_exact(self.magazine_size).map_err(|_| OutOfMemory)?;
+            rounds.try_reserve_exact(self.magazine_size)?;
             let magazine =
                 Magazine { link: CachePadded::new(Link::new(0)), rounds: UnsafeCell::new(rounds) };
             // SAFETY: the place was reserved above, and nobody knows of it before the push.

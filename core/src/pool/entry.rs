@@ -133,13 +133,16 @@ impl<S: Source> Entry<S> {
 
 impl<S: Source> Pool<S> {
     fn node(&self, index: Index) -> Option<NodePtr<S>> {
-        // SAFETY: `capacity` acquired the growth that made every node below it.
-        ((index.0 as usize) < self.capacity())
-            .then(|| unsafe { self.shared().nodes.place(index.0) })
+        // Ordering: Acquire shows us the nodes below it; pairs with the Release store in
+        // `Grower::add`.
+        let made = self.shared().made.load(Ordering::Acquire);
+        // SAFETY: that load acquired the growth that made the node.
+        (index.0 < made).then(|| unsafe { self.shared().nodes.place(index.0) })
     }
 
     /// The address of the item at `index`, whoever owns it, if the pool has grown that far. It is
-    /// valid for as long as the pool or any entry lives. Wait-free; does not allocate.
+    /// valid for as long as the pool or any entry lives, but holds no item after a
+    /// [`trim`](Self::trim) has released that entry. Wait-free; does not allocate.
     #[inline]
     #[doc(hidden)]
     pub fn item_ptr(&self, index: Index) -> Option<NonNull<S::Item>> {

@@ -1,16 +1,16 @@
 //! What a take does when the loose list is empty: unpack a magazine, grow, or give up.
 
 use core::mem;
-use core::ops::Range;
 
 use super::arena::OutOfMemory;
+use super::chunks::{Chunk, Indices};
 use super::shared::{Node, NodePtr, Shared};
 use super::{Entry, Index, Pool, Source, TakeError};
 use crate::freelist::stack::Link;
 use crate::sync::{AtomicUsize, Ordering, fence};
 
-/// Counts the moves of free entries onto the loose list, from a magazine or a new chunk. A search
-/// that overlaps one can miss them, so it must not conclude that the pool is empty.
+/// Counts the moves of free entries onto the loose list, from a magazine, a new chunk or a trim. A
+/// search that overlaps one can miss them, so it must not conclude that the pool is empty.
 pub(super) struct Transits {
     begun: AtomicUsize,
     ended: AtomicUsize,
@@ -21,21 +21,17 @@ impl Transits {
         Self { begun: AtomicUsize::new(0), ended: AtomicUsize::new(0) }
     }
 
-    fn during<R>(&self, work: impl FnOnce() -> R) -> R {
+    pub(super) fn begin(&self) -> Transit<'_> {
         self.begun.fetch_add(1, Ordering::Relaxed);
-        // Ordering: Release shows `begun` to a search that sees the depot that `work` emptied;
-        // pairs with the Acquire load of the depot's head.
+        // Ordering: Release shows `begun` to a search that sees a stack that the move emptied, or
+        // the capacity that it set; pairs with the Acquire loads of those.
         fence(Ordering::Release);
-        let result = work();
-        // Ordering: Release shows the entries on the loose list to a search that counts this move
-        // as over; pairs with the Acquire load in `ended`.
-        self.ended.fetch_add(1, Ordering::Release);
-        result
+        Transit(self)
     }
 
     /// To be read before a search.
     fn ended(&self) -> usize {
-        // Ordering: Acquire; pairs with the Release addition in `during`.
+        // Ordering: Acquire; pairs with the Release addition that drops a `Transit`.
         self.ended.load(Ordering::Acquire)
     }
 
@@ -45,82 +41,114 @@ impl Transits {
     }
 }
 
-/// The right to grow, and the nodes made with it that are not published yet. Dropping it undoes
-/// them, so an error or a panic in the source leaves the pool as it was.
-struct Grower<'pool, S: Source> {
-    pool: &'pool Pool<S>,
-    unpublished: Range<u32>,
-    chunk: Option<S::Chunk>,
-    _lock: Lock<'pool, S>,
+/// One move, which ends when this is dropped.
+pub(super) struct Transit<'pool>(&'pool Transits);
+
+impl Drop for Transit<'_> {
+    fn drop(&mut self) {
+        // Ordering: Release shows the entries on the loose list to a search that counts this move
+        // as over; pairs with the Acquire load in `ended`.
+        self.0.ended.fetch_add(1, Ordering::Release);
+    }
 }
 
-struct Lock<'pool, S: Source>(&'pool Shared<S>);
+/// The right to add and remove chunks.
+pub(super) struct GrowthLock<'pool, S: Source>(&'pool Shared<S>);
 
-impl<S: Source> Drop for Lock<'_, S> {
+impl<'pool, S: Source> GrowthLock<'pool, S> {
+    fn try_new(shared: &'pool Shared<S>) -> Option<Self> {
+        // Ordering: Acquire; pairs with the Release store that drops the lock.
+        shared.growing.compare_exchange(0, 1, Ordering::Acquire, Ordering::Relaxed).ok()?;
+        Some(Self(shared))
+    }
+}
+
+impl<S: Source> Drop for GrowthLock<'_, S> {
     fn drop(&mut self) {
-        // Ordering: Release passes the chunks and arenas to the next grower; pairs with the
-        // Acquire CAS in `Grower::try_new`.
+        // Ordering: Release passes the chunks and arenas to the next holder; pairs with the
+        // Acquire CAS in `try_new`.
         self.0.growing.store(0, Ordering::Release);
     }
 }
 
+/// A chunk that is not published yet. Dropping it undoes the items made so far, so an error or a
+/// panic in the source leaves the pool as it was.
+struct Grower<'pool, S: Source> {
+    pool: &'pool Pool<S>,
+    indices: Indices,
+    /// How many of `indices` have an item.
+    items: usize,
+    chunk: Option<S::Chunk>,
+    _lock: GrowthLock<'pool, S>,
+}
+
 impl<S: Source> Drop for Grower<'_, S> {
     fn drop(&mut self) {
-        // SAFETY: `add` initialised these nodes and has told nobody of them.
-        unsafe { self.pool.shared().retire(self.unpublished.clone()) };
+        // SAFETY: `add` initialised these items and has told nobody of them.
+        unsafe { self.pool.shared().retire(self.indices.iter().take(self.items)) };
     }
 }
 
 impl<'pool, S: Source> Grower<'pool, S> {
-    fn try_new(pool: &'pool Pool<S>) -> Option<Self> {
-        let shared = pool.shared();
-        // Ordering: Acquire; pairs with the Release store that drops the `Lock`.
-        shared.growing.compare_exchange(0, 1, Ordering::Acquire, Ordering::Relaxed).ok()?;
-        Some(Self { pool, unpublished: 0..0, chunk: None, _lock: Lock(shared) })
+    fn new(pool: &'pool Pool<S>, lock: GrowthLock<'pool, S>) -> Self {
+        Self { pool, indices: Indices::default(), items: 0, chunk: None, _lock: lock }
     }
 
     /// Adds a chunk of `count` entries, or what the cap allows, and keeps the first.
     fn add(mut self, count: usize) -> Result<Entry<S>, TakeError<S::Error>> {
         let shared = self.pool.shared();
-        let start = shared.capacity.load(Ordering::Relaxed);
-        let count = count.min(shared.config.max_entries - start as usize);
+        let before = shared.capacity.load(Ordering::Relaxed);
+        let count = count.min(shared.config.max_entries - before as usize);
         if count == 0 {
             return Err(TakeError::AtCap);
         }
-        let end = start + count as u32;
+        let (capacity, made) = (before + count as u32, shared.made.load(Ordering::Relaxed));
 
         // First, because it is what refuses an absurd count without touching any memory.
         let chunk = self.chunk.insert(shared.source.chunk(count).map_err(TakeError::Source)?);
-        shared.nodes.reserve(end)?;
+        // Vacant indices are used first, so a new one is below the new capacity.
+        shared.nodes.reserve(capacity)?;
         // SAFETY: we hold the growth lock.
-        unsafe { shared.depot.reserve(end) }?;
-        // SAFETY: we hold the growth lock.
-        let room = shared.chunks.with_mut(|chunks| unsafe { (*chunks).try_reserve(1) });
-        room.map_err(|_| OutOfMemory)?;
+        unsafe {
+            shared.depot.reserve(capacity)?;
+            self.indices =
+                shared.chunks.with_mut(|chunks| (*chunks).prepare_add(count as u32, made))?;
+        }
+        // SAFETY: reserved above, or by the growth that first made the node.
+        let place = |index| unsafe { shared.nodes.place(index) };
 
-        self.unpublished = start..start;
-        for (position, index) in (start..end).enumerate() {
+        for (position, index) in self.indices.iter().enumerate() {
             let item = shared.source.item(chunk, position, Index(index));
             let item = item.map_err(TakeError::Source)?.into();
-            let node = Node { link: Link::new(0), index, pool: self.pool.shared, item };
-            // SAFETY: reserved above, and beyond `capacity`, so no other thread looks here.
-            unsafe { shared.nodes.place(index).write(node) };
-            self.unpublished.end = index + 1;
+            if index < made {
+                // SAFETY: a trim took the node off every list and retired its item. A stale pop may
+                // still load the link, which this leaves alone.
+                unsafe { (&raw mut (*place(index).as_ptr()).item).write(item) };
+            } else {
+                let node = Node { link: Link::new(0), index, pool: self.pool.shared, item };
+                // SAFETY: it is beyond `made`, so no other thread looks here.
+                unsafe { place(index).write(node) };
+            }
+            self.items += 1;
         }
 
-        // SAFETY: we hold the growth lock.
-        shared.chunks.with_mut(|chunks| unsafe { (*chunks).extend(self.chunk.take()) });
-        let indices = mem::take(&mut self.unpublished);
-        // SAFETY: reserved above.
-        let place = |index| unsafe { shared.nodes.place(index) };
-        shared.transits.during(|| {
-            // The fence in `during` publishes the nodes to the Acquire load in `Pool::capacity`.
-            shared.capacity.store(end, Ordering::Relaxed);
+        let (indices, value) = (mem::take(&mut self.indices), self.chunk.take());
+        let value = value.expect("it was made above");
+        // Ordering: Release publishes the new nodes; pairs with the Acquire load in `Pool::node`.
+        shared.made.store(made.max(capacity), Ordering::Release);
+        let kept = {
+            let _transit = shared.transits.begin();
+            shared.capacity.store(capacity, Ordering::Relaxed);
+            let mut nodes = indices.iter().map(place);
+            let kept = nodes.next().expect("the chunk is not empty");
             // SAFETY: we made these nodes, and `self.pool` is an owner.
-            unsafe { shared.push_loose(indices.skip(1).rev().map(place)) };
-        });
+            unsafe { shared.push_loose(nodes.rev()) };
+            kept
+        };
+        // SAFETY: we hold the growth lock.
+        shared.chunks.with_mut(|chunks| unsafe { (*chunks).add(Chunk { indices, value }) });
         // SAFETY: we made this node and left it off the list.
-        Ok(unsafe { Entry::new(place(start)) })
+        Ok(unsafe { Entry::new(kept) })
     }
 }
 
@@ -131,26 +159,30 @@ impl<E> From<OutOfMemory> for TakeError<E> {
 }
 
 impl<S: Source> Pool<S> {
-    /// Takes one entry of a full magazine, and leaves the others loose.
+    /// Takes a free entry that is not on the loose list.
     #[cold]
     #[inline(never)]
-    pub(super) fn unpack_magazine(&self) -> Option<Entry<S>> {
+    pub(super) fn take_elsewhere(&self) -> Option<Entry<S>> {
+        let node = self.unpack_magazine().or_else(|| self.shared().pop_aside())?;
+        // SAFETY: either call made the node ours.
+        Some(unsafe { Entry::new(node) })
+    }
+
+    /// Takes one node of a full magazine, and leaves the others loose.
+    fn unpack_magazine(&self) -> Option<NodePtr<S>> {
         let shared = self.shared();
         // Otherwise takers of an empty pool would keep each other from ever concluding so.
         if shared.depot.count(1) == 0 {
             return None;
         }
-        let mut kept: Option<NodePtr<S>> = None;
-        shared.transits.during(|| {
-            shared.depot.withdraw(|nodes| {
-                let mut nodes = nodes.iter().copied();
-                kept = nodes.next_back();
-                // SAFETY: the depot gave us these nodes, and `self` is an owner.
-                unsafe { shared.push_loose(nodes) };
-            })
+        let (mut kept, _transit) = (None, shared.transits.begin());
+        shared.depot.withdraw(|nodes| {
+            let mut nodes = nodes.iter().copied();
+            kept = nodes.next_back();
+            // SAFETY: the depot gave us these nodes, and `self` is an owner.
+            unsafe { shared.push_loose(nodes) };
         });
-        // SAFETY: the depot gave us this node, and we left it off the list.
-        kept.map(|node| unsafe { Entry::new(node) })
+        kept
     }
 
     #[cold]
@@ -167,12 +199,12 @@ impl<S: Source> Pool<S> {
                 if shared.transits.none_since(ended) {
                     return Err(TakeError::AtCap);
                 }
-            } else if let Some(grower) = Grower::try_new(self)
+            } else if let Some(lock) = GrowthLock::try_new(shared)
                 && shared.transits.none_since(ended)
             {
-                return grower.add(shared.config.growth_step);
+                return Grower::new(self, lock).add(shared.config.growth_step);
             }
-            // Another thread is growing the pool or unpacking a magazine, or has just done so.
+            // Another thread is growing, trimming or unpacking a magazine, or has just done so.
             shared.source.wait(attempt).map_err(TakeError::Source)?;
             attempt = attempt.saturating_add(1);
         }
@@ -189,10 +221,15 @@ impl<S: Source> Pool<S> {
         if count == 0 {
             return Ok(());
         }
+        Grower::new(self, self.lock_growth()?).add(count).map(drop)
+    }
+
+    /// Waits until no other thread is growing or trimming the pool.
+    pub(super) fn lock_growth(&self) -> Result<GrowthLock<'_, S>, TakeError<S::Error>> {
         let mut attempt = 0u32;
         loop {
-            if let Some(grower) = Grower::try_new(self) {
-                return grower.add(count).map(drop);
+            if let Some(lock) = GrowthLock::try_new(self.shared()) {
+                return Ok(lock);
             }
             self.source().wait(attempt).map_err(TakeError::Source)?;
             attempt = attempt.saturating_add(1);

@@ -2,8 +2,8 @@
 //!
 //! A [`Source`] says what the entries hold. A [`Pool`] hands them out as [`Entry`] handles, for one
 //! CAS each way; a [`Cache`] does so with no atomic at all. Items are made once, never move, and
-//! keep their contents from one owner to the next. Only growth allocates or waits, and it stops
-//! nobody from taking and returning. A pool dropped with entries out lives until the last is back.
+//! keep their contents from one owner to the next. Only growth and trimming allocate or wait, and
+//! others take and return meanwhile. A pool dropped with entries out lives until the last is back.
 //!
 //! ```
 //! use pinlane_core::pool::{Config, Entry, Index, Pool, Source, TakeError};
@@ -44,11 +44,13 @@
 
 pub(crate) mod arena;
 mod cache;
+mod chunks;
 mod config;
 mod depot;
 mod entry;
 mod growth;
 mod shared;
+mod trim;
 
 use alloc::vec::Vec;
 use core::fmt;
@@ -62,7 +64,8 @@ pub use self::entry::Entry;
 use self::shared::Shared;
 use crate::sync::Ordering;
 
-/// An entry's number, which never changes. A pool numbers its entries from 0 with no gaps.
+/// An entry's number, which never changes. A pool gives a new entry the lowest number that no other
+/// has, so only a [`trim`](Pool::trim) leaves gaps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[repr(transparent)]
 pub struct Index(u32);
@@ -87,11 +90,11 @@ impl fmt::Display for Index {
     }
 }
 
-/// Makes and unmakes what a [`Pool`] holds. One thread at a time grows a pool.
+/// Makes and unmakes what a [`Pool`] holds. One thread at a time grows or trims a pool.
 ///
 /// If making a chunk or any of its items fails or panics, the items made so far are retired, the
-/// chunk is dropped, and the pool is as it was. Teardown retires every item, then drops the chunks,
-/// then the source.
+/// chunk is dropped, and the pool is as it was. A trim or a teardown retires the items, and then
+/// drops their chunks. The source goes last.
 pub trait Source: Send + Sync {
     /// What an entry holds.
     type Item: Send;
@@ -124,7 +127,7 @@ pub trait Source: Send + Sync {
         let _ = (index, item);
     }
 
-    /// Passes time while another thread grows the pool; `attempt` counts from 0. The default
+    /// Passes time while another thread grows or trims the pool; `attempt` counts from 0. The default
     /// spins, so yield or sleep here wherever there is a scheduler.
     ///
     /// # Errors
@@ -180,14 +183,15 @@ impl<S: Source> Pool<S> {
 
     /// Takes an entry without growing the pool. Lock-free; does not allocate.
     ///
-    /// It never waits, so it can miss a magazine that another thread is unpacking at that moment.
+    /// It never waits, so it can miss a magazine that another thread is unpacking at that moment,
+    /// and what a [`trim`](Self::trim) is holding.
     #[inline]
     #[must_use = "dropping the entry returns it"]
     pub fn try_take(&self) -> Option<Entry<S>> {
         match self.shared().pop_loose() {
             // SAFETY: the pop made the node ours.
             Some(node) => Some(unsafe { Entry::new(node) }),
-            None => self.unpack_magazine(),
+            None => self.take_elsewhere(),
         }
     }
 
@@ -219,7 +223,7 @@ impl<S: Source> Pool<S> {
             let receive = |node| out.push(wrap(unsafe { Entry::new(node) }));
             match self.shared().pop_loose_run(wanted, receive) {
                 0 => {
-                    let Some(entry) = self.unpack_magazine() else { break };
+                    let Some(entry) = self.take_elsewhere() else { break };
                     out.push(wrap(entry));
                     wanted -= 1;
                 }
@@ -232,8 +236,8 @@ impl<S: Source> Pool<S> {
     /// How many entries exist, free or not. Wait-free.
     #[inline]
     pub fn capacity(&self) -> usize {
-        // Ordering: Acquire shows us the nodes below it, and the transit that publishes them;
-        // pairs with the Release fence in `Transits::during`.
+        // Ordering: Acquire shows us the transit that changed it; pairs with the Release fence in
+        // `Transits::begin`.
         self.shared().capacity.load(Ordering::Acquire) as usize
     }
 
@@ -242,7 +246,8 @@ impl<S: Source> Pool<S> {
     pub fn available(&self) -> usize {
         let (shared, capacity) = (self.shared(), self.capacity());
         let magazines = capacity.checked_div(shared.config.magazine_size).unwrap_or(0);
-        (shared.loose.count(&shared.nodes, capacity) + shared.depot.count(magazines)).min(capacity)
+        let listed = [&shared.loose, &shared.aside].map(|each| each.count(&shared.nodes, capacity));
+        (listed[0] + listed[1] + shared.depot.count(magazines)).min(capacity)
     }
 
     /// The pool's limits. Wait-free.

@@ -1,10 +1,10 @@
 //! What a pool's handles, caches and entries share, and how the last of them frees it.
 
 use alloc::boxed::Box;
-use alloc::vec::Vec;
 use core::ptr::NonNull;
 
 use super::arena::Arena;
+use super::chunks::Chunks;
 use super::depot::Depot;
 use super::growth::Transits;
 use super::{Config, MAX_MAGAZINE_SIZE, Source};
@@ -48,15 +48,19 @@ impl<S: Source> Nodes for Arena<Node<S>> {
 pub(super) struct Shared<S: Source> {
     /// Free entries that are in no cache and no magazine.
     pub(super) loose: CachePadded<Stack>,
+    /// Free entries that a trim has counted. It is empty outside one.
+    pub(super) aside: CachePadded<Stack>,
     pub(super) depot: Depot<NodePtr<S>>,
     pub(super) transits: CachePadded<Transits>,
     pub(super) nodes: Arena<Node<S>>,
-    /// How many nodes are initialised.
+    /// How many nodes are initialised, apart from the items of those that are in no chunk.
+    pub(super) made: AtomicU32,
+    /// How many nodes are in a chunk.
     pub(super) capacity: AtomicU32,
     pub(super) config: Config,
     /// The growth lock, which guards `chunks`.
     pub(super) growing: AtomicU8,
-    pub(super) chunks: UnsafeCell<Vec<S::Chunk>>,
+    pub(super) chunks: UnsafeCell<Chunks<S::Chunk>>,
     /// Pool handles, including the one in each cache. Only they pop, and only they use the depot.
     pub(super) owners: CachePadded<AtomicUsize>,
     /// Entries out at the close, less those back since. Negative while the closer is counting.
@@ -69,13 +73,15 @@ impl<S: Source> Shared<S> {
     pub(super) fn new(source: S, config: Config) -> NonNull<Self> {
         NonNull::from(Box::leak(Box::new(Self {
             loose: CachePadded::new(Stack::new(Arena::<Node<S>>::END)),
+            aside: CachePadded::new(Stack::new(Arena::<Node<S>>::END)),
             depot: Depot::new(config.magazine_size, config.max_entries as u32),
             transits: CachePadded::new(Transits::new()),
             nodes: Arena::new(config.max_entries as u32),
+            made: AtomicU32::new(0),
             capacity: AtomicU32::new(0),
             config,
             growing: AtomicU8::new(0),
-            chunks: UnsafeCell::new(Vec::new()),
+            chunks: UnsafeCell::new(Chunks::new()),
             owners: CachePadded::new(AtomicUsize::new(1)),
             missing: AtomicIsize::new(0),
             source,
@@ -92,6 +98,13 @@ impl<S: Source> Shared<S> {
                 (node, &(*node.as_ptr()).link)
             }
         })
+    }
+
+    /// For a taker that found the loose list empty, which a trim may be emptying or filling again.
+    pub(super) fn pop_aside(&self) -> Option<NodePtr<S>> {
+        // SAFETY: the pop acquired the node's initialisation.
+        let node = self.aside.pop(&self.nodes).map(|index| unsafe { self.nodes.place(index) });
+        node.or_else(|| self.pop_loose())
     }
 
     /// Gives up to `most` loose nodes to `receive`, and says how many.
@@ -230,12 +243,12 @@ impl<S: Source> Shared<S> {
     ///
     /// # Safety
     ///
-    /// They are initialised, and nobody uses them again.
-    pub(super) unsafe fn retire(&self, indices: core::ops::Range<u32>) {
+    /// Those items are initialised, and nobody uses them again.
+    pub(super) unsafe fn retire(&self, indices: impl Iterator<Item = u32>) {
         for index in indices {
-            // SAFETY: the caller gives us the node.
-            let node = unsafe { self.nodes.place(index).read() };
-            self.source.retire(super::Index(index), node.item.into_inner());
+            // SAFETY: the caller gives us the item. This leaves out the link, which others may load.
+            let item = unsafe { (&raw const (*self.nodes.place(index).as_ptr()).item).read() };
+            self.source.retire(super::Index(index), item.into_inner());
         }
     }
 }
@@ -260,7 +273,10 @@ impl<S: Source> Drop for Popped<'_, S> {
 
 impl<S: Source> Drop for Shared<S> {
     fn drop(&mut self) {
-        // SAFETY: growth initialised `capacity` nodes, and all have come back.
-        unsafe { self.retire(0..self.capacity.load(Ordering::Relaxed)) };
+        // SAFETY: nobody else can reach the pool. Growth initialised the items of every chunk, and
+        // all have come back.
+        self.chunks.with(|chunks| unsafe {
+            self.retire((*chunks).all().iter().flat_map(|chunk| chunk.indices.iter()));
+        });
     }
 }

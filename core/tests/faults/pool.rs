@@ -123,3 +123,24 @@ fn a_thread_stopped_in_a_retry_stops_no_other() {
     let check = |pool: &Pool<Numbers>| assert_all_free(pool, 12);
     pausing_after_a_rival(|| stocked(12, 12), through_a_cache, exercise, exercise, check);
 }
+
+#[test]
+fn a_thread_stopped_while_trimming_hides_at_most_one_entry_of_a_chunk_in_use() {
+    let set_up = || {
+        let pool = stocked(8, 12);
+        let held = Mutex::new(pool.try_take());
+        pool.grow(4).unwrap();
+        (pool, held)
+    };
+    type Parts = (Pool<Numbers>, Mutex<Option<Entry<Numbers>>>);
+    let others = |(pool, _): &Parts| {
+        drop((0..6).map(|_| pool.try_take().unwrap()).collect::<Vec<_>>());
+        let mut cache = pool.cache();
+        drop((0..6).map(|_| cache.try_take().unwrap()).collect::<Vec<_>>());
+    };
+    let check = |(pool, held): Parts| {
+        drop(held);
+        assert_all_free(&pool, pool.capacity() as u32);
+    };
+    pausing_at_every_step(set_up, |(pool, _)| _ = pool.trim(|()| true).unwrap(), others, check);
+}

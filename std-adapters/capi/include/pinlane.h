@@ -291,7 +291,8 @@ typedef struct pinlane_pool_options {
     // The exact cap. Default 2^28 - 2, which is also the limit.
     size_t max_entries;
     // The entries that move between a cache and the pool at once, up to 256. A cache parks twice
-    // as many at most. Default 256 KiB of them, but at most a sixteenth of the cap.
+    // as many at most. Default 256 KiB of them, but at most a sixteenth of the cap; all caches
+    // together then park at most half of the cap.
     size_t magazine_size;
     // Called once for each new entry, after it is registered, on the thread that grows the pool.
     // It may set `user`, but this `buffer` pointer lasts only for the call, and is not for passing
@@ -469,6 +470,10 @@ int pinlane_domain_destroy(struct pinlane_domain *domain);
 // The bytes that this process keeps mapped for good, because deregistering them failed. Wait-free.
 size_t pinlane_leaked_bytes(void);
 
+// The bytes of freed memory that this process's domains keep until they close, because a key to it
+// was given out and a peer's transfer may still arrive. Wait-free.
+size_t pinlane_retired_bytes(void);
+
 // Registers through a libfabric domain of yours, and obeys its mr_mode. Keep it and the endpoint
 // open until pinlane_domain_destroy succeeds; pinlane closes neither. Blocking.
 // That call frees the memory that was exposed through it, so let peers finish with that first.
@@ -529,6 +534,16 @@ int pinlane_pool_put(const struct pinlane_pool *pool, struct pinlane_buffer *buf
 // -EAGAIN: the pool is at its cap.
 int pinlane_pool_grow(const struct pinlane_pool *pool, size_t count);
 
+// Deregisters and frees the chunks that have no buffer out or parked in a cache, after calling
+// `fini` for their entries. The pool can grow again. Your own memory stays, and so does a chunk
+// that peers may have a key to, if a domain would have to keep it. Blocking.
+int pinlane_pool_trim(const struct pinlane_pool *pool);
+
+// As pinlane_pool_trim, but chunks that peers have had keys to go as well. You vouch that no peer
+// is still using a buffer that is back, or will use its key again. Call it before destroying a
+// pool, to have all its memory back at once. Blocking.
+int pinlane_pool_trim_unchecked(const struct pinlane_pool *pool);
+
 // Counts a pool. Wait-free, in time that grows with the free entries.
 int pinlane_pool_query(const struct pinlane_pool *pool, struct pinlane_pool_stats *stats);
 
@@ -587,8 +602,13 @@ int pinlane_staging_take(const struct pinlane_staging *staging,
 // Returns a buffer, with the checks and guarantees of pinlane_pool_put.
 int pinlane_staging_put(const struct pinlane_staging *staging, struct pinlane_buffer *buffer);
 
-// Deregisters and frees the segments that have no buffer out. Blocking.
+// Deregisters and frees the segments that have no buffer out. One that peers may have a key to
+// stays, if a domain would have to keep it. Blocking.
 int pinlane_staging_trim(const struct pinlane_staging *staging);
+
+// As pinlane_staging_trim, but segments that peers have had keys to go as well. You vouch that no
+// peer is still using a buffer that is back, or will use its key again. Blocking.
+int pinlane_staging_trim_unchecked(const struct pinlane_staging *staging);
 
 // Counts the memory. Blocking.
 int pinlane_staging_query(const struct pinlane_staging *staging,

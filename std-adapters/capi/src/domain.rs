@@ -157,3 +157,10 @@ pub unsafe extern "C" fn pinlane_domain_destroy(domain: *mut pinlane_domain) -> 
 pub extern "C" fn pinlane_leaked_bytes() -> usize {
     pinlane::buffer::leaked_bytes()
 }
+
+/// The bytes of freed memory that this process's domains keep until they close, because a key to it
+/// was given out and a peer's transfer may still arrive. Wait-free.
+#[unsafe(no_mangle)]
+pub extern "C" fn pinlane_retired_bytes() -> usize {
+    pinlane::buffer::retired_bytes()
+}

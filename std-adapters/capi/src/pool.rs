@@ -182,6 +182,23 @@ pub extern "C" fn pinlane_pool_grow(pool: Option<&pinlane_pool>, count: usize) -
     guard(|| Ok(required(pool, "pool")?.entries.grow(count)?))
 }
 
+/// Deregisters and frees the chunks that have no buffer out or parked in a cache, after calling
+/// `fini` for their entries. The pool can grow again. Your own memory stays, and so does a chunk
+/// that peers may have a key to, if a domain would have to keep it. Blocking.
+#[unsafe(no_mangle)]
+pub extern "C" fn pinlane_pool_trim(pool: Option<&pinlane_pool>) -> c_int {
+    guard(|| required(pool, "pool").map(|pool| _ = pool.entries.trim()))
+}
+
+/// As pinlane_pool_trim, but chunks that peers have had keys to go as well. You vouch that no peer
+/// is still using a buffer that is back, or will use its key again. Call it before destroying a
+/// pool, to have all its memory back at once. Blocking.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinlane_pool_trim_unchecked(pool: Option<&pinlane_pool>) -> c_int {
+    // SAFETY: the caller vouches for its peers.
+    guard(|| required(pool, "pool").map(|pool| _ = unsafe { pool.entries.trim_unchecked() }))
+}
+
 /// Counts a pool. Wait-free, in time that grows with the free entries.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinlane_pool_query(

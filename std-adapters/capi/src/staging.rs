@@ -112,10 +112,21 @@ pub unsafe extern "C" fn pinlane_staging_put(
     guard(|| unsafe { required(staging, "staging")?.carriers.put(buffer) })
 }
 
-/// Deregisters and frees the segments that have no buffer out. Blocking.
+/// Deregisters and frees the segments that have no buffer out. One that peers may have a key to
+/// stays, if a domain would have to keep it. Blocking.
 #[unsafe(no_mangle)]
 pub extern "C" fn pinlane_staging_trim(staging: Option<&pinlane_staging>) -> c_int {
     guard(|| required(staging, "staging").map(|staging| _ = staging.blocks.trim()))
+}
+
+/// As pinlane_staging_trim, but segments that peers have had keys to go as well. You vouch that no
+/// peer is still using a buffer that is back, or will use its key again. Blocking.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinlane_staging_trim_unchecked(
+    staging: Option<&pinlane_staging>,
+) -> c_int {
+    // SAFETY: the caller vouches for its peers.
+    guard(|| required(staging, "staging").map(|each| _ = unsafe { each.blocks.trim_unchecked() }))
 }
 
 /// Counts the memory. Blocking.

@@ -40,6 +40,10 @@ impl Bindings {
         iter::successors(self.later.get(), |later| later.next.get()).map(|later| &**later)
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Binding> {
+        self.first.iter().chain(self.later().map(|later| &later.binding))
+    }
+
     pub(super) fn push(&mut self, binding: Binding) {
         self.first.push(binding);
     }

@@ -23,7 +23,7 @@ pub enum Local {}
 /// Memory that peers may read and write at any time. It gives keys and copies, never slices.
 ///
 /// [Not every domain](crate::domain::Libfabric) can stop a transfer that has begun. One that cannot
-/// keeps the addresses of freed memory reserved until it closes.
+/// keeps the addresses of freed memory reserved until it closes, if a key to it was given out.
 #[derive(Clone, Copy, Debug)]
 pub enum Exposed {}
 

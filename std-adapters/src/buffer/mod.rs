@@ -51,5 +51,7 @@ pub use registered::{RegisterError, Registered};
 pub use shared::{SharedBuffers, SharedBuffersBuilder, SharedBuffersError, SlotRun};
 pub use staging::{Block, Staging, StagingBuilder, StagingError, StagingStats};
 
+pub use crate::memory::retired::retired_bytes;
+
 pub(crate) use operand::Extent;
 pub(crate) use registered::Refusal;

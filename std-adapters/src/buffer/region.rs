@@ -199,14 +199,16 @@ impl Region {
         if let Some(Binding { domain, .. }) = bindings.first() {
             DomainError::check_origin(self.origin, &domain.info().name)?;
         }
-        let (mut outcome, mut first_panic) = (Ok(()), None);
+        let (mut outcome, mut first_panic, mut retired) = (Ok(()), None, None);
         for Binding { domain, registration } in bindings.iter().rev().filter(|_| !span.is_empty()) {
+            // Asked first, because the domain looks at its own handle.
+            let may_linger = may_linger && registration.is_given_out();
             let deregister = || {
                 // SAFETY: `bind` got this registration for this span, and we took it out of `self`,
                 // so it comes here once. An op owns its buffer, which keeps the region alive.
                 unsafe { domain.deregister(span, registration)? };
                 if may_linger {
-                    domain.retire(Retired::new(&memory));
+                    domain.retire(retired.get_or_insert_with(|| Retired::new(&memory)).share());
                 }
                 Ok(())
             };
@@ -262,6 +264,24 @@ impl Region {
             );
             DomainError::Unsupported { domain: names.join(" and "), request }
         })
+    }
+
+    /// Whether dropping it now would free it, with no domain keeping it for its peers' sake.
+    pub(crate) fn would_go_back(&self) -> bool {
+        let would_keep = |Binding { domain, registration }: &Binding| {
+            domain.info().keeps_exposed_memory && registration.is_given_out()
+        };
+        !self.is_exposed() || !self.bindings.iter().any(would_keep)
+    }
+
+    /// Makes it as if no key had been given out so far.
+    ///
+    /// # Safety
+    ///
+    /// No peer is using one of those keys, or will.
+    pub(crate) unsafe fn forget_keys(&self) {
+        // SAFETY: the caller's promise.
+        self.bindings.iter().for_each(|each| unsafe { each.registration.forget_given_out() });
     }
 
     /// The length in bytes.

@@ -64,7 +64,7 @@ impl<E: Exposure> Registered<E> {
     /// memory, so it stays mapped for good. Blocking.
     ///
     /// A domain that cannot stop peers, such as [libfabric](crate::domain::Libfabric), keeps memory
-    /// that had a remote right. The result is then a copy at another address: a vector if it came
+    /// whose key was given out. The result is then a copy at another address: a vector if it came
     /// from one. Device and shared memory cannot be replaced like that, so they are an error, and
     /// are freed when the domain closes.
     pub fn into_memory(self) -> Result<Memory, DomainError> {

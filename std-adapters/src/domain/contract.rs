@@ -4,6 +4,8 @@ use std::ffi::c_void;
 use std::fmt;
 use std::ptr;
 
+use pinlane_core::sync::{AtomicU8, Ordering};
+
 use super::{DomainError, DomainInfo, KeyError, RemoteKey};
 use crate::memory::{Retired, Span};
 
@@ -98,7 +100,11 @@ pub unsafe trait Domain: Send + Sync + 'static {
     /// Follows a successful `deregister` of memory that peers may still be using.
     ///
     /// A domain that cannot stop their accesses keeps `memory` until it can, so that they reach
-    /// nothing else. The default, which lets go at once, suits all others.
+    /// nothing else, and sets [`DomainInfo::keeps_exposed_memory`]. The default, which lets go at
+    /// once, suits all others.
+    ///
+    /// It is not called for a [`Registration`] with a key that nobody has looked at, so the domain
+    /// must not give that key to peers in some other way.
     fn retire(&self, memory: Retired) {
         drop(memory);
     }
@@ -126,11 +132,16 @@ impl fmt::Debug for dyn Domain {
 }
 
 /// What a domain gives for one registered span. Dropping it does not deregister.
-#[derive(Debug)]
+///
+/// Its key counts as given out once [`key`](Self::key) or [`handle`](Self::handle) has been called.
 pub struct Registration {
     handle: *mut c_void,
     descriptor: *mut c_void,
     key: Option<RemoteKey>,
+    /// Whether peers may have a key. Without one here, they may have got it from the domain.
+    ///
+    /// Relaxed: it is set through a borrow of some buffer, whose return precedes the release.
+    given_out: AtomicU8,
 }
 
 // SAFETY: the pointers are opaque here; only their domain, which is `Send + Sync`, follows them.
@@ -141,7 +152,7 @@ unsafe impl Sync for Registration {}
 impl Registration {
     /// A registration with a null descriptor and no key. `handle` is the domain's own.
     pub fn new(handle: *mut c_void) -> Self {
-        Self { handle, descriptor: ptr::null_mut(), key: None }
+        Self { handle, descriptor: ptr::null_mut(), key: None, given_out: AtomicU8::new(1) }
     }
 
     /// Sets what local operations pass to the device, such as the result of `fi_mr_desc`.
@@ -153,12 +164,14 @@ impl Registration {
     /// Sets the key, which covers the whole span.
     #[must_use]
     pub fn with_key(self, key: RemoteKey) -> Self {
-        Self { key: Some(key), ..self }
+        Self { key: Some(key), given_out: AtomicU8::new(0), ..self }
     }
 
     /// The domain's own handle.
     #[inline]
     pub fn handle(&self) -> *mut c_void {
+        // The device's key can usually be read through it.
+        self.note_given_out();
         self.handle
     }
 
@@ -171,6 +184,37 @@ impl Registration {
     /// The key for the whole span, if peers may reach it.
     #[inline]
     pub fn key(&self) -> Option<&RemoteKey> {
+        self.note_given_out();
         self.key.as_ref()
+    }
+
+    #[inline]
+    fn note_given_out(&self) {
+        // Only the first call writes, so that threads go on sharing the cache line.
+        if !self.is_given_out() {
+            self.given_out.store(1, Ordering::Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_given_out(&self) -> bool {
+        self.given_out.load(Ordering::Relaxed) != 0
+    }
+
+    /// # Safety
+    ///
+    /// No peer is using a key that has been given out so far, or will.
+    pub(crate) unsafe fn forget_given_out(&self) {
+        self.given_out.store(0, Ordering::Relaxed);
+    }
+}
+
+/// It leaves out the key and the handle, so that logging a buffer gives nothing out.
+impl fmt::Debug for Registration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Registration")
+            .field("descriptor", &self.descriptor)
+            .field("has_key", &self.key.is_some())
+            .finish_non_exhaustive()
     }
 }

@@ -81,6 +81,9 @@ pub struct DomainInfo {
     pub max_registration_len: usize,
     /// How many registrations can exist at once, where that is known.
     pub max_registrations: Option<usize>,
+    /// Whether [`retire`](super::Domain::retire) keeps memory. A `trim` then spares the memory that
+    /// peers may have a key to, since it could only be kept, and never reused.
+    pub keeps_exposed_memory: bool,
     /// What it can register.
     pub memory_kinds: MemoryKinds,
     /// What registering takes, where there is an estimate.
@@ -100,6 +103,7 @@ impl DomainInfo {
             key_size: 0,
             max_registration_len: usize::MAX,
             max_registrations: None,
+            keeps_exposed_memory: false,
             memory_kinds: MemoryKinds::HOST,
             registration_cost: None,
             pins_by_address: false,

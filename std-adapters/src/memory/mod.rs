@@ -8,7 +8,7 @@ mod kind;
 mod owned;
 mod pages;
 pub(crate) mod racy;
-mod retired;
+pub(crate) mod retired;
 mod shared;
 mod system_v;
 

@@ -2,21 +2,49 @@
 
 use std::sync::Arc;
 
+use pinlane_core::sync::{AtomicUsize, Ordering};
+
 use super::owned::CallerBytes;
 use super::pages::HUGE_PAGE;
 use super::{HostMemory, HugePages, Memory, MemoryError, MemorySource, PageKind, page_size};
+
+static RETIRED_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+/// The bytes of freed memory that this process's domains keep, because a key to it was given out
+/// and a peer's transfer may still arrive. They go when those domains close. Wait-free.
+pub fn retired_bytes() -> usize {
+    RETIRED_BYTES.load(Ordering::Relaxed)
+}
+
+/// Counts one range in [`retired_bytes`], however many domains keep it.
+#[derive(Debug)]
+struct Counted(usize);
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        RETIRED_BYTES.fetch_sub(self.0, Ordering::Relaxed);
+    }
+}
 
 /// Keeps deregistered memory allocated until it is dropped. It gives no access to the bytes.
 ///
 /// See [`Domain::retire`](crate::domain::Domain::retire).
 #[derive(Debug)]
 pub struct Retired {
-    _memory: Arc<Memory>,
+    memory: Arc<Memory>,
+    counted: Arc<Counted>,
 }
 
 impl Retired {
     pub(crate) fn new(memory: &Arc<Memory>) -> Self {
-        Self { _memory: Arc::clone(memory) }
+        let len = memory.span().len();
+        RETIRED_BYTES.fetch_add(len, Ordering::Relaxed);
+        Self { memory: Arc::clone(memory), counted: Arc::new(Counted(len)) }
+    }
+
+    /// The same memory, for one more domain to keep.
+    pub(crate) fn share(&self) -> Self {
+        Self { memory: Arc::clone(&self.memory), counted: Arc::clone(&self.counted) }
     }
 }
 

@@ -156,6 +156,7 @@ fn private_memory_is_the_childs_own_copy() {
         let pool = Pool::builder(4).initial(1).max_entries(1).build().unwrap();
         let mut memory = Some(Memory::host(4).unwrap());
         in_a_forked_child(|| {
+            assert_eq!(pool.trim(), 0);
             pool.take().unwrap().fill(1);
             let mut own =
                 Registered::<Local>::new(memory.take().unwrap(), &[Host::plain()]).unwrap();

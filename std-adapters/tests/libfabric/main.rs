@@ -11,6 +11,7 @@ mod opening;
 mod peer;
 mod providers;
 mod registration;
+mod release;
 mod shm_files;
 mod support;
 mod transfers;

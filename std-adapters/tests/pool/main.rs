@@ -8,6 +8,7 @@ mod memory;
 mod nic;
 mod settings;
 mod teardown;
+mod trim;
 mod warm;
 
 use pinlane::buffer::{Entry, Exposure, Pool};

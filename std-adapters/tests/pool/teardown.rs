@@ -1,10 +1,13 @@
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
 use pinlane::buffer::{Pool, leaked_bytes};
 
 use crate::nic::Nic;
 use crate::take;
+
+/// Held by the tests that leak, since the count is the whole process's.
+pub(crate) static LEAKING: Mutex<()> = Mutex::new(());
 
 #[test]
 fn a_pool_dropped_with_entries_out_lives_until_the_last_is_back() {
@@ -54,6 +57,7 @@ fn memory_stays_mapped_when_deregistration_fails() {
     let pool = Pool::builder(64).initial(1).domain(nic.clone()).build().unwrap();
     pool.take().unwrap().fill(7);
     nic.log.lock().unwrap().refuse_deregistration = true;
+    let _leaking = LEAKING.lock();
     let before = leaked_bytes();
     drop(pool);
 

@@ -12,6 +12,7 @@ use crate::job::{Fabric, Member, PATIENCE, inline, join, tcp};
 on_transports!([tcp, sockets] {
     a_dropped_vector_passes_no_write_to_the_next,
     a_dropped_pool_passes_no_write_to_the_next,
+    a_trimmed_pool_passes_no_write_to_the_next,
     memory_that_is_taken_back_gets_no_more_of_a_write,
 });
 
@@ -74,6 +75,22 @@ fn a_dropped_pool_passes_no_write_to_the_next(fabric: Fabric) {
     });
 }
 
+fn a_trimmed_pool_passes_no_write_to_the_next(fabric: Fabric) {
+    let pool = std::cell::OnceCell::new();
+    let expose = |b: &Member| {
+        let domain = b.endpoint.domain();
+        let builder = Pool::builder(LEN).max_entries(1).exposed().domain(domain.clone());
+        let entry = pool.get_or_init(|| builder.build().unwrap()).take().unwrap();
+        let key = entry.remote_key(&**domain).unwrap();
+        (entry, key)
+    };
+    interrupt(fabric, expose, |entry| {
+        drop(entry);
+        assert_eq!(pool.get().unwrap().trim(), 0);
+        Memory::host(LEN).unwrap()
+    });
+}
+
 fn memory_that_is_taken_back_gets_no_more_of_a_write(fabric: Fabric) {
     let take_back = |target: Registered<Exposed>| {
         let bytes = target.into_memory().unwrap().into_vec().unwrap();
@@ -83,8 +100,11 @@ fn memory_that_is_taken_back_gets_no_more_of_a_write(fabric: Fabric) {
     interrupt(fabric, |b| b.expose(vec![0; LEN]), take_back);
 }
 
+/// Registers `memory` and reads its key, after which a peer might have that.
 fn expose(member: &Member, memory: Memory) -> Registered<Exposed> {
-    Registered::new(memory, &[member.endpoint.domain().clone()]).unwrap()
+    let buffer = Registered::new(memory, &[member.endpoint.domain().clone()]).unwrap();
+    buffer.remote_key(&**member.endpoint.domain()).unwrap();
+    buffer
 }
 
 /// How many of the whole pages among `len` mapped bytes are in memory.
@@ -134,7 +154,7 @@ fn only_the_unchecked_call_gives_back_the_original() {
     let [only] = tcp().job();
     let buffer = expose(&only, Memory::shared(100).unwrap());
     let start = buffer.address();
-    // SAFETY: nobody has its key.
+    // SAFETY: no peer has its key.
     let buffer = expose(&only, unsafe { buffer.into_memory_unchecked() }.unwrap());
     assert_eq!(buffer.address(), start);
     let refusal = buffer.into_memory().unwrap_err().to_string();

@@ -28,6 +28,8 @@ static void every_null_handle_is_refused(void) {
     NULL_IS_REFUSED(pinlane_pool_take(NULL, &buffer));
     NULL_IS_REFUSED(pinlane_pool_put(NULL, NULL));
     NULL_IS_REFUSED(pinlane_pool_grow(NULL, 1));
+    NULL_IS_REFUSED(pinlane_pool_trim(NULL));
+    NULL_IS_REFUSED(pinlane_pool_trim_unchecked(NULL));
     NULL_IS_REFUSED(pinlane_pool_query(NULL, NULL));
     NULL_IS_REFUSED(pinlane_pool_destroy(NULL));
     NULL_IS_REFUSED(pinlane_cache_create(NULL, &cache));
@@ -43,6 +45,7 @@ static void every_null_handle_is_refused(void) {
     NULL_IS_REFUSED(pinlane_staging_take(NULL, 1, 0, &buffer));
     NULL_IS_REFUSED(pinlane_staging_put(NULL, NULL));
     NULL_IS_REFUSED(pinlane_staging_trim(NULL));
+    NULL_IS_REFUSED(pinlane_staging_trim_unchecked(NULL));
     NULL_IS_REFUSED(pinlane_staging_query(NULL, NULL));
     NULL_IS_REFUSED(pinlane_staging_destroy(NULL));
     NULL_IS_REFUSED(pinlane_ids_create(1, NULL));

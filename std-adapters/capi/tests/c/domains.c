@@ -69,12 +69,45 @@ static void keys_are_checked_on_both_sides(void) {
 
 void test_domains(void) { keys_are_checked_on_both_sides(); }
 
+static void trim_spares_memory_whose_key_was_packed(pinlane_memory_options *memory) {
+    SIZED(pinlane_pool_options, pool_options, .entry_size = 64, .memory = memory);
+    SIZED(pinlane_staging_options, staging_options, .memory = memory, .segment_size = 4096);
+    SIZED(pinlane_pool_stats, chunks, .chunks = 0);
+    SIZED(pinlane_staging_stats, segments, .segments = 0);
+    pinlane_pool *pool;
+    pinlane_staging *staging;
+    OK(pinlane_pool_create(&pool_options, &pool));
+    OK(pinlane_staging_create(&staging_options, &staging));
+    enum { NO_KEY, KEY, VOUCHED };
+    for (int round = NO_KEY; round <= VOUCHED; round++) {
+        pinlane_buffer *both[2];
+        char packed[PINLANE_PACKED_KEY_SIZE];
+        OK(pinlane_pool_take(pool, &both[0]));
+        OK(pinlane_staging_take(staging, 1, 0, &both[1]));
+        for (int i = 0; i < 2 && round != NO_KEY; i++)
+            OK(pinlane_key_pack(both[i], memory->domains[0], packed, sizeof packed));
+        OK(pinlane_pool_put(pool, both[0]));
+        OK(pinlane_staging_put(staging, both[1]));
+        OK((round == VOUCHED ? pinlane_pool_trim_unchecked : pinlane_pool_trim)(pool));
+        OK((round == VOUCHED ? pinlane_staging_trim_unchecked : pinlane_staging_trim)(staging));
+        OK(pinlane_pool_query(pool, &chunks));
+        OK(pinlane_staging_query(staging, &segments));
+        CHECK(chunks.chunks == (round == KEY) && segments.segments == (round == KEY));
+    }
+    OK(pinlane_pool_destroy(pool));
+    OK(pinlane_staging_destroy(staging));
+    CHECK(pinlane_retired_bytes() == 0);
+}
+
 void test_libfabric(void) {
     pinlane_domain *domain = open_domain(PINLANE_DOMAIN_LIBFABRIC);
     SIZED(pinlane_memory_options, memory, .domains = &domain, .domain_count = 1,
           .access = PINLANE_ACCESS_REMOTE_READ | PINLANE_ACCESS_REMOTE_WRITE);
+    trim_spares_memory_whose_key_was_packed(&memory);
     CHECK(round_trip(&memory, domain).token_size == 8);
+    CHECK(pinlane_retired_bytes() > 0);
     OK(pinlane_domain_destroy(domain));
+    CHECK(pinlane_retired_bytes() == 0);
 
     SIZED(pinlane_domain_options, options, .kind = PINLANE_DOMAIN_LIBFABRIC,
           .interface = "no-such-nic");

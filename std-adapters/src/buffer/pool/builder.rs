@@ -89,7 +89,7 @@ impl<E: Exposure> PoolBuilder<E> {
     }
 
     /// Gives each entry a state, which `init` makes once, when the entry is added, and which is
-    /// dropped with the pool. It lives on the host, apart from the registered bytes.
+    /// dropped with its chunk. It lives on the host, apart from the registered bytes.
     ///
     /// If `init` fails or panics, that growth is undone, and the take that wanted it says why.
     pub fn state<S, F: Into<Box<dyn Error + Send + Sync>>>(

@@ -62,8 +62,8 @@ pub enum TakeError {
         /// The hook's error, or the message of its panic.
         cause: Box<dyn Error + Send + Sync>,
     },
-    /// A hook, domain or memory source wanted the pool to grow while it was growing that pool.
-    #[error("pool {pool:?} cannot grow from inside its own growth")]
+    /// A hook, domain or memory source wanted the pool to grow while it was growing or trimming it.
+    #[error("pool {pool:?} cannot grow from inside its own growth or trim")]
     #[non_exhaustive]
     Reentered {
         /// The pool's name.

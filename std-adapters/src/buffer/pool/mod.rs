@@ -26,14 +26,14 @@ use self::implicit::ThreadCache;
 pub use self::implicit::flush_implicit_caches;
 use self::source::{ChunkSource, CoreCache, CorePool, Descriptor};
 pub use self::stats::{LeakReport, PoolStats};
-use super::{Exposure, Local};
+use super::{Exposure, Local, Region};
 
 /// Buffers of one size, cut from page-aligned chunks that are each registered once.
 ///
 /// `E` says who else may touch the bytes, and `S` is a [state](PoolBuilder::state) kept with each
 /// entry. Clones share the pool. Taking and returning are lock-free, and cost one CAS each here or
-/// none through a [`Cache`]. Only growth allocates or blocks, and it stops nobody else from taking
-/// and returning. A pool dropped with entries out lives until the last comes back.
+/// none through a [`Cache`]. Only growth and trimming allocate or block, and others take and return
+/// meanwhile. A pool dropped with entries out lives until the last comes back.
 ///
 /// ```
 /// use pinlane::buffer::{Pool, TakeError};
@@ -58,7 +58,7 @@ use super::{Exposure, Local};
 /// # After a fork
 ///
 /// A child can take the entries that were free, whose host bytes are its own copy. It cannot grow
-/// the pool, and dropping the pool there releases nothing and runs no hook.
+/// the pool, and trimming or dropping it there releases nothing and runs no hook.
 pub struct Pool<E: Exposure = Local, S: Send + 'static = ()> {
     core: CorePool<S>,
     exposure: PhantomData<E>,
@@ -121,7 +121,8 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
     /// Takes an entry if one is free, for callers with deadlines: it never grows the pool, waits or
     /// allocates. Lock-free.
     ///
-    /// Since it does not wait, it can miss a magazine that another thread is unpacking just then.
+    /// Since it does not wait, it can miss a magazine that another thread is unpacking just then,
+    /// and what a [`trim`](Self::trim) is holding.
     #[inline]
     #[must_use = "dropping the entry returns it"]
     pub fn try_take(&self) -> Option<Entry<E, S>> {
@@ -177,6 +178,52 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
     /// Says why the pool could not grow.
     pub fn grow(&self, count: usize) -> Result<(), TakeError> {
         ChunkSource::growing(&self.core, || self.core.grow(count))
+    }
+
+    /// Deregisters and releases every chunk whose entries are all free, after running their fini
+    /// hooks, and returns those bytes. The pool can grow again. Blocking; allocates.
+    ///
+    /// An entry that is parked in a cache keeps its chunk, except that the calling thread's implicit
+    /// cache is flushed first. The caller's own [`memory`](PoolBuilder::memory) stays. So does a chunk
+    /// that peers may have a key to, if a domain would have to [keep](super::retired_bytes) it.
+    ///
+    /// Others go on taking and returning, and a take that finds no entry waits for the trim to end.
+    /// From inside this pool's growth or trim, and in a forked child, it releases nothing.
+    ///
+    /// ```
+    /// let pool = pinlane::buffer::Pool::builder(1 << 20).growth_step(1).build()?;
+    /// let (_kept, burst) = (pool.take()?, [pool.take()?, pool.take()?]);
+    /// drop(burst);
+    /// assert!(pool.trim() >= 2 << 20);
+    /// assert_eq!(pool.capacity(), 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn trim(&self) -> usize {
+        self.trim_if(Region::would_go_back)
+    }
+
+    /// As [`trim`](Self::trim), but chunks that peers have had keys to go as well, and no domain
+    /// keeps anything. Call it before dropping an exposed pool, to have all its memory back at once.
+    ///
+    /// # Safety
+    ///
+    /// For each entry that is free at any moment of the call, no peer is reading or writing it, and
+    /// none will use a key to it, or to its chunk, that has been given out by then. A transfer that
+    /// timed out or was cancelled may still be under way.
+    pub unsafe fn trim_unchecked(&self) -> usize {
+        self.trim_if(|region| {
+            // SAFETY: every entry of this chunk is free, so the caller vouches for all its keys.
+            unsafe { region.forget_keys() };
+            true
+        })
+    }
+
+    fn trim_if(&self, may_release: impl FnMut(&Region) -> bool) -> usize {
+        if let Some(cache) = self.thread_cache() {
+            // SAFETY: a flush runs no hook.
+            unsafe { cache.with(CoreCache::flush) };
+        }
+        ChunkSource::trim(&self.core, may_release)
     }
 
     /// Undoes [`Entry::detach`]. Wait-free; does not allocate.

@@ -21,7 +21,7 @@ use crate::buffer::reentry::this_thread;
 use crate::buffer::{Refusal, Region, RegisterError};
 use crate::domain::{Access, Domain};
 use crate::fork::Origin;
-use crate::memory::{Memory, MemoryError, MemorySource, PageKind, allocate_checked};
+use crate::memory::{Memory, MemoryError, MemorySource, allocate_checked};
 
 pub(super) type CorePool<S> = core_pool::Pool<ChunkSource<S>>;
 pub(super) type CoreCache<S> = core_pool::Cache<ChunkSource<S>>;
@@ -77,7 +77,7 @@ pub(super) struct ChunkSource<S> {
     /// After `supply`, so that the caller's memory is released before a domain closes.
     pub(super) domains: Vec<Arc<dyn Domain>>,
     pub(super) counters: Counters,
-    /// The thread that is growing the pool, or 0. A thread only ever compares it with itself.
+    /// The thread that is growing or trimming the pool, or 0. A thread only ever compares it with itself.
     pub(super) grower: AtomicUsize,
     /// A forked child neither grows the pool nor runs its hooks.
     pub(super) origin: Origin,
@@ -121,6 +121,27 @@ impl<S: Send + 'static> ChunkSource<S> {
             source.counters.failed_growths.fetch_add(1, Ordering::Relaxed);
             error
         })
+    }
+
+    /// Releases the wholly free chunks whose regions `may_release` agrees to, and says their bytes.
+    pub(super) fn trim(pool: &CorePool<S>, mut may_release: impl FnMut(&Region) -> bool) -> usize {
+        let (source, mut released) = (pool.source(), 0);
+        let release = |chunk: &Chunk| {
+            // The caller's own memory could not be had again.
+            if !may_release(chunk.region()) || matches!(source.supply, Supply::Caller(_)) {
+                return false;
+            }
+            // Hooks and domains are about to run under the growth lock.
+            source.grower.store(this_thread(), Ordering::Relaxed);
+            source.counters.count(chunk.region(), AtomicUsize::fetch_sub);
+            released += chunk.region().memory().span().len();
+            true
+        };
+        match Self::growing(pool, || pool.trim(release)) {
+            Ok(entries) => tracing::debug!(pool = &*source.name, entries, "pool was trimmed"),
+            Err(error) => tracing::debug!(%error, "a pool is left untrimmed"),
+        }
+        released
     }
 
     #[cold]
@@ -204,11 +225,7 @@ impl<S: Send + 'static> Source for ChunkSource<S> {
 
         // With its last item made, nothing can stop the chunk from being published.
         if position + 1 == chunk.entries {
-            let Counters { chunks, bytes, huge_page_fallbacks, .. } = &self.counters;
-            let fell_back = chunk.region().page_kind() == PageKind::HugeFallback;
-            chunks.fetch_add(1, Ordering::Relaxed);
-            bytes.fetch_add(chunk.region().memory().span().len(), Ordering::Relaxed);
-            huge_page_fallbacks.fetch_add(fell_back.into(), Ordering::Relaxed);
+            self.counters.count(chunk.region(), AtomicUsize::fetch_add);
             tracing::debug!(pool = &*self.name, entries = chunk.entries, "pool grew");
         }
         Ok(Descriptor { extent, state })

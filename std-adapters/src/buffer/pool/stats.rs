@@ -3,7 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use pinlane_core::sync::AtomicUsize;
+use pinlane_core::sync::{AtomicUsize, Ordering};
+
+use crate::buffer::Region;
+use crate::memory::PageKind;
 
 /// A pool's counts at one moment. Taking and returning do nothing to keep them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,7 +28,7 @@ pub struct PoolStats {
     pub refused_at_cap: usize,
 }
 
-/// Written only where a pool grows or fails to.
+/// Written only where a pool grows, fails to, or is trimmed.
 #[derive(Default)]
 pub(super) struct Counters {
     pub(super) chunks: AtomicUsize,
@@ -33,6 +36,16 @@ pub(super) struct Counters {
     pub(super) huge_page_fallbacks: AtomicUsize,
     pub(super) failed_growths: AtomicUsize,
     pub(super) refused_at_cap: AtomicUsize,
+}
+
+impl Counters {
+    /// Adds a chunk, or subtracts it, as `change` does.
+    pub(super) fn count(&self, chunk: &Region, change: fn(&AtomicUsize, usize, Ordering) -> usize) {
+        let fell_back = chunk.page_kind() == PageKind::HugeFallback;
+        change(&self.chunks, 1, Ordering::Relaxed);
+        change(&self.bytes, chunk.memory().span().len(), Ordering::Relaxed);
+        change(&self.huge_page_fallbacks, fell_back.into(), Ordering::Relaxed);
+    }
 }
 
 /// A pool lost its last handle and cache while entries were out.

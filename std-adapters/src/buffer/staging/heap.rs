@@ -89,12 +89,17 @@ impl Heap {
         self.segments.values().filter(|each| each.is_empty()).map(|each| each.size).sum()
     }
 
-    /// Removes empty segments, newest first, until they amount to `wanted` bytes. The caller drops
-    /// them once it has let go of the lock.
+    /// Removes empty segments that `may_go` agrees to, newest first, until they amount to `wanted`
+    /// bytes. The caller drops them once it has let go of the lock.
     #[must_use]
-    pub(super) fn remove_empty(&mut self, wanted: usize) -> Vec<Arc<Region>> {
+    pub(super) fn remove_empty(
+        &mut self,
+        wanted: usize,
+        mut may_go: impl FnMut(&Region) -> bool,
+    ) -> Vec<Arc<Region>> {
         let floor = self.reserved.saturating_sub(wanted);
-        let empty = self.segments.iter().rev().filter(|(_, segment)| segment.is_empty());
+        let empty =
+            self.segments.iter().rev().filter(|(_, each)| each.is_empty() && may_go(&each.region));
         let mut regions = Vec::new();
         for segment in empty.map(|(&id, _)| id).collect::<Vec<_>>() {
             if self.reserved > floor

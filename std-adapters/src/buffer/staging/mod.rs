@@ -22,7 +22,7 @@ pub use self::builder::StagingBuilder;
 use self::class::{Class, GRANULE};
 pub use self::error::StagingError;
 use self::store::Store;
-use super::{Exposure, Local};
+use super::{Exposure, Local, Region};
 
 /// An allocator of pinned or registered blocks of any size, for data on its way to or from a
 /// device. Clones share it, and any thread may use it.
@@ -102,8 +102,31 @@ impl<E: Exposure> Staging<E> {
     /// Deregisters and releases every segment that has no live block, and returns their bytes.
     /// Blocking. From inside a domain or memory source that this allocator is calling, and in a
     /// forked child, it does nothing.
+    ///
+    /// A segment that peers may have a key to stays in use, if a domain would otherwise have to
+    /// [keep](super::retired_bytes) it.
     pub fn trim(&self) -> usize {
-        if self.store.origin.is_inherited() { 0 } else { self.store.trim() }
+        self.trim_if(Region::would_go_back)
+    }
+
+    /// As [`trim`](Self::trim), but segments that peers have had keys to go as well, and no domain
+    /// keeps anything. Call it before dropping an exposed allocator, to have its memory back at once.
+    ///
+    /// # Safety
+    ///
+    /// For each block that has been dropped by the end of the call, no peer is reading or writing
+    /// it, and none will use a key that it gave, to it or to its segment. A transfer that timed out
+    /// or was cancelled may still be under way.
+    pub unsafe fn trim_unchecked(&self) -> usize {
+        self.trim_if(|region| {
+            // SAFETY: this segment has no live block, so the caller vouches for all its keys.
+            unsafe { region.forget_keys() };
+            true
+        })
+    }
+
+    fn trim_if(&self, may_release: impl FnMut(&Region) -> bool) -> usize {
+        if self.store.origin.is_inherited() { 0 } else { self.store.trim(may_release) }
     }
 
     /// Counts the memory, in time proportional to the number of blocks. Blocking. The live bytes

@@ -32,7 +32,7 @@ pub(super) struct Store<E> {
     pub(super) limits: Limits,
     /// In a forked child, both locks may be held for good.
     pub(super) origin: Origin,
-    /// Never held across a call to a domain or a memory source.
+    /// Never held across a call to a memory source, or to a domain except for its `info`.
     state: Mutex<State>,
     /// Held while segments are added or released, so that the cap holds at every moment.
     growth: CalloutLock<Supply>,
@@ -51,7 +51,7 @@ struct State {
     refused_at: Option<usize>,
 }
 
-/// No code of a user runs under this lock, so poison says nothing about the data.
+/// No code of a user runs while the data is half changed, so poison says nothing about it.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -129,7 +129,7 @@ impl<E: Exposure> Store<E> {
         let (needed, empty) = (whole_pages(shape.size), state.heap.empty_bytes());
         let Some(needed) = needed.filter(|&needed| needed <= room + empty) else { return Ok(None) };
         // No empty segment suits, so they make way: before the new one only if the cap says so.
-        let displaced = state.heap.remove_empty(needed.saturating_sub(room));
+        let displaced = state.heap.remove_empty(needed.saturating_sub(room), |_| true);
         let room = self.limits.max_bytes - state.heap.reserved();
         let size = needed.max(self.limits.segment_size.min(room));
         drop(state);
@@ -140,7 +140,7 @@ impl<E: Exposure> Store<E> {
         state.heap.add(region, size);
         let piece = state.heap.cut(shape).expect("the new segment has the size and the alignment");
         let item = state.describe(piece, bin);
-        let displaced = state.heap.remove_empty(size.min(empty));
+        let displaced = state.heap.remove_empty(size.min(empty), |_| true);
         drop(state);
         drop(displaced);
         item.map(Some)
@@ -163,14 +163,16 @@ impl<E: Exposure> Store<E> {
         }
     }
 
-    pub(super) fn trim(&self) -> usize {
+    /// `may_release` is asked about each empty segment, before another block can be cut from it.
+    pub(super) fn trim(&self, may_release: impl FnMut(&Region) -> bool) -> usize {
         let Some(_growth) = self.growth.lock() else { return 0 };
         let mut state = lock(&self.state);
         for bin in 0..BINS {
             while state.merge_from(&self.bins, bin).is_some() {}
         }
-        let released = state.heap.empty_bytes();
-        let segments = state.heap.remove_empty(released);
+        let before = state.heap.reserved();
+        let segments = state.heap.remove_empty(before, may_release);
+        let released = before - state.heap.reserved();
         drop(state);
         drop(segments);
         released

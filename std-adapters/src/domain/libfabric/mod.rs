@@ -60,9 +60,11 @@ const SOFTWARE_COST: RegistrationCost = RegistrationCost::new(400.0, 0.0);
 /// ```
 ///
 /// Deregistering does not stop a peer's read or write that is under way, and a provider with a
-/// registration cache may go on honouring the key. So exposed memory that is dropped keeps its
-/// addresses until the domain and its endpoint have closed, and gives back only its pages. To reuse
-/// it sooner, see [`into_memory_unchecked`](crate::buffer::Registered::into_memory_unchecked).
+/// registration cache may go on honouring the key. So exposed memory that is dropped after its key
+/// was given out keeps its addresses until the domain and its endpoint have closed, and gives back
+/// only its pages. [`retired_bytes`](crate::buffer::retired_bytes) counts it. To reuse it sooner,
+/// see [`into_memory_unchecked`](crate::buffer::Registered::into_memory_unchecked) and
+/// [`trim_unchecked`](crate::buffer::Pool::trim_unchecked).
 #[derive(Debug)]
 pub struct Libfabric {
     info: DomainInfo,
@@ -132,6 +134,7 @@ impl Libfabric {
     fn new(registrar: Registrar, device_memory: bool) -> Self {
         let mut info = DomainInfo::new(registrar.caller().name());
         info.key_family = Some(KeyFamily::new(*b"lfab"));
+        info.keeps_exposed_memory = true;
         info.key_size = registrar.key_size();
         info.max_registrations = registrar.max_registrations();
         if device_memory {
