@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use arbitrary::{Result, Unstructured};
 use pinlane::buffer::{
-    Buffer, Cache, Entry, EntryIndex, Local, Pool, TakeError, flush_implicit_caches,
+    Buffer, Cache, Entry, EntryIndex, Local, Pool, PoolBuilder, TakeError, flush_implicit_caches,
 };
 use pinlane::domain::{Access, Domain, DomainError, DomainInfo, Registration};
 use pinlane::memory::Span;
@@ -69,7 +69,8 @@ struct Model {
     alignment: usize,
     step: usize,
     cap: usize,
-    magazine_size: usize,
+    /// `None` for the default.
+    magazine_size: Option<usize>,
     capacity: usize,
     chunks: usize,
     held: Vec<Stamped>,
@@ -96,7 +97,8 @@ fn play(input: &mut Unstructured<'_>) -> Result<()> {
         let (stats, parked) = (pool.stats(), caches.each_ref().map(Cache::parked));
         assert_eq!((stats.capacity, stats.chunks), (model.capacity, model.chunks));
         assert_eq!(stats.available + parked.iter().sum::<usize>() + model.out(), model.capacity);
-        assert!(parked.iter().all(|&parked| parked <= 2 * model.magazine_size));
+        let magazine_size = model.magazine_size.unwrap_or(model.cap / 16);
+        assert!(parked.iter().all(|&parked| parked <= 2 * magazine_size));
         let ledger = model.nic.ledger();
         assert_eq!(
             (ledger.initialised.len(), ledger.registered.len()),
@@ -119,15 +121,18 @@ impl Model {
     fn new(input: &mut Unstructured<'_>) -> Result<(Self, Pool<Local, u8>, bool)> {
         let nic = Arc::new(Nic(DomainInfo::new("nic"), Mutex::default()));
         let (alignment, step) = (1 << input.int_in_range(0..=7)?, input.int_in_range(1..=9)?);
-        let (cap, magazine_size) = (input.int_in_range(1..=60)?, input.int_in_range(0..=5)?);
+        let (cap, magazine_size) = (input.int_in_range(1..=60)?, input.int_in_range(0..=6)?);
+        let magazine_size = Some(magazine_size).filter(|&size| size < 6);
         let (initial, implicit) = (input.int_in_range(0..=cap)?, input.arbitrary()?);
         let [on_leak, init, fini] = [(); 3].map(|()| nic.clone());
-        let pool = Pool::builder(input.int_in_range(1..=130)?)
+        let builder = Pool::builder(input.int_in_range(1..=130)?);
+        let pool = magazine_size
+            .into_iter()
+            .fold(builder, PoolBuilder::magazine_size)
             .alignment(alignment)
             .initial(initial)
             .growth_step(step)
             .max_entries(cap)
-            .magazine_size(magazine_size)
             .implicit_cache(implicit)
             .domain(nic.clone())
             .on_leak(move |leak| on_leak.ledger().leaked = leak.missing)
@@ -219,7 +224,8 @@ impl Model {
     ) -> Result<()> {
         let parked: usize = caches.iter().map(Cache::parked).sum();
         let cache = caches.get_mut(input.int_in_range(0..=2)?);
-        let reach = self.capacity - self.out() - parked + cache.as_ref().map_or(0, |c| c.parked());
+        let elsewhere = parked - cache.as_ref().map_or(0, |cache| cache.parked());
+        let reach = self.capacity - self.out() - elsewhere;
         let bulk: bool = input.arbitrary()?;
         let count = if bulk { input.int_in_range(0..=14)? } else { 1 };
         let mut taken = Vec::new();
@@ -234,7 +240,10 @@ impl Model {
                     (None, false) => pool.take().map(|entry| taken.push(entry)),
                 };
                 let result = result.map(|()| taken.len()).map_err(|error| match error {
-                    TakeError::AtCap { .. } => None,
+                    TakeError::AtCap { parked, .. } => {
+                        assert!(parked >= elsewhere);
+                        None
+                    }
                     TakeError::Registration { .. } => Some(Fault::Registration),
                     TakeError::Init { .. } => Some(Fault::Init),
                     other => panic!("{other}"),

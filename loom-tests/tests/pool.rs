@@ -421,3 +421,21 @@ fn of_two_trims_one_releases_the_chunk() {
         (trim(&pool), other.join().unwrap())
     });
 }
+
+#[test]
+fn caches_that_race_for_the_last_room_stay_within_the_bound() {
+    check_outcomes(3, [(0, 1), (1, 0)], || {
+        let mut config = Config::new(2, Some(2));
+        (config.magazine_size, config.max_parked) = (1, Some(1));
+        let pool = Pool::new(Cells(Arc::default(), Cell::new(())), config).unwrap();
+        let [ours, theirs] = [(); 2].map(|()| (pool.cache(), pool.take().unwrap()));
+        let park = |(mut cache, entry): (pinlane_core::pool::Cache<Cells>, _)| {
+            cache.put(entry);
+            std::mem::ManuallyDrop::new(cache).parked()
+        };
+        let other = thread::spawn(move || park(theirs));
+        let parked = (park(ours), other.join().unwrap());
+        assert_eq!((pool.parking_claimed(), pool.available()), (Some(1), 1));
+        parked
+    });
+}

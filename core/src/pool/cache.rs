@@ -16,7 +16,8 @@ use super::{Entry, MAX_MAGAZINE_SIZE, Pool, Source, TakeError};
 /// Entries in a cache are out of reach of every other taker; see [the module](super#exhaustion).
 pub struct Cache<S: Source> {
     pool: Pool<S>,
-    /// Two magazines, so that a thread at either edge does not visit the depot on every call.
+    /// Two magazines, so that a thread at either edge does not visit the depot on every call. Where
+    /// parking is bounded, it is this cache's share, which starts at 0.
     limit: usize,
     nodes: Parked<S>,
 }
@@ -30,7 +31,23 @@ unsafe impl<S: Source> Sync for Cache<S> {}
 
 impl<S: Source> Cache<S> {
     pub(super) fn new(pool: Pool<S>) -> Self {
-        Self { limit: 2 * pool.config().magazine_size, pool, nodes: heapless::Vec::new() }
+        let config = pool.config();
+        let limit = if config.max_parked.is_some() { 0 } else { 2 * config.magazine_size };
+        Self { limit, pool, nodes: heapless::Vec::new() }
+    }
+
+    /// Asks for room for `wanted` entries, which is at most two magazines.
+    fn claim_room(&mut self, wanted: usize) {
+        if let Some(parking) = self.pool.shared().parking.as_ref().filter(|_| self.limit < wanted) {
+            self.limit = parking.claim(self.limit, wanted);
+        }
+    }
+
+    /// Leaves the room of an empty cache to the others.
+    fn release_room(&mut self) {
+        if let Some(parking) = self.pool.shared().parking.as_ref().filter(|_| self.limit > 0) {
+            parking.release(core::mem::take(&mut self.limit));
+        }
     }
 
     /// The pool behind the cache. Wait-free.
@@ -162,44 +179,59 @@ impl<S: Source> Cache<S> {
         // SAFETY: the cache is an owner, and it forgets these nodes on the next line.
         unsafe { self.pool.shared().push_loose(self.nodes.iter().copied()) };
         self.nodes.clear();
+        self.release_room();
     }
 
     #[cold]
     #[inline(never)]
     fn refill_and_take(&mut self) -> Option<Entry<S>> {
+        let magazine_size = self.pool.config().magazine_size;
+        self.claim_room(magazine_size);
         let (shared, nodes) = (self.pool.shared(), &mut self.nodes);
-        let refilled = shared.depot.withdraw(|magazine| {
-            let (start, len) = (nodes.len(), magazine.len());
-            let spare = &mut nodes.spare_capacity_mut()[..len];
-            // SAFETY: `spare` has room for the magazine and is no part of it.
-            unsafe {
-                spare.as_mut_ptr().copy_from_nonoverlapping(magazine.as_ptr().cast(), len);
-                nodes.set_len(start + len);
-            }
-        });
+        let wanted = magazine_size.min(self.limit);
+        let refilled = wanted == magazine_size
+            && shared.depot.withdraw(|magazine| {
+                let (start, len) = (nodes.len(), magazine.len());
+                let spare = &mut nodes.spare_capacity_mut()[..len];
+                // SAFETY: `spare` has room for the magazine and is no part of it.
+                unsafe {
+                    spare.as_mut_ptr().copy_from_nonoverlapping(magazine.as_ptr().cast(), len);
+                    nodes.set_len(start + len);
+                }
+            });
         if !refilled {
-            shared.pop_loose_run(shared.config.magazine_size.max(1), |node| nodes.extend([node]));
+            shared.pop_loose_run(wanted.max(1), |node| nodes.extend([node]));
             // The top of the list is the likeliest to be in the processor's cache.
             nodes.reverse();
         }
-        self.pop().or_else(|| self.pool.take_elsewhere())
+        let entry = self.pop().or_else(|| self.pool.take_elsewhere());
+        if entry.is_none() {
+            self.release_room();
+        }
+        entry
     }
 
     #[cold]
     #[inline(never)]
     fn spill_and_put(&mut self, entry: Entry<S>) {
-        if !self.pool.owns(&entry) || self.limit == 0 {
+        if !self.pool.owns(&entry) {
             return drop(entry);
         }
-        let shared = self.pool.shared();
-        let kept = shared.config.magazine_size;
-        let magazine = &self.nodes[kept..];
-        // Others may be holding every empty magazine for a moment.
-        if !shared.depot.deposit(magazine) {
-            // SAFETY: the cache is an owner, and it forgets these nodes below.
-            unsafe { shared.push_loose(magazine.iter().copied()) };
+        let magazine_size = self.pool.config().magazine_size;
+        self.claim_room(if self.limit < magazine_size { magazine_size } else { 2 * magazine_size });
+        if self.limit == 0 {
+            return drop(entry);
         }
-        self.nodes.truncate(kept);
+        if self.nodes.len() == self.limit {
+            let (shared, kept) = (self.pool.shared(), self.limit / 2);
+            let spilled = &self.nodes[kept..];
+            // Others may be holding every empty magazine for a moment.
+            if spilled.len() != magazine_size || !shared.depot.deposit(spilled) {
+                // SAFETY: the cache is an owner, and it forgets these nodes below.
+                unsafe { shared.push_loose(spilled.iter().copied()) };
+            }
+            self.nodes.truncate(kept);
+        }
         self.nodes.extend([entry.into_node()]);
     }
 }

@@ -20,13 +20,17 @@ pub struct Config {
     /// The entries that move between a cache and the pool at once, up to [`MAX_MAGAZINE_SIZE`].
     /// A cache holds at most twice as many. With 0, caches pass everything through.
     pub magazine_size: usize,
+    /// The most entries that all caches may park together, which they claim in shares as they need
+    /// room. With `None`, the default, each has room for two magazines and nothing is counted.
+    pub max_parked: Option<usize>,
 }
 
 impl Config {
     /// Magazines are as large as they can be while a full cache holds at most an eighth of the cap.
     pub fn new(growth_step: usize, max_entries: Option<usize>) -> Self {
         let max_entries = max_entries.unwrap_or(MAX_ENTRIES);
-        Self { growth_step, max_entries, magazine_size: (max_entries / 16).min(MAX_MAGAZINE_SIZE) }
+        let magazine_size = (max_entries / 16).min(MAX_MAGAZINE_SIZE);
+        Self { growth_step, max_entries, magazine_size, max_parked: None }
     }
 
     pub(super) fn check(&self) -> Result<(), ConfigError> {

@@ -40,7 +40,8 @@
 //!
 //! A take sees the free entries of the pool and of its own cache, never those parked in another
 //! cache. So with `c` other caches, a pool can grow, or report its cap, while up to
-//! `2 * magazine_size * c` entries are idle. [`Cache::flush`] gives them back.
+//! `2 * magazine_size * c` entries are idle, or [`Config::max_parked`] if that is less.
+//! [`Cache::flush`] gives them back.
 
 pub(crate) mod arena;
 mod cache;
@@ -49,6 +50,7 @@ mod config;
 mod depot;
 mod entry;
 mod growth;
+mod parking;
 mod shared;
 mod trim;
 
@@ -248,6 +250,12 @@ impl<S: Source> Pool<S> {
         let magazines = capacity.checked_div(shared.config.magazine_size).unwrap_or(0);
         let listed = [&shared.loose, &shared.aside].map(|each| each.count(&shared.nodes, capacity));
         (listed[0] + listed[1] + shared.depot.count(magazines)).min(capacity)
+    }
+
+    /// The room that caches have claimed under [`Config::max_parked`], if that is set. They park at
+    /// most this many entries, and exactly this many once each is full. Wait-free.
+    pub fn parking_claimed(&self) -> Option<usize> {
+        self.shared().parking.as_ref().map(parking::Parking::claimed)
     }
 
     /// The pool's limits. Wait-free.

@@ -7,6 +7,7 @@ use super::arena::Arena;
 use super::chunks::Chunks;
 use super::depot::Depot;
 use super::growth::Transits;
+use super::parking::Parking;
 use super::{Config, MAX_MAGAZINE_SIZE, Source};
 use crate::freelist::stack::{Link, MAX_INDEX_BITS, Nodes, Run, Stack};
 use crate::sync::{
@@ -52,6 +53,7 @@ pub(super) struct Shared<S: Source> {
     pub(super) aside: CachePadded<Stack>,
     pub(super) depot: Depot<NodePtr<S>>,
     pub(super) transits: CachePadded<Transits>,
+    pub(super) parking: Option<Parking>,
     pub(super) nodes: Arena<Node<S>>,
     /// How many nodes are initialised, apart from the items of those that are in no chunk.
     pub(super) made: AtomicU32,
@@ -76,6 +78,7 @@ impl<S: Source> Shared<S> {
             aside: CachePadded::new(Stack::new(Arena::<Node<S>>::END)),
             depot: Depot::new(config.magazine_size, config.max_entries as u32),
             transits: CachePadded::new(Transits::new()),
+            parking: config.max_parked.map(Parking::new),
             nodes: Arena::new(config.max_entries as u32),
             made: AtomicU32::new(0),
             capacity: AtomicU32::new(0),

@@ -41,7 +41,8 @@ pub struct pinlane_pool_options {
     /// The exact cap. Default 2^28 - 2, which is also the limit.
     pub max_entries: usize,
     /// The entries that move between a cache and the pool at once, up to 256. A cache parks twice
-    /// as many at most. Default 256 KiB of them, but at most a sixteenth of the cap.
+    /// as many at most. Default 256 KiB of them, but at most a sixteenth of the cap; all caches
+    /// together then park at most half of the cap.
     pub magazine_size: usize,
     /// Called once for each new entry, after it is registered, on the thread that grows the pool.
     /// It may set `user`, but this `buffer` pointer lasts only for the call, and is not for passing

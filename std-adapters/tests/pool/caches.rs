@@ -125,3 +125,63 @@ fn entries_cross_threads_with_one_owner_each_and_none_lost() {
     assert_eq!(stats.available, stats.capacity);
     assert!(stats.capacity < 1000, "entries were not reused: {stats:?}");
 }
+
+/// Takes all that can be taken, and gives the error's count of parked entries.
+fn exhaust(pool: &Pool) -> (usize, usize) {
+    let taken: Vec<_> = std::iter::from_fn(|| pool.take().ok()).collect();
+    let error = pool.take().unwrap_err();
+    let TakeError::AtCap { parked, .. } = error else { panic!("{error}") };
+    assert_eq!(error.to_string().contains(&format!("{parked} are parked")), parked > 0, "{error}");
+    (taken.len(), parked)
+}
+
+#[test]
+fn twelve_idle_threads_park_at_most_half_of_a_capped_pool_and_the_error_counts_them() {
+    for implicit in [false, true] {
+        let builder = Pool::builder(64).initial(256).max_entries(256).implicit_cache(implicit);
+        let (pool, idle) = (builder.build().unwrap(), std::sync::Barrier::new(13));
+        let counts = thread::scope(|scope| {
+            for _ in 0..12 {
+                scope.spawn(|| {
+                    let mut cache = pool.cache();
+                    match implicit {
+                        true => drop(pool.take()),
+                        false => cache.take().into_iter().for_each(|entry| cache.put(entry)),
+                    }
+                    // Idle until the count is over, and then gone without a destructor.
+                    (0..2).for_each(|_| _ = idle.wait());
+                    std::mem::forget(cache);
+                });
+            }
+            idle.wait();
+            let counts = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| exhaust(&pool)));
+            idle.wait();
+            counts
+        });
+        let (taken, parked) = counts.unwrap();
+        assert!((128..256).contains(&taken), "{taken}");
+        assert_eq!(taken + parked, 256);
+    }
+}
+
+#[test]
+fn any_number_of_full_caches_park_at_most_half_and_a_flush_frees_their_room() {
+    for cap in [15, 16, 33, 256, 5000] {
+        let pool = Pool::builder(64).max_entries(cap).build().unwrap();
+        let fill = |_| {
+            let (mut cache, mut entries) = (pool.cache(), Vec::new());
+            cache.take_many(cap.div_ceil(2), &mut entries).unwrap();
+            cache.put_many(entries);
+            cache
+        };
+        let mut caches: Vec<_> = (0..40).map(fill).collect();
+        let parked: usize = caches.iter().map(|cache| cache.parked()).sum();
+        let (taken, reported) = exhaust(&pool);
+        assert!(taken == cap - parked && parked <= reported && reported <= cap / 2, "{cap}");
+
+        caches.iter_mut().for_each(|cache| cache.flush());
+        assert_eq!(exhaust(&pool), (cap, 0));
+        let last = fill(0);
+        assert_eq!(last.parked() + last.room(), 2 * (cap / 16).min(256));
+    }
+}

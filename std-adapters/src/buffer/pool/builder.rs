@@ -165,6 +165,8 @@ impl<E: Exposure, S: Send + 'static> PoolBuilder<E, S> {
     /// The entries that move between a cache and the pool at once, up to 256. A cache holds at most
     /// twice as many; with 0 it holds none. By default as many as fit in 256 KiB, at least one, but
     /// never more than a sixteenth of the cap.
+    ///
+    /// With the default, all caches together park at most half of the cap. Setting a size lifts that.
     pub fn magazine_size(mut self, entries: usize) -> Self {
         self.settings.magazine_size = Some(entries);
         self
@@ -317,6 +319,11 @@ impl Settings {
         let mut config = Config::new(step, Some(cap));
         let by_bytes = (MAGAZINE_BYTES / self.entry_size).max(1);
         config.magazine_size = self.magazine_size.unwrap_or(config.magazine_size.min(by_bytes));
+        if cap < MAX_ENTRIES {
+            // With a size of the caller's there is no bound, only a count for `TakeError::AtCap`.
+            config.max_parked =
+                Some(if self.magazine_size.is_some() { usize::MAX } else { cap / 2 });
+        }
         Ok(Plan { geometry, config, initial })
     }
 }

@@ -1,6 +1,7 @@
 //! Why a pool could not give an entry.
 
 use std::error::Error;
+use std::fmt;
 use std::sync::Arc;
 
 use super::EntryIndex;
@@ -10,19 +11,38 @@ use crate::memory::MemoryError;
 
 pub(super) type HookError = Box<dyn Error + Send + Sync>;
 
+/// What to do about a pool at its cap, with this many entries parked.
+struct CapAdvice(usize);
+
+impl fmt::Display for CapAdvice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            0 => f.write_str("; return some or raise `max_entries`"),
+            parked => write!(
+                f,
+                ", of which up to {parked} are parked in caches; flush the idle ones, return some \
+                 entries or raise `max_entries`"
+            ),
+        }
+    }
+}
+
 /// Why a [`Pool`](super::Pool) had no entry to give. The pool is as it was, so a later take may work.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum TakeError {
     /// Every entry that the cap allows is out or parked in some cache. Making this error does not
     /// allocate.
-    #[error("pool {pool:?} is at its cap of {cap} entries; return some or raise `max_entries`")]
+    #[error("pool {pool:?} is at its cap of {cap} entries{}", CapAdvice(*parked))]
     #[non_exhaustive]
     AtCap {
         /// The pool's name.
         pool: Arc<str>,
         /// Its cap.
         cap: usize,
+        /// The most entries that are parked in caches. It is the room that those have claimed, which
+        /// is what they hold once they are full: counting each entry would slow every take.
+        parked: usize,
     },
     /// The host or the device has no room for another chunk, or for its descriptors.
     #[error("cannot grow pool {pool:?}: out of memory")]

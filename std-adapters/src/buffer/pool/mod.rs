@@ -51,9 +51,9 @@ use super::{Exposure, Local, Region};
 /// # Exhaustion
 ///
 /// A take sees the free entries of the pool and of its own cache, never those parked in another.
-/// Each cache parks up to two [magazines](PoolBuilder::magazine_size), by default at most an eighth
-/// of the cap, so a pool can grow or be at its cap while that many for each other cache are idle.
-/// Flush a cache that goes idle, or leave that much room in the cap.
+/// Each cache parks up to two [magazines](PoolBuilder::magazine_size), so a pool can grow or be at
+/// its cap while those are idle. By default all caches together park at most half of the cap, and
+/// [`TakeError::AtCap`] says how many. Flush a cache that goes idle, to leave its room to others.
 ///
 /// # After a fork
 ///

@@ -147,7 +147,12 @@ impl<S: Send + 'static> ChunkSource<S> {
     #[cold]
     pub(super) fn at_cap(pool: &CorePool<S>) -> TakeError {
         pool.source().counters.refused_at_cap.fetch_add(1, Ordering::Relaxed);
-        TakeError::AtCap { pool: pool.source().name.clone(), cap: pool.config().max_entries }
+        let parked = pool.parking_claimed().unwrap_or(0).min(pool.capacity());
+        TakeError::AtCap {
+            pool: pool.source().name.clone(),
+            cap: pool.config().max_entries,
+            parked,
+        }
     }
 
     #[cold]
