@@ -93,3 +93,24 @@ fn the_bound_holds_when_the_work_moves_from_thread_to_thread() {
         workload.assert_within_bound();
     }
 }
+
+/// The worst sizes are just above a class, or just above a fraction of a segment.
+#[test]
+fn the_bound_holds_for_blocks_of_any_one_size() {
+    let steps = (8..24).flat_map(|bits| (4..8).map(move |quarters| (quarters << bits) / 4));
+    for len in steps.flat_map(|len| [len, len + 1]).chain([(4 << 20) / 3 + 1, (16 << 20) / 3 + 1]) {
+        for segment_size in
+            [256 << 10, 4 << 20, 16 << 20].into_iter().filter(|&size| size < len << 10)
+        {
+            let staging = Staging::builder().segment_size(segment_size).build().unwrap();
+            // Enough that the last segment, which may be nearly empty, counts for little.
+            let count = (8 * segment_size / len).max(8);
+            let mut blocks: Vec<_> = (0..count).map(|_| staging.take(len).unwrap()).collect();
+            blocks.truncate(count / 2);
+            blocks.extend((count / 2..count).map(|_| staging.take(len).unwrap()));
+            let stats = staging.stats();
+            assert_eq!(stats.live_bytes, count * len);
+            assert!(stats.reserved_bytes * 10 <= count * len * 16, "{len} bytes: {stats:?}");
+        }
+    }
+}

@@ -27,7 +27,8 @@ impl StagingBuilder {
 
 impl<E: Exposure> StagingBuilder<E> {
     /// Sets the bytes that are reserved at a time, rounded up to whole pages. A larger block gets a
-    /// segment of its own size. Several times the largest common block packs best.
+    /// segment of its own size, and later segments are cut short for blocks that would pack badly.
+    /// Several times the largest common block packs best.
     pub fn segment_size(mut self, bytes: usize) -> Self {
         self.config.segment_size = bytes;
         self

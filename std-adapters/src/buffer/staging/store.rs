@@ -131,7 +131,10 @@ impl<E: Exposure> Store<E> {
         // No empty segment suits, so they make way: before the new one only if the cap says so.
         let displaced = state.heap.remove_empty(needed.saturating_sub(room), |_| true);
         let room = self.limits.max_bytes - state.heap.reserved();
-        let size = needed.max(self.limits.segment_size.min(room));
+        let usual = self.limits.segment_size.min(room);
+        // The first is whole, since one block does not yet show which sizes will follow.
+        let size =
+            needed.max(if state.heap.segments() == 0 { usual } else { fitted(usual, shape) });
         drop(state);
         drop(displaced);
 
@@ -187,6 +190,13 @@ impl<E: Exposure> Store<E> {
             blocks_cut: state.cut,
         }
     }
+}
+
+/// `size`, or less if blocks of this shape would leave over an eighth of it unused. With the quarter
+/// that a class may add, blocks of one size then reserve under 1.45 times their length.
+fn fitted(size: usize, shape: Shape) -> usize {
+    let unused = size % shape.size;
+    if unused > size / 8 { whole_pages(size - unused).unwrap_or(size) } else { size }
 }
 
 fn new_segment<E: Exposure>(
