@@ -63,7 +63,7 @@ impl Memory {
 pub(super) struct Mapping {
     span: Span,
     /// Peers open a shared segment through its creator's descriptor, so that stays open.
-    _file: Option<OwnedFd>,
+    pub(super) file: Option<OwnedFd>,
 }
 
 impl Backing for Mapping {}
@@ -114,7 +114,7 @@ fn map_private(
     let mapped = owned.checked_add(align - kernel_align).ok_or(MemoryError::OutOfMemory { len })?;
     let base = map(mapped, flags, None).map_err(MemoryError::os("mmap", len))?;
     let start = base.wrapping_add(base.addr().wrapping_neg() % align);
-    let mapping = Mapping { span: Span::new(base, mapped, MemoryKind::Host), _file: None };
+    let mapping = Mapping { span: Span::new(base, mapped, MemoryKind::Host), file: None };
     let span = Span::new(start, owned, MemoryKind::Host);
     Ok(Memory {
         span,
@@ -136,7 +136,7 @@ pub(super) fn map_shared(
     let mapped = whole_pages(len, page_size())?;
     let base = map(mapped, MAP_SHARED, Some(&file)).map_err(MemoryError::os("mmap", len))?;
     let span = Span::new(base, mapped, MemoryKind::Host);
-    let backing = Box::new(Mapping { span, _file: is_creator.then_some(file) });
+    let backing = Box::new(Mapping { span, file: is_creator.then_some(file) });
     Ok(Memory {
         span,
         len,

@@ -4,13 +4,14 @@
 //! system, so a killed process leaves nothing behind. A process that is not dumpable makes a
 //! [System V segment](super::system_v) instead.
 
-use std::os::fd::AsRawFd;
+use std::any::Any;
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Resource, dumpable_behavior, getrlimit};
 
-use super::pages::{map_shared, whole_pages};
+use super::pages::{Mapping, map_shared, whole_pages};
 use super::system_v::Attachment;
 use super::{HostMemory, Memory, MemoryError, MemorySource, PageKind, page_size};
 use crate::fork::Origin;
@@ -152,6 +153,12 @@ impl Memory {
         let (span, backing) = (attachment.span(), Box::new(attachment));
         let (pages, origin) = (PageKind::Normal, Origin::current());
         Self { span, len, pages, shared: Some(name), backing, origin }
+    }
+
+    /// Takes the descriptor through which others open a segment that we made. They can do so only
+    /// until it is closed, and the memory no longer needs it.
+    pub(crate) fn take_descriptor(&mut self) -> Option<OwnedFd> {
+        (&mut *self.backing as &mut dyn Any).downcast_mut::<Mapping>()?.file.take()
     }
 
     /// The name that opens this segment, if it is a shared one.

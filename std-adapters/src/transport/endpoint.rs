@@ -1,7 +1,7 @@
 //! A transport that knows its job.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 use pinlane_core::sync::{AtomicU32, Ordering};
 
@@ -65,7 +65,12 @@ struct Inner {
     /// The driver closes when this has gone.
     in_use: Option<Arc<()>>,
     windows: AtomicU32,
+    /// Weak, because what is kept holds this endpoint.
+    kept: Mutex<Weak<KeptMemory>>,
 }
+
+/// The memory of an endpoint's windows that were never closed.
+pub(crate) type KeptMemory = Mutex<Vec<Box<dyn Send>>>;
 
 impl Endpoint {
     /// Joins a job of `ranks` ranks as `rank`, with `engine` making the progress.
@@ -133,7 +138,14 @@ impl Endpoint {
         let driver = Driver::new(backend, Arc::clone(&roster), Arc::downgrade(&in_use));
         let driver = engine.attach(driver).map_err(|_| TransportError::EngineStopped)?;
         let (engine, windows) = (engine.clone(), AtomicU32::new(0));
-        Ok(Self(Arc::new(Inner { roster, driver, engine, in_use: Some(in_use), windows })))
+        Ok(Self(Arc::new(Inner {
+            roster,
+            driver,
+            engine,
+            in_use: Some(in_use),
+            windows,
+            kept: Mutex::default(),
+        })))
     }
 
     /// Sends all of `buffer` to rank `to`.
@@ -229,6 +241,10 @@ impl Endpoint {
     /// provider with 48 tag bits or more.
     pub fn max_tag(&self) -> Tag {
         Tag::new(self.0.roster.tags.max())
+    }
+
+    pub(crate) fn kept_memory(&self) -> &Mutex<Weak<KeptMemory>> {
+        &self.0.kept
     }
 
     /// Numbers the windows on this endpoint, which every rank creates in the same order.

@@ -17,6 +17,7 @@ mod transfer;
 
 pub use backend::Transport;
 pub use endpoint::Endpoint;
+pub(crate) use endpoint::KeptMemory;
 pub use error::TransportError;
 pub use ops::{ReadOp, RecvOp, SendOp, WriteOp};
 pub use tag::Tag;

@@ -7,10 +7,12 @@
 //!
 //! A rank that fails still sends every message that is expected of it, with the failure in it.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::atlas::{Atlas, Chooser, EndpointIndex};
 use super::frame::require;
+use super::keeper::keep;
 use super::message::{Body, Grant, Holders, Proposal, Request, Setback};
 use super::messenger::{Clock, Messenger};
 use super::node::Node;
@@ -25,8 +27,7 @@ use crate::Rank;
 use crate::buffer::Region;
 use crate::domain::{Access, Domain, RemoteKey};
 use crate::memory::{Memory, MemoryError};
-use crate::progress::{Activity, Handle, Sleep, Source, SourceKey, WaitError, Wakeups};
-use crate::transport::Endpoint;
+use crate::progress::{Handle, Source, SourceKey, WaitError};
 
 // When each step of the second round gives up, in percent of the timeout. The tree starts at 75.
 const REQUESTS_BY: u32 = 55;
@@ -144,8 +145,9 @@ impl Creation {
     ) -> Result<Window, ExposeError> {
         let clock = Clock::start(self.options.timeout);
         let request = Request(if plan.flavour == Flavour::Allocated { shape.size } else { 0 });
+        let mut descriptor = None;
         let joined = match node.is_led_by_us() {
-            true => self.lead(&plan, &node, request, clock),
+            true => self.lead(&plan, &node, request, clock, &mut descriptor),
             false => self.follow(&plan, &node, request, clock),
         };
         let own_keys = own.as_ref().map_or(&[][..], |own| &own.keys);
@@ -175,15 +177,17 @@ impl Creation {
                     domains,
                     endpoints,
                 };
-                Window::start(shared, messenger, shape, grant.offset, timeout)
+                Window::start(shared, descriptor, messenger, shape, grant.offset, timeout)
                     .map_err(|reason| ExposeError::new(reason, None))
             }
             (Err(Setback { error, unanimous: false }), joined, _) => {
                 let regions = joined.map(|(segment, _)| segment).into_iter();
-                let regions = regions.chain(own.map(|own| own.region)).collect();
-                let engine = endpoints[0].engine().clone();
-                // `error` says more than a refusal would.
-                let _ = entrust(&engine, Keeper { _regions: regions, _endpoints: endpoints });
+                let regions: Vec<_> = regions.chain(own.map(|own| own.region)).collect();
+                // Some ranks may think that the window exists.
+                if let Some(keeper) = keep(&endpoints[0], (regions, endpoints.clone())) {
+                    // `error` says more than a refusal would.
+                    let _ = entrust(endpoints[0].engine(), keeper);
+                }
                 Err(ExposeError::new(error, None))
             }
             (Err(Setback { error, .. }), ..) | (_, Err(error), _) | (.., Err(error)) => {
@@ -230,6 +234,7 @@ impl Creation {
         node: &Node,
         ours: Request,
         clock: Clock,
+        descriptor: &mut Option<OwnedFd>,
     ) -> Result<(Region, Grant), WindowError> {
         let followers = &node.members()[1..];
         let ask =
@@ -238,7 +243,8 @@ impl Creation {
             [Ok(ours)].into_iter().chain(followers.iter().map(ask)).collect();
         let made = requests.and_then(|requests| {
             let (offsets, len) = publication::lay_out(plan, node, &requests)?;
-            let memory = Memory::shared(len)?;
+            let mut memory = Memory::shared(len)?;
+            *descriptor = memory.take_descriptor();
             let name = memory.shared_name().ok_or(MemoryError::Unsuitable("it has no name"))?;
             // Only data is ever written from afar.
             let access = match plan.flavour {
@@ -324,21 +330,5 @@ impl Creation {
             });
         }
         outcome.and(sending.map_or(Ok(()), |sending| sending.wait()))
-    }
-}
-
-/// Holds the memory of a window that failed here but may exist elsewhere, until the engine stops.
-struct Keeper {
-    _regions: Vec<Region>,
-    _endpoints: Vec<Endpoint>,
-}
-
-impl Source for Keeper {
-    fn poll(&mut self, _: &mut Wakeups<'_>) -> Activity {
-        Activity::Idle
-    }
-
-    fn prepare_sleep(&mut self) -> Sleep<'_> {
-        Sleep::Indefinitely
     }
 }

@@ -72,3 +72,12 @@ impl Op for RetireOp {
         Step::Done
     }
 }
+
+/// The last op of a window whose handle has gone. Once it has run, all the others have started.
+pub(super) struct LastOp;
+
+impl Op for LastOp {
+    fn poll(&mut self, _: &mut Context<'_>) -> Step {
+        Step::Done
+    }
+}

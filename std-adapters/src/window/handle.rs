@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -83,6 +84,8 @@ pub struct Window {
     offset: u64,
     pub(super) timeout: Duration,
     origin: Origin,
+    /// The segment's, if we made it. It goes with the handle, even where the memory has to stay.
+    _descriptor: Option<OwnedFd>,
 }
 
 impl Window {
@@ -93,6 +96,7 @@ impl Window {
 
     pub(super) fn start(
         shared: Shared,
+        descriptor: Option<OwnedFd>,
         messenger: Messenger,
         shape: Shape,
         offset: u64,
@@ -100,8 +104,8 @@ impl Window {
     ) -> Result<Self, WindowError> {
         let shared = Arc::new(shared);
         let engine = shared.endpoints[0].engine();
-        let ledger = entrust(engine, Ledger::new(Arc::clone(&shared)))?;
         let lane = engine.independent_lane(Direction::Send);
+        let ledger = entrust(engine, Ledger::new(Arc::clone(&shared), lane.clone()))?;
         Ok(Self {
             shared,
             ledger,
@@ -111,6 +115,7 @@ impl Window {
             offset,
             timeout,
             origin: Origin::current(),
+            _descriptor: descriptor,
         })
     }
 

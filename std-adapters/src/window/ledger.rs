@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::flush::LastOp;
+use super::keeper::{Keeper, keep};
 use super::shared::Shared;
 use super::{Destination, WindowError};
 use crate::Rank;
-use crate::progress::{Activity, Context, Sleep, Source, SourceKey, Token, Wakeups};
+use crate::progress::{Activity, Context, Lane, Sleep, Source, SourceKey, Ticket, Token, Wakeups};
 
 /// Running ops for which there is room from the start. More allocate, once.
 const INITIAL_ROOM: usize = 64;
@@ -67,10 +69,20 @@ impl Line {
     }
 }
 
+/// How far a window that is never closed has come towards leaving the engine.
+enum Phase {
+    /// The handle may submit more ops to this lane.
+    InUse(Lane),
+    /// The handle has gone, and some of its ops may be unfinished.
+    Dropped(Ticket<LastOp>),
+    /// It was its endpoint's first to be dropped, and stays to keep the memory of all.
+    Keeping { _keeper: Keeper },
+}
+
 pub(super) struct Ledger {
-    /// Given up by a successful close. Otherwise it keeps the memory for peers until the engine
-    /// stops, which closes the endpoints first.
+    /// Given up by a successful close. Otherwise it goes to a [`Keeper`], for the peers' sake.
     shared: Option<Arc<Shared>>,
+    phase: Phase,
     pub(super) closing: bool,
     lines: Vec<Option<Line>>,
     free: Vec<LineId>,
@@ -109,9 +121,10 @@ pub(super) fn with<R>(
 }
 
 impl Ledger {
-    pub(super) fn new(shared: Arc<Shared>) -> Self {
+    pub(super) fn new(shared: Arc<Shared>, lane: Lane) -> Self {
         Self {
             shared: Some(shared),
+            phase: Phase::InUse(lane),
             closing: false,
             lines: Vec::with_capacity(INITIAL_ROOM),
             free: Vec::with_capacity(INITIAL_ROOM),
@@ -132,6 +145,28 @@ impl Ledger {
     /// Lets go of the window's memory. The engine then drops the ledger.
     pub(super) fn retire(&mut self) {
         self.shared = None;
+    }
+
+    /// Passes the memory of a window whose handle has gone to a keeper, once its ops have ended.
+    fn leave_if_dropped(&mut self) {
+        let Some(shared) = &mut self.shared else { return };
+        match &self.phase {
+            // The count is only a cheap first look. `get_mut` orders us after the handle's last use.
+            Phase::InUse(lane) if Arc::strong_count(shared) == 1 => {
+                // If the engine is full, the next poll tries again.
+                if let Some(Ok(ticket)) = Arc::get_mut(shared).map(|_| lane.submit(LastOp)) {
+                    self.phase = Phase::Dropped(ticket);
+                }
+            }
+            Phase::Dropped(last) if last.is_resolved() && self.free.len() == self.lines.len() => {
+                let keeper = keep(&shared.endpoints[0], Arc::clone(shared));
+                self.shared = None;
+                if let Some(keeper) = keeper {
+                    self.phase = Phase::Keeping { _keeper: keeper };
+                }
+            }
+            _ => {}
+        }
     }
 
     #[inline]
@@ -323,7 +358,8 @@ impl Ledger {
 
 impl Source for Ledger {
     fn poll(&mut self, wakeups: &mut Wakeups<'_>) -> Activity {
-        if self.shared.is_none() {
+        self.leave_if_dropped();
+        if self.shared.is_none() && !matches!(self.phase, Phase::Keeping { .. }) {
             return Activity::Finished;
         }
         let Some(due) = self.next_deadline else { return Activity::Idle };
@@ -343,6 +379,7 @@ impl Source for Ledger {
 
     fn prepare_sleep(&mut self) -> Sleep<'_> {
         match (&self.shared, self.next_deadline) {
+            _ if matches!(self.phase, Phase::Keeping { .. }) => Sleep::Indefinitely,
             (None, _) => Sleep::Busy,
             (_, Some(_)) => Sleep::Backoff,
             (_, None) => Sleep::Indefinitely,

@@ -28,6 +28,7 @@ mod frame;
 pub mod fuzzing;
 mod handle;
 mod inquiry;
+mod keeper;
 mod ledger;
 mod message;
 mod messenger;

@@ -86,3 +86,30 @@ fn a_segment_never_has_a_name_to_leave_behind_and_goes_with_its_window() {
     };
     isolated(|_| (), body);
 }
+
+#[test]
+fn dropped_windows_keep_no_descriptor_and_their_memory_still_serves_peers() {
+    let body = || {
+        for fabric in BOTH {
+            let job = job(fabric, 2);
+            let mut late = Vec::new();
+            for round in 0..200 {
+                let mut pair = windows(&job, FLAVOURS[round % 3], 1);
+                if round % 50 == 0 {
+                    // It has yet to start when its window goes.
+                    let put = pair[0].put(Rank::new(1), 0, job[0].buffer(b"last")).unwrap();
+                    late.push(pair.remove(1));
+                    drop(pair);
+                    finish(put).unwrap();
+                }
+            }
+            for window in late {
+                assert_eq!(own(&window, 0, 4), b"last");
+                job[1].put(&window, 0, 0, b"late").unwrap();
+                assert_eq!(job[1].get(&window, 0, 0, 4).unwrap(), b"late");
+            }
+            assert_eq!(segments().len(), 0);
+        }
+    };
+    isolated(|_| (), body);
+}

@@ -1,0 +1,74 @@
+//! Keeps the memory of windows that were never closed, which peers may still be using.
+//!
+//! The engine polls every source in every pass, so all such windows of an endpoint share one.
+
+use std::sync::{Arc, PoisonError};
+
+use crate::progress::{Activity, Sleep, Source, Wakeups};
+use crate::transport::{Endpoint, KeptMemory};
+
+/// An engine must own this until it stops, which closes its endpoints first.
+#[must_use]
+pub(super) struct Keeper {
+    _kept: Arc<KeptMemory>,
+}
+
+/// Adds `memory` to what is kept for `endpoint`. If that has no keeper yet, this is it.
+pub(super) fn keep(endpoint: &Endpoint, memory: impl Send + 'static) -> Option<Keeper> {
+    let mut current = endpoint.kept_memory().lock().unwrap_or_else(PoisonError::into_inner);
+    let existing = current.upgrade();
+    let is_new = existing.is_none();
+    let kept = existing.unwrap_or_default();
+    *current = Arc::downgrade(&kept);
+    drop(current);
+    kept.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(memory));
+    is_new.then_some(Keeper { _kept: kept })
+}
+
+impl Source for Keeper {
+    fn poll(&mut self, _: &mut Wakeups<'_>) -> Activity {
+        Activity::Idle
+    }
+
+    fn prepare_sleep(&mut self) -> Sleep<'_> {
+        Sleep::Indefinitely
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::super::ledger::Ledger;
+    use crate::progress::{Context, Direction, Engine, Op, SourceKey, Step};
+    use crate::transport::embedded::Network;
+    use crate::window::Window;
+
+    /// Forgets the ledgers that the engine no longer polls.
+    struct Attached(Vec<SourceKey<Ledger>>);
+
+    impl Op for Attached {
+        fn poll(&mut self, cx: &mut Context<'_>) -> Step {
+            self.0.retain(|&key| cx.source(key).is_some());
+            Step::Done
+        }
+    }
+
+    #[test]
+    fn four_hundred_dropped_windows_leave_the_engine_one_source_to_poll() {
+        // So small that most windows find it full when they are dropped.
+        let engine = Engine::builder().inline().max_in_flight(8).build().unwrap();
+        let endpoint = Network::new().connect_all(&[&engine]).unwrap().remove(0);
+        let make = |_| Window::builder(&endpoint).allocate(64).unwrap();
+        let windows: Vec<_> = (0..400).map(make).collect();
+        let attached = |keys| {
+            (0..1000).for_each(|_| _ = engine.poll());
+            let mut ticket = engine.lane(Direction::Send).submit(Attached(keys)).unwrap();
+            ticket.wait(Duration::from_secs(60)).unwrap().ok().unwrap().0
+        };
+        let keys = attached(windows.iter().map(|window| window.ledger).collect());
+        assert_eq!(keys.len(), 400);
+        drop(windows);
+        assert_eq!(attached(keys).len(), 1);
+    }
+}
