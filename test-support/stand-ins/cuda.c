@@ -4,6 +4,7 @@
 
 enum { ATTRIBUTE_MEMORY_TYPE = 2, ATTRIBUTE_IS_MANAGED = 8, ATTRIBUTE_DEVICE_ORDINAL = 9 };
 enum { TYPE_HOST = 1, TYPE_DEVICE = 2, NO_ORDINAL = -2 };
+enum { DEVICE_SUPPORTS_DMABUF = 124, HANDLE_DMABUF = 1, EXPORT_THROUGH_PCIE = 1, NOT_SUPPORTED = 801 };
 enum { HANDLE_BASE = 40, MAX_DEPTH = 4 };
 
 static bool is_initialised;
@@ -114,6 +115,33 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **results, uint
             *(int *)results[i] = block ? block->device : NO_ORDINAL;
         }
     }
+    return SUCCESS;
+}
+
+/* Only device 1 exports dma-bufs. */
+int cuDeviceGetAttribute(int *result, int attribute, int handle) {
+    ENTER_INITIALISED;
+    require(attribute == DEVICE_SUPPORTS_DMABUF, "attribute %d", attribute);
+    MAY_FAIL;
+    *result = context_of(handle) == &contexts[1];
+    return SUCCESS;
+}
+
+/* The dma-buf is a memfd of the range's length, which begins with the range's address. */
+int cuMemGetHandleForAddressRange(int *fd, uint64_t start, size_t length, int type, uint64_t flags) {
+    ENTER_INITIALISED;
+    size_t page = sysconf(_SC_PAGESIZE);
+    require(current() == 1, "this device does not export dma-bufs");
+    require(type == HANDLE_DMABUF && flags <= EXPORT_THROUGH_PCIE, "wrong type or flags");
+    require(length && start % page == 0 && length % page == 0, "not whole pages");
+    const struct block *block = overlapping(start, page);
+    require(block && block->kind == DEVICE && block->device == 1, "not this device's memory");
+    require(block == overlapping(start + length - page, page), "beyond the allocation's pages");
+    if (flags) return NOT_SUPPORTED; /* As where PCIe is the only way to the host. */
+    MAY_FAIL;
+    *fd = memfd_create("stand-in-dmabuf", 0);
+    require(*fd >= 0 && !ftruncate(*fd, length) && write(*fd, &start, sizeof start) == sizeof start,
+            "cannot make a memfd");
     return SUCCESS;
 }
 

@@ -169,3 +169,7 @@ error_codes! {
 pub fn error_name(code: c_int) -> Option<&'static str> {
     ERROR_CODES.iter().find(|(_, value)| *value == code).map(|(name, _)| *name)
 }
+
+/// A registration flag of libfabric 1.20 and later: the attributes' `mr_iov` points to a
+/// [`fi_mr_dmabuf`](crate::fi_mr_dmabuf). See `fi_mr(3)`.
+pub const FI_MR_DMABUF: u64 = 1 << 40;

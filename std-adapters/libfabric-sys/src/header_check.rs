@@ -4,6 +4,7 @@
 //! against another release's headers.
 
 use std::io::Write;
+use std::mem::offset_of;
 use std::process::{Command, Stdio};
 
 use crate::calls::POSITIONS;
@@ -77,6 +78,27 @@ fn layout_claims(layout: &Layout) -> Vec<String> {
 #[test]
 fn every_size_and_offset_matches_the_headers() {
     check(LAYOUTS.iter().flat_map(layout_claims)).unwrap_or_else(|errors| panic!("{errors}"));
+}
+
+#[test]
+fn dmabuf_matches_the_headers_that_have_it() {
+    use crate::{FI_MR_DMABUF, fi_mr_dmabuf as Ours};
+    let fields = [
+        ("fd", offset_of!(Ours, fd)),
+        ("offset", offset_of!(Ours, offset)),
+        ("len", offset_of!(Ours, len)),
+        ("base_addr", offset_of!(Ours, base_addr)),
+    ];
+    let claims =
+        fields.map(|(field, at)| format!("offsetof(struct fi_mr_dmabuf, {field}) == {at}"));
+    let claims = claims.into_iter().chain([
+        format!("sizeof(struct fi_mr_dmabuf) == {}", size_of::<Ours>()),
+        format!("FI_MR_DMABUF == {FI_MR_DMABUF}ULL"),
+        "offsetof(struct fi_mr_attr, dmabuf) == offsetof(struct fi_mr_attr, mr_iov)".to_owned(),
+    ]);
+    let has_it = check(["FI_MAJOR_VERSION > 1 || FI_MINOR_VERSION >= 20".to_owned()]).is_ok();
+    let outcome = check(claims);
+    assert_eq!(outcome.is_ok(), has_it, "{outcome:?}");
 }
 
 #[test]

@@ -12,6 +12,20 @@ pub type fi_addr_t = u64;
 /// A table entry that is declared without its type.
 pub type Unused = *const c_void;
 
+/// C's `struct fi_mr_dmabuf`, of libfabric 1.20 and later.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct fi_mr_dmabuf {
+    /// The dma-buf.
+    pub fd: c_int,
+    /// How far into it the region starts.
+    pub offset: u64,
+    /// The region's length.
+    pub len: usize,
+    /// The address of the dma-buf's first byte.
+    pub base_addr: *mut c_void,
+}
+
 /// Declares C structures, and lists their layouts for the check against the C headers.
 ///
 /// Structures grow at the end between releases, so each is one of:

@@ -10,7 +10,9 @@ use pinlane_core::sync::{AtomicUsize, Ordering};
 
 use super::bindings::{Binding, Bindings, check_fit};
 use super::{Exposure, RegisterError};
-use crate::domain::{Accelerator, Access, Domain, DomainError, KeyError, Registration, RemoteKey};
+use crate::domain::{
+    Accelerator, Access, Dmabuf, Domain, DomainError, KeyError, Registration, RemoteKey,
+};
 use crate::fork::Origin;
 use crate::memory::{Memory, MemoryError, MemoryKind, PageKind, Retired, Span, check_range, racy};
 
@@ -78,6 +80,19 @@ impl Region {
         domains: &[Arc<dyn Domain>],
         access: Access,
     ) -> Result<Self, RegisterError> {
+        // SAFETY: there is no dma-buf.
+        unsafe { Self::with_dmabuf::<E>(memory, None, domains, access) }
+    }
+
+    /// # Safety
+    ///
+    /// `dmabuf` names the very bytes of `memory`.
+    pub(super) unsafe fn with_dmabuf<E: Exposure>(
+        memory: Memory,
+        dmabuf: Option<Dmabuf<'_>>,
+        domains: &[Arc<dyn Domain>],
+        access: Access,
+    ) -> Result<Self, RegisterError> {
         if E::GIVES_SLICES && !memory.is_private_host() {
             let cause = MemoryError::Unsuitable(
                 "`Local` buffers give slices, so device or shared memory needs `Device` or `Exposed`",
@@ -88,13 +103,12 @@ impl Region {
             return Err(RegisterError::unsuitable(cause, memory));
         }
         let mut region = Self::unbound(memory, access & E::ACCESS, Tenure::Owned);
-        for domain in domains {
-            if let Err(cause) = region.bind(domain) {
-                let len = region.len();
-                // SAFETY: no key has left this function.
-                let memory = unsafe { region.into_memory_unchecked() };
-                return Err(RegisterError::refused(cause, len, memory.ok()));
-            }
+        // SAFETY: the caller's promise.
+        if let Err(cause) = unsafe { region.bind(domains, dmabuf) } {
+            let len = region.len();
+            // SAFETY: no key has left this function.
+            let memory = unsafe { region.into_memory_unchecked() };
+            return Err(RegisterError::refused(cause, len, memory.ok()));
         }
         Ok(region)
     }
@@ -114,7 +128,8 @@ impl Region {
         // SAFETY: the caller keeps the bytes, and a lent region gives no slice of its memory.
         let memory = unsafe { Memory::lent(span, device, owner) };
         let mut region = Self::unbound(memory, access, tenure);
-        domains.iter().try_for_each(|domain| region.bind(domain))?;
+        // SAFETY: there is no dma-buf.
+        unsafe { region.bind(domains, None)? };
         Ok(region)
     }
 
@@ -123,10 +138,23 @@ impl Region {
         Self { memory, bindings, access, tenure, origin: Origin::current() }
     }
 
-    fn bind(&mut self, domain: &Arc<dyn Domain>) -> Result<(), DomainError> {
-        if self.registration(&**domain).is_none() {
-            let binding = self.register(domain)?;
-            self.bindings.push(binding);
+    /// Registers with each of `domains`, until one refuses.
+    ///
+    /// # Safety
+    ///
+    /// `dmabuf` names the very bytes of the region.
+    pub(super) unsafe fn bind(
+        &mut self,
+        domains: &[Arc<dyn Domain>],
+        dmabuf: Option<Dmabuf<'_>>,
+    ) -> Result<(), DomainError> {
+        dmabuf.map_or(Ok(()), |dmabuf| dmabuf.check_fit(self.memory.span().len()))?;
+        for domain in domains {
+            if self.registration(&**domain).is_none() {
+                // SAFETY: the caller's promise.
+                let binding = unsafe { self.register(domain, dmabuf)? };
+                self.bindings.push(binding);
+            }
         }
         Ok(())
     }
@@ -157,11 +185,20 @@ impl Region {
                 request: request.into(),
             });
         }
-        self.bindings.add(domain, || self.register(domain))
+        // SAFETY: there is no dma-buf.
+        self.bindings.add(domain, || unsafe { self.register(domain, None) })
     }
 
     /// The result must go into `bindings`.
-    fn register(&self, domain: &Arc<dyn Domain>) -> Result<Binding, DomainError> {
+    ///
+    /// # Safety
+    ///
+    /// As for [`bind`](Self::bind).
+    unsafe fn register(
+        &self,
+        domain: &Arc<dyn Domain>,
+        dmabuf: Option<Dmabuf<'_>>,
+    ) -> Result<Binding, DomainError> {
         let (info, span) = (domain.info(), self.memory.span());
         check_fit(info, span)?;
         let registration = if span.is_empty() {
@@ -174,7 +211,12 @@ impl Region {
         } else {
             // SAFETY: we own the span and release it only after `unbind` succeeds, or its lender
             // answers for it. Only memory that gives no slices has a remote right.
-            unsafe { domain.register(span, self.access)? }
+            unsafe {
+                match dmabuf {
+                    Some(dmabuf) => domain.register_dmabuf(span, dmabuf, self.access)?,
+                    None => domain.register(span, self.access)?,
+                }
+            }
         };
         Ok(Binding { domain: Arc::clone(domain), registration })
     }

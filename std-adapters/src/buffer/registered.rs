@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use super::{Buffer, Exposed, Exposure, Local, Region};
-use crate::domain::{Access, Domain, DomainError, KeyError, RemoteKey};
+use crate::domain::{Access, Dmabuf, Domain, DomainError, KeyError, RemoteKey};
 use crate::memory::{Memory, MemoryError};
 
 /// Memory that the caller moved in, registered with some domains and used as one buffer.
@@ -58,6 +58,27 @@ impl<E: Exposure> Registered<E> {
     ) -> Result<Self, RegisterError> {
         let region = Box::new(Region::with_access::<E>(memory, domains, access)?);
         Ok(Self { region, exposure: PhantomData })
+    }
+
+    /// As [`with_access`](Self::with_access), through a dma-buf for each domain that can use one,
+    /// and by address for the others. The descriptor can be closed once this returns.
+    ///
+    /// # Errors
+    ///
+    /// Also if the dma-buf ends before the memory's [`span`](Memory::span) does.
+    ///
+    /// # Safety
+    ///
+    /// `dmabuf` names the very bytes of that span.
+    pub unsafe fn with_dmabuf(
+        memory: Memory,
+        dmabuf: Dmabuf<'_>,
+        domains: &[Arc<dyn Domain>],
+        access: Access,
+    ) -> Result<Self, RegisterError> {
+        // SAFETY: the same contract.
+        let region = unsafe { Region::with_dmabuf::<E>(memory, Some(dmabuf), domains, access)? };
+        Ok(Self { region: Box::new(region), exposure: PhantomData })
     }
 
     /// Deregisters, and gives the memory back. If a domain refuses, the device may still reach the

@@ -6,7 +6,7 @@ use std::ptr;
 
 use pinlane_core::sync::{AtomicU8, Ordering};
 
-use super::{DomainError, DomainInfo, KeyError, RemoteKey};
+use super::{Dmabuf, DomainError, DomainInfo, KeyError, RemoteKey};
 use crate::memory::{Retired, Span};
 
 bitflags::bitflags! {
@@ -87,6 +87,23 @@ pub unsafe trait Domain: Send + Sync + 'static {
     /// afterwards that their memory has gone.
     /// If `access` has a remote right, no Rust reference to plain bytes covers it.
     unsafe fn register(&self, span: Span, access: Access) -> Result<Registration, DomainError>;
+
+    /// As [`register`](Self::register), through a dma-buf where the device can use one. The default
+    /// ignores it. The descriptor may be closed as soon as this returns.
+    ///
+    /// # Safety
+    ///
+    /// As for `register`, and `dmabuf` names the very bytes of `span`.
+    unsafe fn register_dmabuf(
+        &self,
+        span: Span,
+        dmabuf: Dmabuf<'_>,
+        access: Access,
+    ) -> Result<Registration, DomainError> {
+        let _ = dmabuf;
+        // SAFETY: the same contract.
+        unsafe { self.register(span, access) }
+    }
 
     /// Undoes a registration. Blocking. After an error the memory must stay allocated for good.
     ///

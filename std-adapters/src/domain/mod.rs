@@ -5,6 +5,7 @@
 
 mod accelerator;
 mod contract;
+mod dmabuf;
 mod error;
 mod host;
 mod info;
@@ -15,6 +16,7 @@ mod ugni;
 
 pub use accelerator::Accelerator;
 pub use contract::{Access, Domain, Registration};
+pub use dmabuf::Dmabuf;
 pub use error::DomainError;
 pub use host::Host;
 pub use info::{DomainInfo, KeyFamily, MemoryKinds, RegistrationCost};

@@ -3,6 +3,7 @@
 
 mod borrowing;
 mod closing;
+mod dmabuf;
 mod failures;
 mod fork;
 mod hardware;

@@ -1,6 +1,9 @@
 /* The exported functions, the fabric, the domain and registration. */
 #include "double.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #define BASIC (FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY)
 #define CXI (FI_MR_ENDPOINT | FI_MR_ALLOCATED)
 #define TAGS_64 0xaaaaaaaaaaaaaaaaULL
@@ -165,6 +168,27 @@ static int control_mr(struct fid *fid, int command, void *argument) {
     return 0;
 }
 
+/* As libfabric 1.20 has them; the headers here may be older. */
+#define DMABUF_FLAG (1ULL << 40)
+struct dmabuf {
+    int fd;
+    uint64_t offset;
+    size_t len;
+    char *base_addr;
+};
+
+/* A pretend dma-buf is a file of its length, which begins with the address of its first byte. */
+static int check_dmabuf(const struct domain *domain, const struct dmabuf *dmabuf) {
+    char *base;
+    REQUIRE(library_version >= FI_VERSION(1, 20) && domain->hmem, "a dma-buf needs 1.20 and FI_HMEM");
+    REQUIRE(pread(dmabuf->fd, &base, sizeof base, 0) == sizeof base, "the dma-buf is not open");
+    REQUIRE(fcntl(dmabuf->fd, F_GETFD) & FD_CLOEXEC, "the dma-buf would survive an exec");
+    REQUIRE(base == dmabuf->base_addr, "the dma-buf starts at %p, not %p", base, dmabuf->base_addr);
+    REQUIRE(dmabuf->offset + dmabuf->len <= (uint64_t)lseek(dmabuf->fd, 0, SEEK_END),
+            "the range ends beyond the dma-buf");
+    return 0;
+}
+
 static int register_mr(struct fid *fid, const struct fi_mr_attr *attr, uint64_t flags,
                        struct fid_mr **out) {
     static struct fi_ops calls = {sizeof calls, .close = close_mr, .bind = bind_mr,
@@ -172,20 +196,28 @@ static int register_mr(struct fid *fid, const struct fi_mr_attr *attr, uint64_t 
     static uint64_t next_key = 0x5000;
     const uint64_t rights = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
     struct domain *domain = (struct domain *)fid;
-    ENTER_OR_FAIL("fi_mr_regattr", domain);
+    ENTER_OR_FAIL(flags & DMABUF_FLAG ? "fi_mr_regattr(dmabuf)" : "fi_mr_regattr", domain);
     REQUIRE(is_open(domain, "domain"), "the domain is closed");
-    REQUIRE(attr->iov_count == 1 && attr->mr_iov->iov_len, "one range that is not empty, please");
-    REQUIRE(!attr->offset && !flags && !attr->auth_key_size, "offset, flags or auth_key");
+    struct iovec range = *attr->mr_iov;
+    if (flags & DMABUF_FLAG) {
+        const struct dmabuf *dmabuf = (const void *)attr->mr_iov;
+        int refusal = check_dmabuf(domain, dmabuf);
+        if (refusal)
+            return refusal;
+        range = (struct iovec){dmabuf->base_addr + dmabuf->offset, dmabuf->len};
+    }
+    REQUIRE(attr->iov_count == 1 && range.iov_len, "one range that is not empty, please");
+    REQUIRE(!attr->offset && !(flags & ~DMABUF_FLAG) && !attr->auth_key_size, "offset, flags or auth_key");
     REQUIRE(attr->access && !(attr->access & ~rights), "access %#lx", attr->access);
     /* 2.6 reads up to byte 112, whatever the caller was compiled against. */
     for (size_t i = offsetof(struct fi_mr_attr, device) + 8; i < 112; i++)
         REQUIRE(!((const char *)attr)[i], "byte %zu of the attributes is not zero", i);
-    if (host_view(attr->mr_iov->iov_base)) {
+    if (host_view(range.iov_base)) {
         REQUIRE(domain->hmem, "device memory without the FI_HMEM capability");
         /* The double's machine has its NVIDIA GPU at ordinal 3 and its AMD one at 0. */
         REQUIRE(attr->iface == FI_HMEM_ROCR || (attr->iface == FI_HMEM_CUDA && attr->device.cuda == 3),
                 "device memory as iface %d, device %d", attr->iface, attr->device.cuda);
-    } else {
+    } else if (attr->iface != FI_HMEM_CUDA || attr->device.cuda != foreign_cuda_ordinal) {
         REQUIRE(attr->iface == FI_HMEM_SYSTEM, "host memory as iface %d", attr->iface);
     }
 
@@ -207,8 +239,8 @@ static int register_mr(struct fid *fid, const struct fi_mr_attr *attr, uint64_t 
 
     struct mr *mr = NEW(mr);
     *mr = (struct mr){.fid = {{FI_CLASS_MR, attr->context, &calls}, mr, FI_KEY_NOTAVAIL},
-                      .domain = domain, .base = attr->mr_iov->iov_base,
-                      .len = attr->mr_iov->iov_len, .access = attr->access, .key = key};
+                      .domain = domain, .base = range.iov_base,
+                      .len = range.iov_len, .access = attr->access, .key = key};
     if (!(domain->mr_mode & FI_MR_ENDPOINT))
         enable(mr);
     track(&mr->object, "mr", &mr->fid.fid);

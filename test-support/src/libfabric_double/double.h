@@ -130,6 +130,7 @@ extern struct object *objects;
 extern bool stalled, overruns_forbidden;
 extern int strongest_threading, next_completion_error;
 extern uint32_t library_version;
+extern int foreign_cuda_ordinal; /* A GPU whose memory is not the double's, or -1. */
 extern size_t hardware_events;
 
 struct call {

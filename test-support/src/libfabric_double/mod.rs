@@ -155,6 +155,11 @@ impl LibfabricDouble {
         address
     }
 
+    /// Lets it register, but not transfer, the memory of another pretend GPU with this ordinal.
+    pub fn accept_cuda_device(&self, ordinal: u32) {
+        control!(self, double_accept_cuda_device(ordinal as _ => c_int) -> ());
+    }
+
     /// The breaches of libfabric's contract since this was last called.
     pub fn take_violations(&self) -> Vec<String> {
         lines(

@@ -11,7 +11,7 @@ use super::view::{Lender, narrow};
 use super::{LendError, StillInUse, View, check};
 use crate::buffer::region::Tenure;
 use crate::buffer::{RangeError, Region};
-use crate::domain::{Accelerator, Access, Domain};
+use crate::domain::{Accelerator, Access, Dmabuf, Domain};
 use crate::memory::Span;
 
 /// Memory that the application goes on using, such as a tensor, while ops run on [`View`]s of it.
@@ -113,10 +113,48 @@ impl Loan {
         access: Access,
         owner: impl Send + Sync + 'static,
     ) -> Result<Self, LendError> {
+        // SAFETY: the same contract, and there is no dma-buf.
+        unsafe { Self::register(span, None, domains, access, owner) }
+    }
+
+    /// As [`new`](Self::new), through a dma-buf for each domain that can use one, and by address
+    /// for the others. The descriptor can be closed once this returns.
+    ///
+    /// # Errors
+    ///
+    /// Also if the dma-buf ends before the span does.
+    ///
+    /// # Safety
+    ///
+    /// As for `new`, and `dmabuf` names the very bytes of `span`.
+    pub unsafe fn with_dmabuf(
+        span: Span,
+        dmabuf: Dmabuf<'_>,
+        domains: &[Arc<dyn Domain>],
+        access: Access,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self, LendError> {
+        // SAFETY: the same contract.
+        unsafe { Self::register(span, Some(dmabuf), domains, access, owner) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`with_dmabuf`](Self::with_dmabuf).
+    unsafe fn register(
+        span: Span,
+        dmabuf: Option<Dmabuf<'_>>,
+        domains: &[Arc<dyn Domain>],
+        access: Access,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self, LendError> {
         let device = check::locate(span, |id| Ok(Accelerator::open(id.vendor, id.ordinal)?))?;
         // SAFETY: the same contract.
         let region = unsafe {
-            Region::lent((span, device.as_deref(), owner), domains, access, Tenure::Lent)?
+            let mut region =
+                Region::lent((span, device.as_deref(), owner), &[], access, Tenure::Lent)?;
+            region.bind(domains, dmabuf)?;
+            region
         };
         Ok(Self::of(Lent::Registered(region), span.addresses(), access))
     }

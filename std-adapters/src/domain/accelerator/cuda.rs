@@ -1,7 +1,10 @@
 //! What is CUDA's own: contexts, and its pointer query.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr;
+
+use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::driver::{ATTRIBUTE_BUFFER_ID, Driver, MemoryCalls, Names, Place, Runtime};
 use super::status::{INVALID_VALUE, check, check_ordinal, check_start, name_of};
@@ -9,13 +12,17 @@ use crate::domain::DomainError;
 use crate::domain::loader::{Function, Library};
 use crate::fork::Origin;
 use crate::memory::Vendor::Cuda;
-use crate::memory::{DeviceId, MemoryKind};
+use crate::memory::{DeviceId, MemoryKind, Span};
 
 const ATTRIBUTE_MEMORY_TYPE: c_int = 2;
 const ATTRIBUTE_IS_MANAGED: c_int = 8;
 const ATTRIBUTE_DEVICE_ORDINAL: c_int = 9;
 const TYPE_UNKNOWN: c_uint = 0;
 const TYPE_HOST: c_uint = 1;
+const DEVICE_SUPPORTS_DMABUF: c_int = 124;
+const HANDLE_DMABUF: c_int = 1;
+/// Map it through PCIe, where a GPU has another way to the host too. Since CUDA 12.8.
+const EXPORT_THROUGH_PCIE: u64 = 1;
 
 const NAMES: Names = Names {
     pin: "cuMemHostRegister_v2",
@@ -40,6 +47,14 @@ struct Calls {
     push: Function<unsafe extern "C" fn(Context) -> c_int>,
     pop: Function<unsafe extern "C" fn(*mut Context) -> c_int>,
     query: Function<unsafe extern "C" fn(c_uint, *mut c_int, *mut *mut c_uint, *const u8) -> c_int>,
+    /// Since CUDA 11.7.
+    dmabuf: Option<DmabufCalls>,
+}
+
+#[derive(Debug)]
+struct DmabufCalls {
+    ask_device: Function<unsafe extern "C" fn(*mut c_int, c_int, c_int) -> c_int>,
+    export: Function<unsafe extern "C" fn(*mut c_int, *mut u8, usize, c_int, u64) -> c_int>,
 }
 
 /// A hold on a device's primary context, the one that the CUDA runtime uses too.
@@ -60,7 +75,12 @@ pub(super) fn open(ordinal: u32) -> Result<Driver, DomainError> {
     let library = Library::load(name_of(Cuda), "PINLANE_CUDA", &["libcuda.so.1"])?;
     // SAFETY: each function has the type that `cuda.h` declares for it.
     let (memory_calls, calls) = unsafe {
+        let ask_device = library.function("cuDeviceGetAttribute").ok();
+        let export = library.function("cuMemGetHandleForAddressRange").ok();
         let calls = Calls {
+            dmabuf: ask_device
+                .zip(export)
+                .map(|(ask_device, export)| DmabufCalls { ask_device, export }),
             init: library.function("cuInit")?,
             count_devices: library.function("cuDeviceGetCount")?,
             get_device: library.function("cuDeviceGet")?,
@@ -130,6 +150,32 @@ impl Runtime for PrimaryContext {
             INVALID_VALUE => Ok(0),
             code => check(Cuda, self.calls.query.name, code).map(|()| id),
         }
+    }
+
+    fn export_dmabuf(&self, pages: Span) -> Result<Option<OwnedFd>, DomainError> {
+        let Some(DmabufCalls { ask_device, export }) = &self.calls.dmabuf else { return Ok(None) };
+        let (mut is_supported, mut fd) = (0, -1);
+        // SAFETY: the call writes only `is_supported`.
+        let code =
+            unsafe { (ask_device.call)(&mut is_supported, DEVICE_SUPPORTS_DMABUF, self.device) };
+        check(Cuda, ask_device.name, code)?;
+        if is_supported == 0 {
+            return Ok(None);
+        }
+        let mut attempt = |flags| {
+            // SAFETY: the call writes only `fd`, and the pages are only looked up.
+            let code = unsafe {
+                (export.call)(&mut fd, pages.address(), pages.len(), HANDLE_DMABUF, flags)
+            };
+            check(Cuda, export.name, code)
+        };
+        // In the order in which libfabric tries them when it exports for itself.
+        attempt(EXPORT_THROUGH_PCIE).or_else(|_| attempt(0))?;
+        // SAFETY: the driver has just opened it for us.
+        let fd = unsafe { OwnedFd::from_raw_fd(fd) };
+        // It fails only for a descriptor that is not open.
+        let _ = fcntl_setfd(&fd, FdFlags::CLOEXEC);
+        Ok(Some(fd))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::fmt::Debug;
 use std::num::NonZeroU64;
+use std::os::fd::OwnedFd;
 use std::ptr;
 
 use super::status::{check, name_of};
@@ -43,6 +44,12 @@ pub(super) trait Runtime: Debug + Send + Sync {
 
     /// The buffer id of `address`, or 0. Called between `enter` and `leave`.
     fn buffer_id(&self, address: *const u8) -> Result<u64, DomainError>;
+
+    /// A dma-buf of these whole pages of the device's memory, if it can make them. Called between
+    /// `enter` and `leave`.
+    fn export_dmabuf(&self, _pages: Span) -> Result<Option<OwnedFd>, DomainError> {
+        Ok(None)
+    }
 }
 
 /// A vendor's names for the [`MemoryCalls`].
@@ -141,6 +148,10 @@ impl Driver {
             // SAFETY: null names the default stream of the device, which is current.
             check(vendor, synchronize.name, unsafe { (synchronize.call)(ptr::null_mut()) })
         })
+    }
+
+    pub(super) fn export_dmabuf(&self, pages: Span) -> Result<Option<OwnedFd>, DomainError> {
+        self.on_device(|| self.runtime.export_dmabuf(pages))
     }
 
     pub(super) fn classify(&self, address: *const u8) -> Result<MemoryKind, DomainError> {

@@ -7,6 +7,7 @@ mod hip;
 mod pins;
 mod status;
 
+use std::os::fd::OwnedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ pub(crate) use self::driver::BufferId;
 use self::driver::Driver;
 use super::{Access, Domain, DomainError, DomainInfo, MemoryKinds, Registration};
 use crate::memory::{
-    Backing, DeviceId, Memory, MemoryError, MemoryKind, MemorySource, Span, Vendor,
+    Backing, DeviceId, Memory, MemoryError, MemoryKind, MemorySource, Span, Vendor, page_size,
 };
 
 /// One GPU. As a [`Domain`] it pins host memory; as a [`MemorySource`] it gives its own, zeroed.
@@ -97,6 +98,15 @@ impl Accelerator {
     /// Copies for memory of this device that `owner` keeps allocated.
     pub(crate) fn backing<O: Send + Sync + 'static>(&self, owner: O) -> impl Backing + use<O> {
         OnDevice { _owner: owner, driver: Arc::clone(&self.driver) }
+    }
+
+    /// A dma-buf that covers `span`, and how far into it that starts, if the device can make one.
+    pub(crate) fn export_dmabuf(&self, span: Span) -> Result<Option<(OwnedFd, u64)>, DomainError> {
+        // The host's pages, and no wider: the driver knows only one piece of a virtual allocation.
+        let offset = span.address().addr() % page_size();
+        let len = (offset + span.len()).next_multiple_of(page_size());
+        let pages = Span::new(span.address().wrapping_sub(offset), len, span.kind());
+        Ok(self.driver.export_dmabuf(pages)?.map(|fd| (fd, offset as u64)))
     }
 
     /// Takes over device or managed memory that the application allocated, such as a tensor, so

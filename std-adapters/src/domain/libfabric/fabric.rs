@@ -25,6 +25,7 @@ pub(crate) struct Fabric {
     pub(crate) offer: Arc<Offer>,
     pub(super) domain: Arc<Object<sys::fid_domain>>,
     fabric: Arc<Object<sys::fid_fabric>>,
+    pub(super) wants_dmabuf: bool,
     wait_descriptor: bool,
 }
 
@@ -65,7 +66,13 @@ impl Fabric {
             });
             Ok((fabric, domain))
         })?;
-        Ok(Self { offer, domain, fabric, wait_descriptor: options.wait_descriptor })
+        Ok(Self {
+            offer,
+            domain,
+            fabric,
+            wants_dmabuf: options.dmabuf,
+            wait_descriptor: options.wait_descriptor,
+        })
     }
 
     pub(crate) fn open_endpoint(&self) -> Result<EndpointObjects, DomainError> {

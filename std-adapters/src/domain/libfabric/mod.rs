@@ -2,6 +2,7 @@
 
 mod behaviour;
 mod error;
+mod exports;
 mod fabric;
 mod faults;
 mod keys;
@@ -17,6 +18,7 @@ mod setup;
 mod shm_files;
 
 use std::io;
+use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -24,6 +26,7 @@ use pinlane_libfabric_sys as sys;
 
 pub use self::behaviour::ProviderBehaviour;
 pub(crate) use self::behaviour::{Arrival, Closing, DeviceCodes, Medium, SignOfLife};
+use self::exports::Exports;
 pub(crate) use self::fabric::{EndpointObjects, Fabric};
 pub use self::faults::ProviderFault;
 pub(crate) use self::object::{Caller, Object};
@@ -34,12 +37,16 @@ use self::registrar::{Registrar, Rules};
 pub(crate) use self::setup::Setup;
 pub(crate) use self::shm_files::{SHM_DIRECTORY, is_of_this_process};
 use super::{
-    Access, Domain, DomainError, DomainInfo, KeyFamily, MemoryKinds, Registration, RegistrationCost,
+    Access, Dmabuf, Domain, DomainError, DomainInfo, KeyFamily, MemoryKinds, Registration,
+    RegistrationCost,
 };
 use crate::memory::{Retired, Span};
 
 /// Software providers pin nothing: they enter the key in a table, whatever the size.
 const SOFTWARE_COST: RegistrationCost = RegistrationCost::new(400.0, 0.0);
+
+/// The first version that has `FI_MR_DMABUF`.
+const DMABUF_SINCE: sys::Version = sys::Version { major: 1, minor: 20 };
 
 /// A libfabric domain: registers memory with one NIC, or with a software provider.
 ///
@@ -69,6 +76,8 @@ const SOFTWARE_COST: RegistrationCost = RegistrationCost::new(400.0, 0.0);
 pub struct Libfabric {
     info: DomainInfo,
     registrar: Registrar,
+    /// `None` unless the provider may take dma-bufs.
+    exports: Option<Exports>,
 }
 
 impl Libfabric {
@@ -124,7 +133,12 @@ impl Libfabric {
         let rules = Rules { mr_mode: attr.mr_mode, key_size: attr.mr_key_size, keys: None };
         let endpoint = endpoint.map(|objects| Arc::clone(&objects.ep));
         let registrar = Registrar::new(Arc::clone(&fabric.domain), endpoint, rules)?;
-        let mut domain = Self::new(registrar, entry.info().caps & sys::FI_HMEM != 0);
+        let device_memory = entry.info().caps & sys::FI_HMEM != 0;
+        let mut domain = Self::new(registrar, device_memory);
+        let is_offered = device_memory
+            && !entry.behaviour().is_software()
+            && fabric.offer.library().version() >= DMABUF_SINCE;
+        domain.exports = (is_offered && fabric.wants_dmabuf).then(Exports::default);
         if entry.behaviour().is_software() {
             domain.info.registration_cost = Some(SOFTWARE_COST);
         }
@@ -140,7 +154,37 @@ impl Libfabric {
         if device_memory {
             info.memory_kinds |= MemoryKinds::CUDA | MemoryKinds::HIP;
         }
-        Self { info, registrar }
+        Self { info, registrar, exports: None }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Domain::register`], and `dmabuf` names the very bytes of `span`.
+    unsafe fn register_either_way(
+        &self,
+        span: Span,
+        dmabuf: Option<Dmabuf<'_>>,
+        access: Access,
+    ) -> Result<Registration, DomainError> {
+        if !self.info.memory_kinds.contains(span.kind().into()) {
+            let request = format!("registering {} without `device_memory`", span.kind());
+            return Err(self.registrar.caller().unsupported(request));
+        }
+        // SAFETY: the same contract, and CUDA exports the bytes that it is asked for.
+        let register =
+            |dmabuf| unsafe { self.registrar.register(&self.info, span, dmabuf, access) };
+        self.registrar.caller().check_process()?;
+        let Some(exports) = &self.exports else { return register(None) };
+        let exported = dmabuf.is_none().then(|| exports.export(span)).flatten();
+        let exported = exported.as_ref().map(|(fd, offset)| Dmabuf::new(fd.as_fd(), *offset));
+        // libfabric has no way to ask whether the provider, the NIC and the kernel all take one.
+        if let Some(dmabuf) = dmabuf.or(exported) {
+            match register(Some(dmabuf)) {
+                Ok(registration) => return Ok(registration),
+                Err(error) => tracing::debug!(%error, "a dma-buf was refused; trying the address"),
+            }
+        }
+        register(None)
     }
 
     /// Runs the host's own `calls` on a borrowed domain while pinlane makes none.
@@ -197,12 +241,18 @@ unsafe impl Domain for Libfabric {
     }
 
     unsafe fn register(&self, span: Span, access: Access) -> Result<Registration, DomainError> {
-        if !self.info.memory_kinds.contains(span.kind().into()) {
-            let request = format!("registering {} without `device_memory`", span.kind());
-            return Err(self.registrar.caller().unsupported(request));
-        }
         // SAFETY: the same contract.
-        unsafe { self.registrar.register(&self.info, span, access) }
+        unsafe { self.register_either_way(span, None, access) }
+    }
+
+    unsafe fn register_dmabuf(
+        &self,
+        span: Span,
+        dmabuf: Dmabuf<'_>,
+        access: Access,
+    ) -> Result<Registration, DomainError> {
+        // SAFETY: the same contract.
+        unsafe { self.register_either_way(span, Some(dmabuf), access) }
     }
 
     unsafe fn deregister(&self, _: Span, registration: &Registration) -> Result<(), DomainError> {

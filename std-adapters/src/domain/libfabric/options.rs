@@ -23,6 +23,7 @@ pub struct LibfabricOptions {
     pub(super) provider: String,
     pub(super) interface: Option<String>,
     pub(super) device_memory: bool,
+    pub(super) dmabuf: bool,
     pub(super) wait_descriptor: bool,
     library: Option<PathBuf>,
 }
@@ -37,6 +38,7 @@ impl LibfabricOptions {
             provider: Self::DEFAULT_PROVIDER.to_owned(),
             interface: None,
             device_memory: false,
+            dmabuf: true,
             wait_descriptor: true,
             library: None,
         }
@@ -59,6 +61,12 @@ impl LibfabricOptions {
     /// default, because some providers lack it and others give up their fastest host paths for it.
     pub fn device_memory(self, wanted: bool) -> Self {
         Self { device_memory: wanted, ..self }
+    }
+
+    /// Whether to register through dma-bufs: the caller's, or one that CUDA exports. It is on by
+    /// default, and takes [`device_memory`](Self::device_memory), a NIC and libfabric 1.20.
+    pub fn dmabuf(self, wanted: bool) -> Self {
+        Self { dmabuf: wanted, ..self }
     }
 
     /// Whether to ask for a descriptor that an idle engine can sleep on. It is on by default.

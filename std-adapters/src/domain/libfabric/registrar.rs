@@ -2,6 +2,8 @@
 
 use std::ffi::c_int;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::ptr;
 use std::sync::Arc;
 
 use pinlane_core::bitmap::Id;
@@ -9,7 +11,7 @@ use pinlane_libfabric_sys as sys;
 
 use super::keys::Keys;
 use super::object::{Caller, Object, Parent};
-use crate::domain::{Access, DomainError, DomainInfo, Registration, RemoteKey};
+use crate::domain::{Access, Dmabuf, DomainError, DomainInfo, Registration, RemoteKey};
 use crate::memory::{MemoryKind, Span, Vendor};
 
 /// How many keys to try when others, the host or a layered provider, turn out to hold them.
@@ -100,16 +102,18 @@ impl Registrar {
 
     /// # Safety
     ///
-    /// As for [`Domain::register`](crate::domain::Domain::register).
+    /// As for [`Domain::register`](crate::domain::Domain::register), and `dmabuf` names the very
+    /// bytes of `span`.
     pub(super) unsafe fn register(
         &self,
         issuer: &DomainInfo,
         span: Span,
+        dmabuf: Option<Dmabuf<'_>>,
         access: Access,
     ) -> Result<Registration, DomainError> {
         self.caller().check_process()?;
         // SAFETY: the caller keeps the span allocated.
-        let registered = unsafe { self.open_with_free_key(span, access)? };
+        let registered = unsafe { self.open_with_free_key(span, dmabuf, access)? };
         let mr = registered.mr.as_ptr();
         let key = self.enable(mr).and_then(|()| self.key(issuer, mr, span, access));
         match key {
@@ -149,15 +153,17 @@ impl Registrar {
 
     /// # Safety
     ///
-    /// `span` stays allocated until the result is closed.
+    /// `span` stays allocated until the result is closed, and `dmabuf` names its very bytes.
     unsafe fn open_with_free_key(
         &self,
         span: Span,
+        dmabuf: Option<Dmabuf<'_>>,
         access: Access,
     ) -> Result<Registered, DomainError> {
         let Some(keys) = &self.keys else {
             // SAFETY: the caller's promise.
-            return Ok(Registered { mr: unsafe { self.open(span, access, 0)? }, key: None });
+            let mr = unsafe { self.open(span, dmabuf, access, 0)? };
+            return Ok(Registered { mr, key: None });
         };
         // Refused ids are held until the end, so that each attempt gets another.
         let mut refused = Vec::new();
@@ -167,7 +173,7 @@ impl Registrar {
                 break Err(self.caller().unsupported(format!("more than {limit} registrations")));
             };
             // SAFETY: the caller's promise.
-            let error = match unsafe { self.open(span, access, key) } {
+            let error = match unsafe { self.open(span, dmabuf, access, key) } {
                 Ok(mr) => break Ok(Registered { mr, key: Some(id) }),
                 Err(error) => error,
             };
@@ -183,17 +189,29 @@ impl Registrar {
 
     /// # Safety
     ///
-    /// `span` stays allocated until the result is closed.
+    /// `span` stays allocated until the result is closed, and `dmabuf` names its very bytes.
     unsafe fn open(
         &self,
         span: Span,
+        dmabuf: Option<Dmabuf<'_>>,
         access: Access,
         requested_key: u64,
     ) -> Result<Object<sys::fid_mr>, DomainError> {
         let range = sys::iovec { iov_base: span.address().cast(), iov_len: span.len() };
+        let dmabuf = dmabuf.map(|dmabuf| sys::fi_mr_dmabuf {
+            fd: dmabuf.fd().as_raw_fd(),
+            offset: dmabuf.offset(),
+            len: span.len(),
+            // Providers add the offset again, to get the address that ops and peers use.
+            base_addr: span.address().wrapping_sub(dmabuf.offset() as usize).cast(),
+        });
+        let (mr_iov, flags) = match &dmabuf {
+            Some(dmabuf) => (ptr::from_ref(dmabuf).cast(), sys::FI_MR_DMABUF),
+            None => (ptr::from_ref(&range), 0),
+        };
         let (iface, device) = hmem_attributes(span.kind());
         let attr = sys::fi_mr_attr {
-            mr_iov: &range,
+            mr_iov,
             iov_count: 1,
             access: access_bits(access),
             requested_key,
@@ -207,7 +225,7 @@ impl Registrar {
         // span allocated.
         unsafe {
             Object::open(self.caller(), "fi_mr_regattr", parents, |mr| {
-                sys::fi_mr_regattr(self.domain.as_ptr(), &attr, 0, mr)
+                sys::fi_mr_regattr(self.domain.as_ptr(), &attr, flags, mr)
             })
         }
     }
