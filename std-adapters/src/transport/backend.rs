@@ -79,24 +79,38 @@ impl Fragmenting {
     }
 }
 
-/// Tells apart the fragmented messages that one rank has under way. It has 30 bits, and wraps.
+/// What a fragment carries as completion data. It has 32 bits, which is all that verbs promises.
+///
+/// ```text
+/// | number of the message: 26 | position: 5 | is the last: 1 |
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct MessageNumber(u32);
+pub(super) struct FragmentMark(pub(super) u32);
 
-impl MessageNumber {
-    pub(super) const COUNT: u32 = 1 << 30;
+impl FragmentMark {
+    /// Position 0 never follows a fragment, so this ends a message as broken.
+    pub(super) const ABORT: Self = Self(1);
+    const POSITIONS: u32 = 32;
+    const PER_MESSAGE: u32 = 2 * Self::POSITIONS;
 
-    #[inline]
-    pub(super) fn wrapping(number: u64) -> Self {
-        Self(number as u32 % Self::COUNT)
+    /// Tells apart the fragmented messages that one rank has under way. It wraps.
+    pub(super) fn message(self) -> u32 {
+        self.0 / Self::PER_MESSAGE
     }
 
-    pub(super) fn get(self) -> u32 {
-        self.0
+    pub(super) fn is_last(self) -> bool {
+        self.0 % 2 == 1
     }
 
-    pub(super) fn next(self) -> Self {
-        Self((self.0 + 1) % Self::COUNT)
+    /// The first fragment's mark of the message after this one.
+    pub(super) fn next_message(self) -> Self {
+        Self((self.message() + 1).wrapping_mul(Self::PER_MESSAGE))
+    }
+
+    /// The mark of the fragment after this one. Positions wrap to 1.
+    pub(super) fn next_fragment(self, is_last: bool) -> Self {
+        let position = self.0 % Self::PER_MESSAGE / 2 % (Self::POSITIONS - 1) + 1;
+        Self(self.message() * Self::PER_MESSAGE + position * 2 + u32::from(is_last))
     }
 }
 
@@ -187,8 +201,8 @@ pub(super) struct Request<'a> {
     pub(super) local: &'a Local,
     /// Whether a short send may be [`Posted::Complete`].
     pub(super) may_inject: bool,
-    /// For a fragment that is not its message's last, what the receiver's completion will carry.
-    pub(super) continues: Option<MessageNumber>,
+    /// For a fragment, what the receiver's completion will carry.
+    pub(super) mark: Option<FragmentMark>,
     pub(super) context: NonNull<ProviderContext>,
 }
 
@@ -221,8 +235,8 @@ pub(super) struct Completion {
     /// For a receive, the length of the message; otherwise the number is ignored. Use `Truncated`
     /// (with any capacity), `Cancelled`, `PeerLost` and `RemoteAccess` where they apply.
     pub(super) result: Result<usize, TransportError>,
-    /// For a receive, the [`Request::continues`] of the send that it matched.
-    pub(super) continues: Option<MessageNumber>,
+    /// For a receive, the [`Request::mark`] of the send that it matched.
+    pub(super) mark: Option<FragmentMark>,
 }
 
 #[derive(Debug)]
@@ -280,4 +294,20 @@ pub(super) unsafe trait Backend: Send + 'static {
     /// Closes the endpoint; only `drop` follows. After an error the device may still use pending
     /// transfers, so the caller leaks their buffers and contexts. `pending` says if there are any.
     fn close(&mut self, pending: bool) -> Result<(), TransportError>;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn marks_stay_in_their_message_and_never_come_back_to_the_first_position() {
+        let first = FragmentMark(u32::MAX).next_message().next_message();
+        let marks = std::iter::successors(Some(first), |mark| Some(mark.next_fragment(false)));
+        for mark in marks.skip(1).take(100) {
+            assert_eq!((mark.message(), mark.is_last()), (1, false));
+            assert!(mark != first && mark.next_fragment(true).is_last());
+        }
+        assert_ne!(FragmentMark::default().next_fragment(true), FragmentMark::ABORT);
+    }
 }

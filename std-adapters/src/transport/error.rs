@@ -60,6 +60,9 @@ pub enum TransportError {
     /// The peer closed its endpoint or died.
     #[error("the peer has closed its endpoint or died")]
     PeerLost,
+    /// The connection to a peer that is still alive dropped in the middle of a message.
+    #[error("the connection dropped in the middle of the message")]
+    Interrupted,
     /// The transfer was withdrawn before it finished.
     #[error("the transfer was cancelled")]
     Cancelled,

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::TransportError;
-use super::backend::MessageNumber;
+use super::backend::FragmentMark;
 use crate::Rank;
 
 /// Tells apart the messages between two ranks. A receive matches on source and tag.
@@ -33,8 +33,8 @@ impl Tag {
 
     /// Marks every fragment of a message but the first. These lie between the windows' tags and the
     /// probe's.
-    pub(super) fn of_fragments(message: MessageNumber) -> Self {
-        Self::internal(MessageNumber::COUNT + message.get())
+    pub(super) fn of_fragments(mark: FragmentMark) -> Self {
+        Self::internal((1 << 30) + mark.message())
     }
 
     /// The tag's number.

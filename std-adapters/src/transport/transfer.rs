@@ -160,9 +160,10 @@ impl<B> Drop for Transfer<B> {
     #[inline]
     fn drop(&mut self) {
         // The engine never drops a retained op, but a user's op that holds this one might.
-        if self.flight.is_some() {
+        if let Some(claim) = self.flight.take() {
             // First, because the fields are dropped even if a subscriber panics.
             std::mem::forget(self.buffer.take());
+            claim.orphan();
             tracing::error!(peer = %self.peer, "an op was dropped in flight; its buffer is leaked");
         }
     }

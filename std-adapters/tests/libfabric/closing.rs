@@ -240,7 +240,7 @@ fn a_peer_may_be_killed_in_the_middle_of_its_messages() {
         let mut side = peer.connect(TCP);
         reach(&mut peer, &mut side, EARLY_SEGMENTS);
         kill(peer, &side);
-        // Whole messages come first, and then the loss, which a send has to find.
+        // Whole messages come first, and then the loss. Only a send finds it between two of them.
         side.submit("send", 1, LONG);
         let receive = || side.endpoint.recv(B, TAG, zeroed::<Local>(&side.endpoint, SEGMENTED));
         let outcomes = std::iter::repeat_with(|| finish(start(&side.engine, receive())));

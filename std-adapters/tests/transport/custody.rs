@@ -125,7 +125,13 @@ fn an_op_dropped_in_flight_leaks_its_buffer_rather_than_free_it(fabric: Fabric) 
     let receive = only.endpoint.recv(only.rank(), TAG, pool.take().unwrap());
     done(only.receives.submit(Careless(Some(receive))).unwrap());
     assert!(pool.try_take().is_none());
-    done(only.send(&only, TAG, "late"));
+    // It does not keep later messages from their receives.
+    wait_until_posted(&only);
+    for message in ["", "late"] {
+        let sent = only.send(&only, TAG, message);
+        assert_eq!(only.receive(&only, TAG, 8), message.as_bytes());
+        done(sent);
+    }
 }
 
 #[test]

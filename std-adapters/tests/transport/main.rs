@@ -9,6 +9,7 @@ mod custody;
 mod dead_peers;
 mod deadlines;
 mod dependence;
+mod dropped_connections;
 mod faults;
 mod huge_pages;
 mod lingering;

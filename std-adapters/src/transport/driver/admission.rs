@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use super::Driver;
 use super::list::List;
-use super::slots::{Posting, Slot, SlotIndex, State};
+use super::slots::{Owner, Posting, Slot, SlotIndex, State};
 use crate::Rank;
 use crate::transport::TransportError;
-use crate::transport::backend::{Action, Limits, Posted, Request};
+use crate::transport::backend::{Action, FragmentMark, Limits, Posted, Request};
 
 /// An eighth of a queue is kept for peers that have little in it.
 const RESERVED_PART: u32 = 8;
@@ -89,6 +89,11 @@ impl Queue {
         Self { limit, open_limit: limit - reserve, floor, used: 0, backlog }
     }
 
+    /// Whether any entry is free, whoever's share it is.
+    pub(super) fn has_room(&self) -> bool {
+        self.used < self.limit
+    }
+
     /// A peer that has more than a little must leave `margin` of the open entries too.
     #[inline]
     fn admits(&self, share: &Share, cost: u32, margin: u32) -> bool {
@@ -115,7 +120,7 @@ fn fragment_len(limits: &Limits, slot: &Slot) -> Option<usize> {
 impl Driver {
     /// Whether the peer's share has room for this transfer, and the peer is fit to be sent to.
     #[inline]
-    pub(super) fn has_room_for(&self, index: SlotIndex) -> bool {
+    fn has_room_for(&self, index: SlotIndex) -> bool {
         let slot = &self.slots[index];
         let (side, peer) = (Side::of(slot.action), &self.peers[slot.peer]);
         let queue = &self.queues[side as usize];
@@ -226,12 +231,15 @@ impl Driver {
         let (rank, side) = (slot.peer, Side::of(slot.action));
         let peer = &mut self.peers[rank];
         let first_fragment = fragment_len(&self.roster.limits, slot)
-            .map(|len| (slot.local.part(0, len), self.fragments.take_number()));
+            .map(|len| (slot.local.part(0, len), self.fragments.first_mark()));
         let request = Request {
             action: slot.action,
             peer: peer.address,
             local: first_fragment.as_ref().map_or(&slot.local, |(local, _)| local),
-            continues: first_fragment.map(|(_, number)| number),
+            mark: match (slot.owner, self.roster.limits.fragmenting) {
+                (Owner::Endpoint, Some(_)) => Some(FragmentMark::ABORT),
+                _ => first_fragment.map(|(_, mark)| mark),
+            },
             may_inject: matches!(peer.injects, InjectRun::Open(..LONGEST_INJECT_RUN))
                 && slot.is_wanted()
                 && first_fragment.is_none(),
@@ -255,8 +263,8 @@ impl Driver {
                 if side == Side::Transmit || !peer.health.is_alive() {
                     self.watch(rank);
                 }
-                if let Some((first, number)) = first_fragment {
-                    self.send_fragments(index, number, first.bytes.len());
+                if let Some((first, mark)) = first_fragment {
+                    self.send_fragments(index, mark, first.bytes.len());
                 }
             }
             Ok(Posted::Complete) => {

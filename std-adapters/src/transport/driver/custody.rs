@@ -1,6 +1,7 @@
 //! What an op does with its transfer: submit it, collect it, or withdraw it.
 
 use super::Driver;
+use super::orphans::DriverId;
 use super::slots::{Owner, Slot, SlotIndex, State};
 use crate::Rank;
 use crate::buffer::Readable;
@@ -10,7 +11,10 @@ use crate::transport::backend::{Action, Local};
 
 /// An op's right to one slot. It cannot be copied, so a slot is given up at most once.
 #[derive(Debug)]
-pub(in crate::transport) struct Claim(SlotIndex);
+pub(in crate::transport) struct Claim {
+    pub(super) driver: DriverId,
+    pub(super) slot: SlotIndex,
+}
 
 /// How far a transfer has got.
 pub(in crate::transport) enum Progress {
@@ -48,7 +52,7 @@ impl Driver {
             Action::Receive { tag } => self.start_receive(index, tag),
             _ => self.post_or_enqueue(index),
         }
-        self.progress(Claim(index))
+        self.progress(Claim { driver: self.id, slot: index })
     }
 
     /// Says how far a transfer has got, and has `token` woken when that changes.
@@ -61,7 +65,7 @@ impl Driver {
         token: Token,
         buffer: &mut dyn Readable,
     ) -> Progress {
-        let index = claim.0;
+        let index = claim.slot;
         let slot = &mut self.slots[index];
         (slot.owner, slot.is_woken) = (Owner::Op(token), false);
         match self.slots[index].state {
@@ -76,8 +80,8 @@ impl Driver {
 
     #[inline(always)]
     fn progress(&mut self, claim: Claim) -> Progress {
-        match &self.slots[claim.0].state {
-            State::Complete(_) => Progress::Ended(self.end(claim.0)),
+        match &self.slots[claim.slot].state {
+            State::Complete(_) => Progress::Ended(self.end(claim.slot)),
             // One that has failed must go on holding its lane, until it can fail that too.
             State::Waiting | State::Suspended(_) => Progress::Waiting(claim),
             State::Stuck(error) => Progress::Stuck(claim, error.clone()),
@@ -110,7 +114,7 @@ impl Driver {
         token: Token,
         buffer: &dyn Readable,
     ) -> Result<usize, Claim> {
-        let index = claim.0;
+        let index = claim.slot;
         let is_first_call = self.slots[index].is_wanted();
         self.slots[index].owner = Owner::StoppedOp(token);
         if is_first_call && self.slots[index].is_with_provider() {

@@ -2,21 +2,23 @@
 //!
 //! `ofi_rxm` crashes a receiver whose peer goes in the middle of a message that it has cut up. So we
 //! cut those, into messages of their own. The first has the user's tag, and the others a tag made
-//! from the message's number. Each but the last carries that number as its completion data.
+//! from the message's number. Each carries that number and its position as completion data.
 //!
 //! The slot stays posted throughout, with one context for all its fragments: rxm keeps nothing there.
 
 use std::collections::VecDeque;
 
 use super::Driver;
-use super::slots::{Posting, SlotIndex, State};
-use crate::transport::backend::{Action, MessageNumber, Posted, Request};
+use super::slots::{Owner, Posting, Slot, SlotIndex, State};
+use crate::Rank;
+use crate::transport::backend::{Action, FragmentMark, Local, Posted, Request};
 use crate::transport::{Tag, TransportError};
 
 /// A message of which the first fragment has been sent or received.
 #[derive(Clone)]
 struct Message {
-    number: MessageNumber,
+    /// That of the latest fragment.
+    mark: FragmentMark,
     /// The bytes that have been posted, or that have been received.
     done: usize,
     has_more: bool,
@@ -34,7 +36,7 @@ pub(super) struct Fragments {
     messages: Vec<Option<Message>>,
     /// The slots whose next fragment the provider has refused for now.
     refused: VecDeque<SlotIndex>,
-    next_number: MessageNumber,
+    last_begun: FragmentMark,
 }
 
 impl Fragments {
@@ -43,9 +45,9 @@ impl Fragments {
         self.refused.reserve(slots);
     }
 
-    pub(super) fn take_number(&mut self) -> MessageNumber {
-        self.next_number = self.next_number.next();
-        self.next_number
+    pub(super) fn first_mark(&mut self) -> FragmentMark {
+        self.last_begun = self.last_begun.next_message();
+        self.last_begun
     }
 
     #[inline]
@@ -55,10 +57,10 @@ impl Fragments {
 }
 
 impl Driver {
-    fn begin_fragments(&mut self, index: SlotIndex, number: MessageNumber, done: usize) {
+    fn begin_fragments(&mut self, index: SlotIndex, mark: FragmentMark, done: usize) {
         self.slots[index].is_fragmented = true;
         self.fragments.messages[index.get()] = Some(Message {
-            number,
+            mark,
             done,
             has_more: true,
             pending: 1,
@@ -69,8 +71,8 @@ impl Driver {
     }
 
     /// Follows the first fragment of a send, which has `len` bytes, with the others.
-    pub(super) fn send_fragments(&mut self, index: SlotIndex, number: MessageNumber, len: usize) {
-        self.begin_fragments(index, number, len);
+    pub(super) fn send_fragments(&mut self, index: SlotIndex, mark: FragmentMark, len: usize) {
+        self.begin_fragments(index, mark, len);
         self.post_fragments(index);
     }
 
@@ -79,10 +81,14 @@ impl Driver {
         &mut self,
         index: SlotIndex,
         result: Result<usize, TransportError>,
-        continues: Option<MessageNumber>,
+        mark: Option<FragmentMark>,
     ) {
-        if let (Some(number), false) = (continues, self.slots[index].is_fragmented) {
-            self.begin_fragments(index, number, 0);
+        let first_mark = mark.filter(|_| !self.slots[index].is_fragmented);
+        self.note_sign_of_life(self.slots[index].peer);
+        if let Some(mark) = first_mark {
+            self.begin_fragments(index, mark, 0);
+            // If the peer dies now, the provider will say nothing.
+            self.watch(self.slots[index].peer);
             // It has matched, so it is too late to cancel it.
             if let State::Posted(posting) = &mut self.slots[index].state {
                 *posting = Posting::Standing;
@@ -91,8 +97,12 @@ impl Driver {
         let slot = &self.slots[index];
         let Some(message) = &mut self.fragments.messages[index.get()] else { return };
         message.pending = message.pending.saturating_sub(1);
-        if slot.awaited_tag().is_some() {
-            message.has_more = continues.is_some();
+        if slot.awaited_tag().is_some() && first_mark.is_none() {
+            // A connection that drops loses fragments, and the peer may live to send later ones.
+            match mark.filter(|&mark| mark == message.mark.next_fragment(mark.is_last())) {
+                Some(mark) => (message.mark, message.has_more) = (mark, !mark.is_last()),
+                None => message.error = Some(TransportError::Interrupted),
+            }
         }
         match result {
             Ok(len) if slot.awaited_tag().is_some() => message.done += len,
@@ -136,7 +146,25 @@ impl Driver {
         }
         self.slots[index].is_fragmented = false;
         let truncation = message.is_truncated.then_some(TransportError::Truncated { capacity: 0 });
+        let is_broken_off = message.error.is_some() && self.slots[index].awaited_tag().is_none();
+        let peer = self.slots[index].peer;
         self.on_result(index, message.error.or(truncation).map_or(Ok(message.done), Err));
+        if is_broken_off {
+            self.abort_message(peer, message.mark);
+        }
+    }
+
+    /// Tells a peer, if it turns out to be alive, not to wait for the rest of a message.
+    #[cold]
+    fn abort_message(&mut self, peer: Rank, mark: FragmentMark) {
+        if !self.is_closing
+            && !self.peers[peer].health.is_lost()
+            && let Ok(tag) = self.roster.tags.pack(self.roster.rank, Tag::of_fragments(mark))
+        {
+            let index =
+                self.claim(Slot::new(Owner::Endpoint, peer, Action::Send { tag }, Local::NONE));
+            self.enqueue(index);
+        }
     }
 
     fn post_fragment(
@@ -147,8 +175,7 @@ impl Driver {
         let (slot, roster) = (&self.slots[index], &self.roster);
         let backend = self.backend.as_mut().filter(|_| !self.is_closing);
         let (backend, peer) = (backend.ok_or(TransportError::Closed)?, &self.peers[slot.peer]);
-        let (tag, left) =
-            (Tag::of_fragments(message.number), slot.local.bytes.len() - message.done);
+        let (tag, left) = (Tag::of_fragments(message.mark), slot.local.bytes.len() - message.done);
         let (action, len) = match (slot.action, roster.limits.fragmenting) {
             (Action::Send { .. }, _) if peer.health.is_lost() => {
                 return Err(TransportError::PeerLost);
@@ -158,19 +185,20 @@ impl Driver {
             }
             _ => (Action::Receive { tag: roster.tags.pack(slot.peer, tag)? }, left),
         };
+        let mark = message.mark.next_fragment(len == left);
         let request = Request {
             action,
             peer: peer.address,
             local: &slot.local.part(message.done, len),
             may_inject: false,
-            continues: (len < left).then_some(message.number),
+            mark: Some(mark),
             context: self.contexts.of(index),
         };
         // SAFETY: the slot stays posted, and so keeps the bytes and the context, until every
         // fragment has completed.
         let posted = unsafe { backend.post(&request)? };
         if let (Posted::Pending, Action::Send { .. }) = (posted, action) {
-            (message.done, message.has_more) = (message.done + len, len < left);
+            (message.done, message.mark, message.has_more) = (message.done + len, mark, len < left);
         }
         Ok(posted)
     }

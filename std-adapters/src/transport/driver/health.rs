@@ -22,8 +22,9 @@ const TICK: Duration = Duration::from_millis(20);
 /// counts only this long after the error.
 const SETTLING: Duration = Duration::from_millis(100);
 
-/// A suspect that takes no message for this long is presumed dead.
-const RECONNECTING: Duration = Duration::from_secs(2);
+/// A suspect that takes no message in this many looks is presumed dead. Time would not do, since an
+/// engine that is not driven, or a process that is stopped, gives the peer no chance.
+const MOST_LOOKS: u8 = 100;
 
 /// A peer that completes nothing is looked at after half the time that it has been silent, within
 /// these.
@@ -36,6 +37,7 @@ pub(super) enum Health {
     /// Its transmits wait.
     Suspect {
         since: Instant,
+        looks: u8,
     },
     /// Its transmits fail. It is alive again if a probe gets through.
     PresumedDead,
@@ -54,11 +56,13 @@ impl Health {
     }
 }
 
-/// A peer that has transmits under way, or is not [`Health::Alive`] and has transfers to end.
+/// A peer that has transmits or fragments under way, or is not [`Health::Alive`] and has transfers to end.
 #[derive(Clone, Copy)]
 pub(super) struct Watch {
-    /// `None` if a transmit has completed since the last look.
-    pub(super) silent_since: Option<Instant>,
+    /// `None` if a transmit or a fragment has completed since the last look.
+    silent_since: Option<Instant>,
+    /// The backend has a check under way, which it ends only when it is asked again.
+    is_checking: bool,
     due: Instant,
 }
 
@@ -84,11 +88,18 @@ impl Driver {
         }
     }
 
+    #[inline]
+    pub(super) fn note_sign_of_life(&mut self, rank: Rank) {
+        if let Some(watch) = &mut self.peers[rank].watch {
+            watch.silent_since = None;
+        }
+    }
+
     #[cold]
     fn look_after(&mut self, rank: Rank, delay: Duration) {
         let now = Instant::now();
         let (watch, due) = (&mut self.peers[rank].watch, now + delay);
-        if watch.replace(Watch { silent_since: Some(now), due }).is_none() {
+        if watch.replace(Watch { silent_since: Some(now), is_checking: false, due }).is_none() {
             self.watchlist.peers.push(rank);
         }
         self.watchlist.due = Some(self.watchlist.due.map_or(due, |first| first.min(due)));
@@ -107,7 +118,7 @@ impl Driver {
         self.slots[index].state = State::Suspended(error);
         self.leave_line(index);
         if self.peers[rank].health.is_alive() {
-            self.peers[rank].health = Health::Suspect { since: Instant::now() };
+            self.peers[rank].health = Health::Suspect { since: Instant::now(), looks: 0 };
             self.look_after(rank, Duration::ZERO);
             self.polls_until_clock_read = 0;
         }
@@ -136,14 +147,15 @@ impl Driver {
     fn look_at(&mut self, rank: Rank, now: Instant) -> Option<Duration> {
         match self.peers[rank].health {
             Health::Alive => self.look_at_silence(rank, now),
-            Health::Suspect { since } => {
+            Health::Suspect { since, looks } => {
+                self.peers[rank].health = Health::Suspect { since, looks: looks.saturating_add(1) };
                 match self.liveness(rank) {
                     Liveness::Dead => self.pronounce(rank, Health::Dead),
                     Liveness::Alive if now - since >= SETTLING => {
                         self.pronounce(rank, Health::Alive)
                     }
                     Liveness::Alive => {}
-                    _ if now - since >= RECONNECTING => self.pronounce(rank, Health::PresumedDead),
+                    _ if looks >= MOST_LOOKS => self.pronounce(rank, Health::PresumedDead),
                     Liveness::Checking => {}
                     Liveness::Unknown => self.probe(rank),
                 }
@@ -154,16 +166,20 @@ impl Driver {
     }
 
     fn look_at_silence(&mut self, rank: Rank, now: Instant) -> Option<Duration> {
-        let peer = &mut self.peers[rank];
+        let (peer, mut watch) = (&self.peers[rank], self.peers[rank].watch?);
         let share = &peer.shares[Side::Transmit as usize];
-        if share.used == 0 && share.waiting.first().is_none() {
+        let is_awaited = share.used > 0
+            || share.waiting.first().is_some()
+            || self.slots.any(|slot| slot.is_fragmented && slot.peer == rank);
+        if !is_awaited && !watch.is_checking {
             return None;
         }
-        let silence = now - *peer.watch.as_mut()?.silent_since.get_or_insert(now);
-        if silence < SHORTEST_SILENCE {
-            return Some(SHORTEST_SILENCE);
-        }
-        Some(match self.liveness(rank) {
+        let silence = now - *watch.silent_since.get_or_insert(now);
+        let liveness =
+            (silence >= SHORTEST_SILENCE || watch.is_checking).then(|| self.liveness(rank));
+        watch.is_checking = liveness == Some(Liveness::Checking);
+        self.peers[rank].watch = Some(watch);
+        Some(match liveness.unwrap_or(Liveness::Alive) {
             Liveness::Dead => {
                 self.pronounce(rank, Health::Dead);
                 TICK
@@ -188,7 +204,8 @@ impl Driver {
         let (tags, own) = (self.roster.tags, self.roster.rank);
         let Ok(tag) = tags.pack(own, Tag::probe(tags)) else { return };
         let index = self.claim(Slot::new(Owner::Endpoint, rank, Action::Send { tag }, Local::NONE));
-        if !(self.has_room_for(index) && self.post(index, Posting::Standing)) {
+        if !(self.queues[Side::Transmit as usize].has_room() && self.post(index, Posting::Standing))
+        {
             self.slots.release(index);
         }
     }

@@ -60,6 +60,19 @@ impl Links {
         }
     }
 
+    /// As [`push_back`](Self::push_back), at the other end.
+    #[inline]
+    pub(super) fn push_front(&mut self, list: &mut List, slot: SlotIndex) {
+        if self.is_listed(slot) {
+            return;
+        }
+        self.0[slot.get()] = Link { previous: None, next: list.first, is_listed: true };
+        match list.first.replace(slot) {
+            Some(first) => self.0[first.get()].previous = Some(slot),
+            None => list.last = Some(slot),
+        }
+    }
+
     /// Does nothing to a slot that is on no list.
     #[inline]
     pub(super) fn remove(&mut self, list: &mut List, slot: SlotIndex) {

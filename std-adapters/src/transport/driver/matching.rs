@@ -61,6 +61,9 @@ impl Driver {
         self.lines.links.push_back(&mut self.lines.buckets[bucket_of(tag)], index);
         if self.may_be_posted(index, tag) {
             self.post_or_enqueue(index);
+            if self.fifos.is_listed(index) {
+                self.peeking.hurry();
+            }
         } else {
             self.serve_line(tag);
         }
@@ -158,8 +161,11 @@ impl Driver {
     /// Records that a receive has a message in its buffer.
     #[inline]
     pub(super) fn land(&mut self, index: SlotIndex, tag: u64, len: Result<usize, TransportError>) {
-        // One that was given up for stuck has left its line.
-        self.lines.links.push_back(&mut self.lines.buckets[bucket_of(tag)], index);
+        if self.slots[index].owner == Owner::DroppedOp {
+            return self.discard(index);
+        }
+        // One that was given up for stuck has left its line, and matched before all who are in it.
+        self.lines.links.push_front(&mut self.lines.buckets[bucket_of(tag)], index);
         self.slots[index].state = State::Landed(len);
         self.wake_landed(index);
     }

@@ -8,6 +8,7 @@ mod fragments;
 mod health;
 mod list;
 mod matching;
+mod orphans;
 mod peeking;
 mod peers;
 mod slots;
@@ -22,11 +23,12 @@ use self::fragments::Fragments;
 use self::health::{Health, Watchlist};
 use self::list::Links;
 use self::matching::Lines;
+use self::orphans::DriverId;
 use self::peeking::Peeking;
 use self::peers::Peers;
 use self::slots::{Owner, Posting, Slot, SlotIndex, Slots, State};
 use super::TransportError;
-use super::backend::{Action, Backend, MessageNumber, Rest};
+use super::backend::{Action, Backend, FragmentMark, Rest};
 use super::roster::Roster;
 use crate::Rank;
 use crate::progress::{Activity, OpError, Sleep, Source, Wakeups};
@@ -46,11 +48,13 @@ pub(super) struct Driver {
     /// Kept for the engine's next poll.
     fatal: Option<TransportError>,
     is_closing: bool,
+    id: DriverId,
+    orphans_seen: u32,
 
     slots: Slots,
     contexts: Contexts,
     /// What the provider has reported in one poll. It has room for every slot.
-    completions: Vec<(SlotIndex, Result<usize, TransportError>, Option<MessageNumber>)>,
+    completions: Vec<(SlotIndex, Result<usize, TransportError>, Option<FragmentMark>)>,
     peers: Peers,
     /// By [`Side`].
     queues: [Queue; 2],
@@ -89,6 +93,8 @@ impl Driver {
             handles,
             fatal: None,
             is_closing: false,
+            id: DriverId::unique(),
+            orphans_seen: 0,
             slots: Slots::default(),
             contexts: Contexts::default(),
             completions: Vec::new(),
@@ -151,8 +157,8 @@ impl Driver {
     /// Gives its result to a transfer that the provider does not have.
     #[inline]
     fn complete(&mut self, index: SlotIndex, result: Result<usize, TransportError>) {
-        if self.slots[index].owner == Owner::Endpoint {
-            self.slots.release(index);
+        if matches!(self.slots[index].owner, Owner::Endpoint | Owner::DroppedOp) {
+            self.discard(index);
             if result.is_ok() {
                 self.acquit(self.slots[index].peer);
             }
@@ -200,16 +206,16 @@ impl Driver {
         let polled = backend.poll(&mut |completion| {
             // SAFETY: a backend reports only the contexts that `post` gave it.
             let index = unsafe { Contexts::slot_of(completion.context) };
-            self.completions.push((index, completion.result, completion.continues));
+            self.completions.push((index, completion.result, completion.mark));
         });
         if !self.completions.is_empty() {
             let mut completions = std::mem::take(&mut self.completions);
-            for (index, result, continues) in completions.drain(..) {
+            for (index, result, mark) in completions.drain(..) {
                 match &self.slots[index] {
                     // A failure that the provider has reported before.
                     slot if !slot.is_with_provider() => {}
-                    slot if slot.is_fragmented || continues.is_some() => {
-                        self.on_fragment(index, result, continues);
+                    slot if slot.is_fragmented || mark.is_some() => {
+                        self.on_fragment(index, result, mark);
                     }
                     _ => self.on_result(index, result),
                 }
@@ -236,15 +242,13 @@ impl Driver {
     fn on_result(&mut self, index: SlotIndex, result: Result<usize, TransportError>) {
         self.return_entries(index);
         if result.is_ok() && matches!(self.slots[index].state, State::Posted(Posting::Peek)) {
-            self.peeking.has_found = true;
+            self.peeking.hurry();
         }
         let slot = &self.slots[index];
         match (result, slot.awaited_tag()) {
             (Ok(len), Some(tag)) => self.land(index, tag, Ok(len)),
             (Ok(_), None) => {
-                if let Some(watch) = &mut self.peers[slot.peer].watch {
-                    watch.silent_since = None;
-                }
+                self.note_sign_of_life(slot.peer);
                 self.complete(index, Ok(0));
             }
             (Err(error), _) => self.on_failure(index, error),
@@ -316,6 +320,7 @@ impl Source for Driver {
         if self.handles.strong_count() == 0 {
             self.close();
         }
+        self.look_for_orphans();
         let mut progressed = self.read_completions();
         progressed |= !self.is_closing && self.attend_to_peers();
         progressed |= !self.slots.woken.is_empty();

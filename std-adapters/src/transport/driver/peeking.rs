@@ -12,7 +12,7 @@ use super::slots::{Posting, SlotIndex, State};
 
 const MOST_AT_ONCE: usize = 16;
 
-/// A sweep is followed by a pause eight times as long, within these.
+/// The pause between sweeps doubles for as long as they find nothing, within these.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
@@ -23,21 +23,24 @@ pub(super) struct Peeking {
     posted: Vec<SlotIndex>,
     /// Those that this sweep has yet to try, the next one last.
     to_try: Vec<SlotIndex>,
-    /// A peek has found a message since the sweep began, so the next follows with no pause.
-    pub(super) has_found: bool,
-    began: Instant,
-    next_sweep: Instant,
+    pause: Duration,
+    last_step: Instant,
 }
 
 impl Peeking {
     pub(super) fn new(limit: usize) -> Self {
         let (posted, now) = (Vec::with_capacity(MOST_AT_ONCE), Instant::now());
-        Self { limit, posted, to_try: Vec::new(), has_found: false, began: now, next_sweep: now }
+        Self { limit, posted, to_try: Vec::new(), pause: Duration::ZERO, last_step: now }
     }
 
     /// How much of the receive queue is left for receives that stay posted.
     pub(super) fn standing_limit(&self) -> usize {
         self.limit.saturating_sub((self.limit / 16).clamp(1, MOST_AT_ONCE))
+    }
+
+    /// Has the next sweep follow at once, because a message has been found or may be waiting.
+    pub(super) fn hurry(&mut self) {
+        self.pause = Duration::ZERO;
     }
 
     #[inline]
@@ -57,10 +60,10 @@ impl Driver {
         }
         let now = Instant::now();
         if self.peeking.to_try.is_empty() {
-            if now < self.peeking.next_sweep && !self.peeking.has_found {
+            if now < self.peeking.last_step + self.peeking.pause {
                 return;
             }
-            self.begin_sweep(now);
+            self.begin_sweep();
         }
         while self.peeking.posted.len() < MOST_AT_ONCE
             && self.has_spare_entry()
@@ -76,12 +79,11 @@ impl Driver {
                 self.peeking.posted.push(index);
             }
         }
-        let pause = ((now - self.peeking.began) * 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-        self.peeking.next_sweep = now + pause;
+        self.peeking.last_step = now;
     }
 
-    fn begin_sweep(&mut self, now: Instant) {
-        (self.peeking.began, self.peeking.has_found) = (now, false);
+    fn begin_sweep(&mut self) {
+        self.peeking.pause = (self.peeking.pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         for &peer in &self.queues[Side::Receive as usize].backlog {
             let first = self.peers[peer].shares[Side::Receive as usize].waiting.first();
             self.peeking.to_try.extend(std::iter::successors(first, |&each| self.fifos.next(each)));
@@ -97,11 +99,11 @@ impl Driver {
     pub(super) fn next_peek(&self) -> Option<Instant> {
         let is_needed = !self.queues[Side::Receive as usize].backlog.is_empty();
         if self.peeking.has_posted() {
-            Some(self.peeking.began)
+            Some(self.peeking.last_step)
         } else if self.peeking.to_try.is_empty() {
-            is_needed.then_some(self.peeking.next_sweep)
+            is_needed.then_some(self.peeking.last_step + self.peeking.pause)
         } else {
-            (is_needed && self.has_spare_entry()).then_some(self.peeking.began)
+            (is_needed && self.has_spare_entry()).then_some(self.peeking.last_step)
         }
     }
 }

@@ -57,7 +57,9 @@ pub(super) enum Owner {
     Op(Token),
     /// An op that has ended early, and waits only for its buffer.
     StoppedOp(Token),
-    /// Nobody's op: a saved message, or a probe of the peer.
+    /// An op that was dropped in flight, and has leaked its buffer.
+    DroppedOp,
+    /// Nobody's op: a saved message, or an empty one of our own to the peer.
     Endpoint,
 }
 

@@ -124,7 +124,7 @@ impl Nic {
     }
 
     fn complete(&mut self, transfer: Transfer, result: Result<usize, TransportError>) {
-        self.completions.push(Completion { context: transfer.context, result, continues: None });
+        self.completions.push(Completion { context: transfer.context, result, mark: None });
     }
 
     /// Sends what the window allows of an outgoing transfer, and completes it if nothing is out.

@@ -22,7 +22,7 @@ use crate::domain::{Domain, DomainError};
 use crate::memory::MemoryKind;
 use crate::transport::TransportError;
 use crate::transport::backend::{
-    Action, Backend, Completion, Liveness, MessageNumber, PeerAddress, Posted, ProviderContext,
+    Action, Backend, Completion, FragmentMark, Liveness, PeerAddress, Posted, ProviderContext,
     Request, Rest,
 };
 
@@ -205,7 +205,7 @@ unsafe impl Backend for LibfabricBackend {
                     open.spill.iter().for_each(Spill::empty);
                     Err(TransportError::Truncated { capacity })
                 };
-                report(Completion { context, result, continues: continuation(entry.flags, data) });
+                report(Completion { context, result, mark: mark_of(entry.flags, data) });
             }
         }
         Ok(count > 0)
@@ -242,11 +242,15 @@ unsafe impl Backend for LibfabricBackend {
     }
 
     fn close(&mut self, pending: bool) -> Result<(), TransportError> {
-        let Some(Open { neighbours, objects, inbound, spill: _until_closed, .. }) = self.0.take()
-        else {
+        let Some(Open { neighbours, objects, inbound, spill, .. }) = self.0.take() else {
             return Ok(());
         };
-        Ok(closing::close(objects, neighbours, inbound, pending)?)
+        let closed = closing::close(objects, neighbours, inbound, pending);
+        if closed.is_err() {
+            // The receives that stay posted name it.
+            std::mem::forget(spill);
+        }
+        Ok(closed?)
     }
 }
 
@@ -275,7 +279,7 @@ impl Open {
         let on_host = request.local.bytes.kind() == MemoryKind::Host;
         // Only a receive's completion has a length that means anything.
         let is_receive = matches!(request.action, Action::Receive { .. });
-        // SAFETY: the context is live, and the provider does not have it yet.
+        // SAFETY: the context is live, and the provider touches only its scratch.
         unsafe { request.context.as_ref() }.capacity.set(if is_receive { len } else { usize::MAX });
 
         let _turn = self.caller().turn();
@@ -290,7 +294,7 @@ impl Open {
                     let code = sys::fi_tinject(ep, bytes, len, peer, tag);
                     return ("fi_tinject", code, Posted::Complete);
                 }
-                Action::Send { tag } => match request.continues.map(|number| number.get().into()) {
+                Action::Send { tag } => match request.mark.map(|mark| mark.0.into()) {
                     None => {
                         ("fi_tsend", sys::fi_tsend(ep, bytes, len, descriptor, peer, tag, context))
                     }
@@ -364,8 +368,8 @@ impl Open {
         match NonNull::new(entry.op_context.cast()) {
             Some(context) => {
                 self.inbound.count_ended(entry.flags);
-                let continues = continuation(entry.flags, Some(entry.data));
-                report(Completion { context, result: Err(error), continues });
+                let mark = mark_of(entry.flags, Some(entry.data));
+                report(Completion { context, result: Err(error), mark });
             }
             None => tracing::warn!(%error, "a short message was lost after its send completed"),
         }
@@ -378,9 +382,9 @@ impl Open {
     }
 }
 
-/// The message that goes on after the fragment whose completion has these flags and data.
+/// `None` unless the completion that has these flags and data is a received fragment's.
 #[inline]
-fn continuation(flags: u64, data: Option<u64>) -> Option<MessageNumber> {
+fn mark_of(flags: u64, data: Option<u64>) -> Option<FragmentMark> {
     const RECEIVED_DATA: u64 = sys::FI_RECV | sys::FI_REMOTE_CQ_DATA;
-    data.filter(|_| flags & RECEIVED_DATA == RECEIVED_DATA).map(MessageNumber::wrapping)
+    data.filter(|_| flags & RECEIVED_DATA == RECEIVED_DATA).map(|data| FragmentMark(data as u32))
 }
