@@ -2,6 +2,8 @@
 
 #![cfg(pinlane_loom)]
 
+mod ring;
+
 use loom::cell::UnsafeCell;
 use loom::sync::{Arc, Notify};
 use loom::thread;

@@ -1,7 +1,5 @@
 //! The index ring: pushes against each other, and against drain, sleep, nudge and close.
 
-#![cfg(pinlane_loom)]
-
 use loom::cell::UnsafeCell;
 use loom::sync::{Arc, Notify};
 use loom::thread;
