@@ -2,6 +2,8 @@
 //! the event count, and the hand-over between drivers.
 
 #![cfg(pinlane_loom)]
+// `Signal` is deprecated, and must go on working.
+#![allow(deprecated)]
 
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicBool, Ordering};

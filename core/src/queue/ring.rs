@@ -133,16 +133,38 @@ impl Ring {
     #[inline]
     fn hint(&self) -> u64 {
         // Ordering: Acquire shows the slots that we skip to any drain that follows our push, which
-        // would otherwise stop at one; pairs with the store in `update_tail`.
+        // would otherwise stop at one; pairs with the store in `try_update`.
         self.hint.load(Ordering::Acquire)
     }
 
-    /// Adds `bits`, if there are any, to the tail, unless it has one of `unless`.
+    /// Makes `new` the contents of the tail, if that is at `position` and still has `word`.
     #[inline(always)]
-    fn update_tail(&self, bits: u64, unless: u64) -> Option<Wake> {
-        let mut backoff = Backoff::new();
-        let mut position = self.hint();
+    fn try_update(&self, position: u64, word: u64, new: u64) -> Result<u64, u64> {
+        let (slot, new) = (self.slot(position), position & LAP | new);
+        let tail = if new & FILLED == 0 { position } else { self.after(position) };
+        // Ordering: Release publishes the item or the message, so this writes even if the bits are
+        // up already; pairs with the Acquire accesses in `drain`.
+        let updated = slot.compare_exchange_weak(word, new, Ordering::Release, Ordering::Relaxed);
+        // Ordering: Release pairs with the load in `hint`.
+        updated.inspect(|_| self.hint.store(tail, Ordering::Release))
+    }
+
+    /// Fills the tail, unless the ring is closed. It is usually at the hint, with no flag.
+    #[inline(always)]
+    fn fill(&self, bits: u64) -> Option<Wake> {
+        let position = self.hint();
         // Ordering: a stale word only fails the CAS.
+        let word = self.slot(position).load(Ordering::Relaxed);
+        let is_unused = (word.wrapping_add(ONE_LAP) ^ position) & LAP == 0;
+        if is_unused && self.try_update(position, word, FILLED | bits).is_ok() {
+            return Some(Wake::NotNeeded);
+        }
+        self.update_tail(FILLED | bits, CLOSED)
+    }
+
+    /// Finds the tail and adds `bits`, if there are any, unless it has one of `unless`.
+    fn update_tail(&self, bits: u64, unless: u64) -> Option<Wake> {
+        let (mut backoff, mut position) = (Backoff::new(), self.hint());
         let mut word = self.slot(position).load(Ordering::Relaxed);
         loop {
             if (word & LAP).wrapping_sub(position & LAP).cast_signed() > 0 {
@@ -154,27 +176,14 @@ impl Ring {
             if old & FILLED != 0 {
                 position = self.after(position);
                 word = self.slot(position).load(Ordering::Relaxed);
-                continue;
             } else if old & unless != 0 || bits == 0 {
                 return (old & unless == 0).then_some(Wake::NotNeeded);
-            }
-            let (slot, new) = (self.slot(position), position & LAP | old & !ASLEEP | bits);
-            // Ordering: Release publishes the item or the message, so this writes even if the bits
-            // are up already; pairs with the Acquire accesses in `drain`.
-            match slot.compare_exchange_weak(word, new, Ordering::Release, Ordering::Relaxed) {
-                Ok(_) => {
-                    let tail = if bits & FILLED == 0 { position } else { self.after(position) };
-                    // Ordering: Release pairs with the load in `hint`.
-                    self.hint.store(tail, Ordering::Release);
-                    return Some(if old & ASLEEP == 0 { Wake::NotNeeded } else { Wake::Needed });
-                }
+            } else if let Err(current) = self.try_update(position, word, old & !ASLEEP | bits) {
                 // Another producer won, or the consumer changed a flag.
-                Err(current) => word = current,
-            }
-            if contents(word, position) & FILLED != 0 {
                 backoff.spin();
-                position = self.hint();
-                word = self.slot(position).load(Ordering::Relaxed);
+                word = current;
+            } else {
+                return Some(if old & ASLEEP == 0 { Wake::NotNeeded } else { Wake::Needed });
             }
         }
     }
@@ -189,7 +198,7 @@ impl Ring {
     #[inline(always)]
     pub fn push(&self, index: u32) -> Result<Wake, Closed<u32>> {
         assert!((index as usize) < self.blocks.len(), "the index is beyond the ring's");
-        self.update_tail(FILLED | u64::from(index), CLOSED).ok_or(Closed(index))
+        self.fill(index.into()).ok_or(Closed(index))
     }
 
     /// Adds `index` to `batch`, which the consumer cannot see yet. Wait-free; panics as `push` does.
@@ -224,7 +233,7 @@ impl Ring {
             return Ok(Wake::NotNeeded);
         }
         self.set_next(&batch, NONE);
-        self.update_tail(FILLED | BATCH | u64::from(batch.first), CLOSED).ok_or(Closed(batch))
+        self.fill(BATCH | u64::from(batch.first)).ok_or(Closed(batch))
     }
 
     /// Gives `visit` the indices of a batch that will not be pushed.
@@ -274,7 +283,7 @@ impl Ring {
         let mut flags = 0;
         loop {
             let slot = self.slot(cursor.0);
-            // Ordering: Acquire receives items and messages; pairs with the CAS in `update_tail`.
+            // Ordering: Acquire receives items and messages; pairs with the CAS in `try_update`.
             let word = slot.load(Ordering::Acquire);
             let found = contents(word, cursor.0);
             flags |= found;
@@ -288,7 +297,7 @@ impl Ring {
             }
             let calm = word & !(NUDGED | ASLEEP);
             // Ordering: Acquire receives the message of a nudge that came after the load, and left
-            // the word as it was; pairs with the CAS in `update_tail`.
+            // the word as it was; pairs with the CAS in `try_update`.
             if found & (NUDGED | ASLEEP) == 0
                 || slot.compare_exchange(word, calm, Ordering::Acquire, Ordering::Relaxed).is_ok()
             {

@@ -19,6 +19,7 @@ pub use completion::{Completion, Departure, WakerSlot, Watchers};
 pub use event_count::EventCount;
 #[cfg(all(feature = "alloc", target_has_atomic = "64"))]
 pub use signal::Signals;
+#[allow(deprecated)]
 pub use signal::{Counter, Signal};
 pub use try_lock::{Held, TryLock};
 

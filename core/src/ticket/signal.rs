@@ -1,5 +1,7 @@
 //! Messages for an engine that are not ops.
 
+#![allow(deprecated)]
+
 #[cfg(all(feature = "alloc", target_has_atomic = "64"))]
 pub use self::set::Signals;
 use crate::sync::{AtomicU8, AtomicU32, AtomicUsize, Ordering, fence};
@@ -67,6 +69,7 @@ mod set {
 ///
 /// Whoever [raises](Signal::raise) it queues its [link](crate::queue::Link). The consumer unlinks
 /// it, [lowers](Signal::lower) it, and then reads what every requester wrote.
+#[deprecated = "use `Signals`"]
 #[derive(Debug, Default)]
 pub struct Signal {
     raised: AtomicU8,

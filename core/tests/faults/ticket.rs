@@ -1,3 +1,6 @@
+// `Signal` is deprecated, and must go on working.
+#![allow(deprecated)]
+
 use std::sync::OnceLock;
 
 use pinlane_core::ticket::{

@@ -198,11 +198,20 @@ impl Driver {
         let (mut wakeups, mut progressed) =
             (Wakeups { lanes: &mut self.lanes, woke: false }, false);
         for (position, attached) in self.sources.list.iter_mut().enumerate() {
-            match attempt(|| attached.source.poll(&mut wakeups)) {
-                Ok(Activity::Idle) => {}
-                Ok(Activity::Progressed) => progressed = true,
-                Ok(Activity::Finished) => return self.detach(position, shared),
-                Ok(Activity::Fatal(error)) | Err(error) => return self.fail(error, shared),
+            let (mut is_finished, mut fatal) = (false, None);
+            // Matched in place: copying the answer out of the closure stalls an idle pass.
+            let polled = attempt(|| match attached.source.poll(&mut wakeups) {
+                Activity::Idle => {}
+                Activity::Progressed => progressed = true,
+                Activity::Finished => is_finished = true,
+                Activity::Fatal(error) => fatal = Some(error),
+            });
+            if let Err(panic) = polled {
+                return self.fail(panic, shared);
+            } else if let Some(error) = fatal {
+                return self.fail(error, shared);
+            } else if is_finished {
+                return self.detach(position, shared);
             }
         }
         progressed || wakeups.woke
