@@ -55,6 +55,8 @@ pub(super) struct Limits {
     pub(super) tag_bits: u32,
     /// How many entries the provider's transmit queue has, for all peers together.
     pub(super) transmit_queue: usize,
+    /// Sends of host memory that are shorter than this can be injected.
+    pub(super) inject_below: usize,
     /// `None` if every message is sent whole.
     pub(super) fragmenting: Option<Fragmenting>,
     /// How many receives the provider holds at once.
@@ -199,8 +201,6 @@ pub(super) struct Request<'a> {
     pub(super) action: Action,
     pub(super) peer: PeerAddress,
     pub(super) local: &'a Local,
-    /// Whether a short send may be [`Posted::Complete`].
-    pub(super) may_inject: bool,
     /// For a fragment, what the receiver's completion will carry.
     pub(super) mark: Option<FragmentMark>,
     pub(super) context: NonNull<ProviderContext>,
@@ -275,6 +275,21 @@ pub(super) unsafe trait Backend: Send + 'static {
     /// On `Pending`, the caller keeps the bytes registered, and both them and the context
     /// untouched, until the completion is reported or `close` succeeds.
     unsafe fn post(&mut self, request: &Request<'_>) -> Result<Posted, TransportError>;
+
+    /// Sends by copying, with no context and no completion. Only a backend that sets
+    /// [`Limits::inject_below`] is asked.
+    ///
+    /// # Safety
+    ///
+    /// `bytes` is host memory that can be read for the length of the call.
+    unsafe fn inject(
+        &mut self,
+        _peer: PeerAddress,
+        _tag: u64,
+        _bytes: Span,
+    ) -> Result<Posted, TransportError> {
+        Ok(Posted::Again)
+    }
 
     /// Makes progress, reports a batch of completions, and says whether anything happened. An error
     /// is fatal to the endpoint.

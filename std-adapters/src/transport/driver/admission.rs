@@ -11,8 +11,9 @@ use super::Driver;
 use super::list::List;
 use super::slots::{Owner, Posting, Slot, SlotIndex, State};
 use crate::Rank;
+use crate::memory::MemoryKind;
 use crate::transport::TransportError;
-use crate::transport::backend::{Action, FragmentMark, Limits, Posted, Request};
+use crate::transport::backend::{Action, FragmentMark, Limits, Local, Posted, Request};
 
 /// An eighth of a queue is kept for peers that have little in it.
 const RESERVED_PART: u32 = 8;
@@ -23,6 +24,9 @@ const LONGEST_RETRY: Duration = Duration::from_millis(4);
 
 /// How many sends to a peer may be injected before one must report its completion.
 const LONGEST_INJECT_RUN: u8 = 64;
+
+/// What the provider made of a transfer.
+pub(super) type Offer = Result<Posted, TransportError>;
 
 /// One of the provider's two queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -223,33 +227,83 @@ impl Driver {
         posted
     }
 
+    /// Injects a new send if it is short and nothing is ahead of it. Unless that fails, it needs no
+    /// slot.
+    #[inline(always)]
+    pub(super) fn inject_if_next(
+        &mut self,
+        rank: Rank,
+        action: Action,
+        local: &Local,
+    ) -> Option<Offer> {
+        let peer = &self.peers[rank];
+        let share = &peer.shares[Side::Transmit as usize];
+        let is_next = Side::of(action) == Side::Transmit
+            && peer.health.is_alive()
+            && !share.is_backlogged
+            && self.queues[Side::Transmit as usize].admits(share, 1, 0);
+        is_next.then(|| self.inject(rank, action, local))?
+    }
+
+    /// `None` if the transfer is not one to inject.
+    #[inline(always)]
+    fn inject(&mut self, rank: Rank, action: Action, Local { bytes, .. }: &Local) -> Option<Offer> {
+        let peer = &mut self.peers[rank];
+        let (Action::Send { tag }, InjectRun::Open(run @ ..LONGEST_INJECT_RUN)) =
+            (action, &mut peer.injects)
+        else {
+            return None;
+        };
+        if bytes.len() >= self.roster.limits.inject_below || bytes.kind() != MemoryKind::Host {
+            return None;
+        }
+        // SAFETY: the caller of `Driver::submit` keeps the bytes.
+        let offer = unsafe { self.backend.as_mut()?.inject(peer.address, tag, *bytes) };
+        *run += u8::from(matches!(offer, Ok(Posted::Complete)));
+        Some(offer)
+    }
+
     /// Offers a waiting transfer to the provider. `false` means that it must be offered again.
     #[inline]
     pub(super) fn post(&mut self, index: SlotIndex, posting: Posting) -> bool {
+        let Slot { peer, action, local, owner, .. } = self.slots[index];
+        if owner != Owner::Endpoint
+            && let Some(offer) = self.inject(peer, action, &local)
+        {
+            return self.record(index, offer, posting);
+        }
         let Some(backend) = &mut self.backend else { return false };
-        let slot = &mut self.slots[index];
-        let (rank, side) = (slot.peer, Side::of(slot.action));
-        let peer = &mut self.peers[rank];
-        let first_fragment = fragment_len(&self.roster.limits, slot)
-            .map(|len| (slot.local.part(0, len), self.fragments.first_mark()));
+        let first_fragment = fragment_len(&self.roster.limits, &self.slots[index])
+            .map(|len| (local.part(0, len), self.fragments.first_mark()));
         let request = Request {
-            action: slot.action,
-            peer: peer.address,
-            local: first_fragment.as_ref().map_or(&slot.local, |(local, _)| local),
-            mark: match (slot.owner, self.roster.limits.fragmenting) {
+            action,
+            peer: self.peers[peer].address,
+            local: first_fragment.as_ref().map_or(&local, |(local, _)| local),
+            mark: match (owner, self.roster.limits.fragmenting) {
                 (Owner::Endpoint, Some(_)) => Some(FragmentMark::ABORT),
                 _ => first_fragment.map(|(_, mark)| mark),
             },
-            may_inject: matches!(peer.injects, InjectRun::Open(..LONGEST_INJECT_RUN))
-                && slot.is_wanted()
-                && first_fragment.is_none(),
             context: self.contexts.of(index),
         };
         // SAFETY: the caller of `Driver::submit` keeps the bytes, and the slot keeps the context,
         // until the slot is released, which a state that the provider has rules out.
-        let posted = unsafe { backend.post(&request) };
+        let offer = unsafe { backend.post(&request) };
+        let first_fragment = first_fragment.filter(|_| matches!(offer, Ok(Posted::Pending)));
+        let is_taken = self.record(index, offer, posting);
+        if let Some((first, mark)) = first_fragment {
+            self.send_fragments(index, mark, first.bytes.len());
+        }
+        is_taken
+    }
+
+    /// Takes the provider's answer to an offer. `false` means that the transfer is still waiting.
+    #[inline(always)]
+    pub(super) fn record(&mut self, index: SlotIndex, offer: Offer, posting: Posting) -> bool {
+        let slot = &mut self.slots[index];
+        let (rank, side) = (slot.peer, Side::of(slot.action));
+        let peer = &mut self.peers[rank];
         let share = &mut peer.shares[side as usize];
-        match posted {
+        match offer {
             Ok(Posted::Pending) => {
                 let queue = &mut self.queues[side as usize];
                 let cost = cost(&self.roster.limits, queue, slot);
@@ -263,15 +317,10 @@ impl Driver {
                 if side == Side::Transmit || !peer.health.is_alive() {
                     self.watch(rank);
                 }
-                if let Some((first, mark)) = first_fragment {
-                    self.send_fragments(index, mark, first.bytes.len());
-                }
             }
             Ok(Posted::Complete) => {
-                if let InjectRun::Open(len) = &mut peer.injects {
-                    *len += 1;
-                }
-                (share.refusal, slot.state) = (None, State::Complete(Ok(0)));
+                share.refusal = None;
+                self.complete(index, Ok(0));
             }
             Ok(Posted::Again) => {
                 share.note_refusal();

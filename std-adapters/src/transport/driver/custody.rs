@@ -2,12 +2,12 @@
 
 use super::Driver;
 use super::orphans::DriverId;
-use super::slots::{Owner, Slot, SlotIndex, State};
+use super::slots::{Owner, Posting, Slot, SlotIndex, State};
 use crate::Rank;
 use crate::buffer::Readable;
 use crate::progress::Token;
 use crate::transport::TransportError;
-use crate::transport::backend::{Action, Local};
+use crate::transport::backend::{Action, Local, Posted};
 
 /// An op's right to one slot. It cannot be copied, so a slot is given up at most once.
 #[derive(Debug)]
@@ -47,10 +47,19 @@ impl Driver {
         {
             return Progress::Ended(Err(error));
         }
+        let offer = self.inject_if_next(peer, action, &local);
+        if let Some(Ok(Posted::Complete)) = offer {
+            return Progress::Ended(Ok(0));
+        }
         let index = self.claim(Slot::new(Owner::Op(token), peer, action, local));
-        match action {
-            Action::Receive { tag } => self.start_receive(index, tag),
-            _ => self.post_or_enqueue(index),
+        match (action, offer) {
+            (Action::Receive { tag }, _) => self.start_receive(index, tag),
+            (_, None) => self.post_or_enqueue(index),
+            (_, Some(offer)) => {
+                if !self.record(index, offer, Posting::Standing) {
+                    self.enqueue(index);
+                }
+            }
         }
         self.progress(Claim { driver: self.id, slot: index })
     }

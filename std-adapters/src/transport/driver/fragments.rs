@@ -190,7 +190,6 @@ impl Driver {
             action,
             peer: peer.address,
             local: &slot.local.part(message.done, len),
-            may_inject: false,
             mark: Some(mark),
             context: self.contexts.of(index),
         };

@@ -21,6 +21,7 @@ const LIMITS: Limits = Limits {
     max_rma: u32::MAX as usize,
     tag_bits: 48,
     transmit_queue: usize::MAX,
+    inject_below: 0,
     fragmenting: None,
     receive_queue: usize::MAX,
     repeats_errors: false,

@@ -19,7 +19,7 @@ use super::neighbours::Neighbours;
 use super::spill::Spill;
 use crate::domain::libfabric::{Caller, EndpointObjects, Entry, is_of_this_process};
 use crate::domain::{Domain, DomainError};
-use crate::memory::MemoryKind;
+use crate::memory::{MemoryKind, Span};
 use crate::transport::TransportError;
 use crate::transport::backend::{
     Action, Backend, Completion, FragmentMark, Liveness, PeerAddress, Posted, ProviderContext,
@@ -45,8 +45,6 @@ struct Open {
     /// For shm only.
     neighbours: Option<Neighbours>,
     objects: EndpointObjects,
-    /// Sends of host memory that are shorter than this are injected.
-    inject_below: usize,
     /// For providers that cannot truncate.
     spill: Option<Spill>,
     /// Until the first bytes have moved.
@@ -64,7 +62,6 @@ impl LibfabricBackend {
         address: &[u8],
         domain: &Arc<dyn Domain>,
     ) -> Result<Self, DomainError> {
-        let behaviour = objects.behaviour;
         Ok(Self(Some(Open {
             headroom: Headroom::check(entry, domain)?,
             spill: Spill::for_endpoint(entry, domain)?,
@@ -73,10 +70,6 @@ impl LibfabricBackend {
             inbound: Inbound::default(),
             whereabouts: BTreeMap::new(),
             objects,
-            inject_below: match entry.tx_attr().inject_size.min(behaviour.longest_inject) {
-                0 => 0,
-                limit => limit + 1,
-            },
             address_form: Form::like(address, entry),
         })))
     }
@@ -139,30 +132,44 @@ unsafe impl Backend for LibfabricBackend {
 
     unsafe fn post(&mut self, request: &Request<'_>) -> Result<Posted, TransportError> {
         let open = self.open()?;
-        if !matches!(request.action, Action::Receive { .. })
-            && open.neighbours.as_mut().is_some_and(|others| others.must_wait_for(request.peer.0))
-        {
+        let is_receive = matches!(request.action, Action::Receive { .. });
+        if !is_receive && open.must_wait_for(request.peer) {
             return Ok(Posted::Again);
         }
         // SAFETY: the same contract.
-        let (call, code, posted) = unsafe { open.post(request) };
-        let behaviour = open.objects.behaviour;
-        if open.headroom.is_some() && !matches!(request.action, Action::Receive { .. }) {
-            Headroom::note_transmit(&mut open.headroom, code)?;
-        }
-        match code {
-            0 => {
-                match request.action {
-                    Action::Read(_) => open.inbound.count_read(),
-                    Action::Receive { .. } => open.inbound.count_receive(),
-                    Action::Send { .. } | Action::Write(_) => {}
-                }
-                Ok(posted)
+        let (call, code) = unsafe { open.post(request) };
+        match (code, request.action) {
+            (0, Action::Read(_)) => open.inbound.count_read(),
+            (0, Action::Receive { .. }) => open.inbound.count_receive(),
+            (NO_MEMORY, Action::Receive { .. }) if open.objects.behaviour.full_queue_is_enomem => {
+                return Ok(Posted::Again);
             }
-            AGAIN => Ok(Posted::Again),
-            NO_MEMORY if behaviour.full_queue_is_enomem && call == "fi_trecv" => Ok(Posted::Again),
-            _ => Err(open.explain(Failure::of_post(call, code as c_int))),
+            _ => {}
         }
+        if !is_receive {
+            open.note_transmit(code)?;
+        }
+        open.interpret(call, code, Posted::Pending)
+    }
+
+    unsafe fn inject(
+        &mut self,
+        peer: PeerAddress,
+        tag: u64,
+        bytes: Span,
+    ) -> Result<Posted, TransportError> {
+        let open = self.open()?;
+        if open.must_wait_for(peer) {
+            return Ok(Posted::Again);
+        }
+        let code = {
+            let (_turn, ep) = (open.caller().turn(), open.objects.ep.as_ptr());
+            // SAFETY: the endpoint is enabled, the peer is in its address vector, and the caller
+            // keeps the bytes for the call, in which the provider copies them.
+            unsafe { sys::fi_tinject(ep, bytes.address().cast(), bytes.len(), peer.0, tag) }
+        };
+        open.note_transmit(code)?;
+        open.interpret("fi_tinject", code, Posted::Complete)
     }
 
     fn poll(&mut self, report: &mut dyn FnMut(Completion)) -> Result<bool, TransportError> {
@@ -264,13 +271,41 @@ impl Open {
         self.neighbours.is_some()
     }
 
-    /// Gives the call's name, its code, and what success means.
+    #[inline]
+    fn must_wait_for(&mut self, peer: PeerAddress) -> bool {
+        self.neighbours.as_mut().is_some_and(|others| others.must_wait_for(peer.0))
+    }
+
+    #[inline]
+    fn note_transmit(&mut self, code: isize) -> Result<(), DomainError> {
+        match self.headroom {
+            Some(_) => Headroom::note_transmit(&mut self.headroom, code),
+            None => Ok(()),
+        }
+    }
+
+    /// What a call's code means, where 0 means `success`.
+    #[inline]
+    fn interpret(
+        &self,
+        call: &'static str,
+        code: isize,
+        success: Posted,
+    ) -> Result<Posted, TransportError> {
+        match code {
+            0 => Ok(success),
+            AGAIN => Ok(Posted::Again),
+            _ => Err(self.explain(Failure::of_post(call, code as c_int))),
+        }
+    }
+
+    /// Gives the call's name and its code.
     ///
     /// # Safety
     ///
     /// As for [`Backend::post`].
     #[inline]
-    unsafe fn post(&self, request: &Request<'_>) -> (&'static str, isize, Posted) {
+    unsafe fn post(&self, request: &Request<'_>) -> (&'static str, isize) {
         let (ep, peer) = (self.objects.ep.as_ptr(), request.peer.0);
         let (bytes, len) =
             (request.local.bytes.address().cast::<c_void>(), request.local.bytes.len());
@@ -286,14 +321,8 @@ impl Open {
         // SAFETY: the endpoint is enabled and the peer is in its address vector. The caller keeps
         // the bytes registered under this descriptor, and the context in place, until completion.
         // The provider copies the lists of ranges and descriptors before it returns.
-        let (call, code) = unsafe {
+        unsafe {
             match request.action {
-                Action::Send { tag }
-                    if len < self.inject_below && on_host && request.may_inject =>
-                {
-                    let code = sys::fi_tinject(ep, bytes, len, peer, tag);
-                    return ("fi_tinject", code, Posted::Complete);
-                }
                 Action::Send { tag } => match request.mark.map(|mark| mark.0.into()) {
                     None => {
                         ("fi_tsend", sys::fi_tsend(ep, bytes, len, descriptor, peer, tag, context))
@@ -334,8 +363,7 @@ impl Open {
                     ("fi_writemsg", sys::fi_writemsg(ep, &message, flags))
                 }
             }
-        };
-        (call, code, Posted::Pending)
+        }
     }
 
     /// Reads the error entry at the head of the queue.

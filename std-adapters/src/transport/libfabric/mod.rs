@@ -61,6 +61,14 @@ impl Transport {
                 max_rma: attr.max_msg_size,
                 tag_bits,
                 transmit_queue: entry.tx_attr().size,
+                inject_below: match entry
+                    .tx_attr()
+                    .inject_size
+                    .min(entry.behaviour().longest_inject)
+                {
+                    0 => 0,
+                    limit => limit + 1,
+                },
                 fragmenting: entry.behaviour().needs_fragments.then(rxm::fragmenting),
                 receive_queue: entry.rx_attr().size,
                 repeats_errors: entry.behaviour().repeats_errors,
