@@ -5,6 +5,18 @@ fn main() {
     println!("cargo::rerun-if-changed=../std-adapters/capi/include");
     #[cfg(feature = "c-peers")]
     c_peers::build();
+    #[cfg(feature = "ucx-cache")]
+    build_ucx_cache();
+}
+
+#[cfg(feature = "ucx-cache")]
+fn build_ucx_cache() {
+    println!("cargo::rerun-if-env-changed=PINLANE_BENCH_UCX");
+    let prefix = std::env::var("PINLANE_BENCH_UCX").expect("scripts/bench sets PINLANE_BENCH_UCX");
+    let library = format!("\"{prefix}/lib/libucs.so.0\"");
+    let mut build = cc::Build::new();
+    build.file("c/ucx_cache.c").include(format!("{prefix}/include")).define("LIBUCS", &*library);
+    build.opt_level(3).define("NDEBUG", None).compile("peer_ucx_cache");
 }
 
 #[cfg(feature = "c-peers")]

@@ -8,6 +8,8 @@ mod baselines;
 mod c_peers;
 mod cases;
 mod harness;
+#[cfg(feature = "ucx-cache")]
+mod ucx_cache;
 mod workloads;
 
 use std::io::{self, ErrorKind};
@@ -70,7 +72,8 @@ mod tests {
         targets::all().filter(|it| {
             let is_c = it.case == "pool/from-c"
                 || ["DPDK", "UCX-inlined", "moodycamel"].contains(&it.peer);
-            cfg!(feature = "c-peers") || !is_c
+            let is_ucx_cache = it.case.starts_with("regcache/") && it.peer == "UCX";
+            (cfg!(feature = "c-peers") || !is_c) && (cfg!(feature = "ucx-cache") || !is_ucx_cache)
         })
     }
 

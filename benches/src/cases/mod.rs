@@ -12,6 +12,7 @@ mod pingpong;
 mod pool;
 mod progress;
 mod queue;
+mod regcache;
 mod staging;
 mod table;
 
@@ -24,6 +25,7 @@ pub(crate) fn run_all(suite: &mut Suite<'_>) {
     bitmap::run(suite);
     staging::run(suite);
     table::run(suite);
+    regcache::run(suite);
     progress::run(suite);
     device::run(suite);
     pingpong::run(suite);

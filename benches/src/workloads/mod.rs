@@ -3,4 +3,5 @@
 pub(crate) mod device;
 pub(crate) mod entries;
 pub(crate) mod messages;
+pub(crate) mod ranges;
 mod trays;
