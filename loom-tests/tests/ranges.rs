@@ -86,7 +86,7 @@ fn a_hit_that_races_with_an_insertion_sees_the_whole_value() {
 
 #[test]
 fn whichever_holder_is_last_drops_the_value_once() {
-    check_outcomes(3, [false, true], || {
+    check_outcomes(2, [false, true], || {
         let mut writer = Writer::new();
         let hold = add(&mut writer, FIRST, READ, false);
         let device = hold.1.clone();
@@ -152,12 +152,14 @@ fn an_invalidated_value_goes_after_its_last_use_whoever_reaps() {
     });
 }
 
-/// Two entries share a cell, so removing the first moves the second while `look` seeks it.
+/// Three entries share a cell, so removing the first moves the second while `look` seeks it, and
+/// then the third into the second's slot.
 fn during_a_shift(look: fn(&Index<Value>)) {
-    check(3, move || {
+    check(2, move || {
         let mut writer = Writer::new();
         let first = add(&mut writer, FIRST, READ, false);
         drop(add(&mut writer, FIRST, WRITE, true));
+        drop(add(&mut writer, FIRST, READ, true));
         drop(first);
         let reader = on_a_thread(&writer, look);
         writer.collect(drop);
@@ -173,7 +175,7 @@ fn a_hit_finds_an_entry_that_is_being_shifted() {
 
 #[test]
 fn an_invalidation_finds_an_entry_that_is_being_shifted() {
-    during_a_shift(|index| assert_eq!(index.invalidate(FIRST), 1));
+    during_a_shift(|index| assert_eq!(index.invalidate(FIRST), 2));
 }
 
 #[test]

@@ -17,7 +17,7 @@ unsafe impl<T: Send + Sync> Send for Hold<T> {}
 unsafe impl<T: Send + Sync> Sync for Hold<T> {}
 
 impl<T> Hold<T> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn try_new(
         node: &Node<T>,
         range: &Range<usize>,

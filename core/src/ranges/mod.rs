@@ -91,9 +91,12 @@ unsafe impl<T: Send + Sync> Sync for Shared<T> {}
 impl<T> Index<T> {
     /// Holds an entry that has all of `range` and of `rights`. Lock-free. It finds any such entry
     /// that is in use or idle throughout the call, whatever the writer is doing.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, range: Range<usize>, rights: Rights) -> Option<Hold<T>> {
-        self.0.table.find_covering(&range, |node| Hold::try_new(node, &range, rights, &self.0))
+        let (shared, Range { start, end }) = (&*self.0, range);
+        let hold = move |node: &Node<T>| Hold::try_new(node, &(start..end), rights, shared);
+        let guessed = shared.table.guess(start).and_then(hold);
+        guessed.or_else(|| shared.table.find_covering(&(start..end), hold))
     }
 
     /// Whether an entry would serve [`get`](Self::get), now or once it is published. Lock-free.

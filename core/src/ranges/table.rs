@@ -10,6 +10,7 @@
 //! overtaken by a shift; the version tells it so, and it probes again.
 
 use alloc::boxed::Box;
+use core::hint::select_unpredictable;
 use core::ops::Range;
 use core::{iter, ptr};
 
@@ -19,6 +20,9 @@ use crate::sync::{AtomicPtr, AtomicU64, AtomicUsize, Ordering};
 const FIRST_CAPACITY: usize = 4;
 /// There are this many slots for each that is used, or more, so that most probes end at once.
 const SPARSENESS: usize = 3;
+/// How many slots [`Table::guess`] compares at once. A guess may be anything, so under loom more
+/// than one would only multiply the interleavings.
+const WINDOW: usize = if cfg!(pinlane_loom) { 1 } else { 4 };
 
 /// The base-2 logarithm of a cell's size. It is even.
 #[derive(Clone, Copy)]
@@ -49,7 +53,7 @@ impl Level {
         let hash = (once ^ once >> 32).wrapping_mul(GOLDEN_RATIO);
         // In a cell of under 256 bytes the rotation brings in bits that are the same throughout.
         let part = |address: usize| u64::from(address.rotate_right(self.0.wrapping_sub(8)) as u8);
-        Key(hash & !0xFFFF | 1 << 16 | part(first) << 8 | part(last))
+        Key(hash & !0xFFFF | 1 << 16 | part(first) << 8 | (part(last) - part(first)))
     }
 
     /// A key for each cell that `range` touches, which is not empty.
@@ -61,20 +65,24 @@ impl Level {
 }
 
 /// ```text
-/// | the cell's hash: 47 | 1 | first: 8 | last: 8 |
+/// | the cell's hash: 47 | 1 | first: 8 | further: 8 |
 /// ```
 ///
-/// The high bits choose the first slot to probe. `first` and `last` are in 256ths of the cell, and
-/// keep a lookup off the cache line of the other entry there, which another thread may be using.
+/// The high bits choose the first slot to probe. The last two say which 256ths of the cell it is
+/// for, and keep a lookup off the cache line of the other entry there, which another thread may be using.
 #[derive(Clone, Copy, PartialEq)]
 struct Key(u64);
 
 impl Key {
-    /// Whether the two may be for the same bytes.
+    /// Whether it is for the place where `other` starts. One comparison covers the hash too.
     #[inline]
+    fn has_start_of(self, other: Self) -> bool {
+        (other.0 >> 8).wrapping_sub(self.0 >> 8) <= self.0 & 0xFF
+    }
+
+    /// Whether the two may be for the same bytes.
     fn meets(self, other: Self) -> bool {
-        let reaches = |left: Self, right: Self| (left.0 >> 8) as u8 <= right.0 as u8;
-        ((self.0 ^ other.0) >> 16 == 0) & reaches(self, other) & reaches(other, self)
+        self.has_start_of(other) || other.has_start_of(self)
     }
 }
 
@@ -173,7 +181,7 @@ impl<T> Table<T> {
     }
 
     /// Offers `accept` the entries of one cell, and maybe others, until it gives an answer.
-    #[inline(always)]
+    #[inline]
     fn probe<R>(&self, key: Key, accept: &mut impl FnMut(&Node<T>) -> Option<R>) -> Option<R> {
         loop {
             // Ordering: Acquire receives the copies made so far; pairs with the Release in `remove`.
@@ -183,13 +191,14 @@ impl<T> Table<T> {
             loop {
                 let slot = slots.at(position);
                 let found = slot.key();
-                if found.meets(key) {
-                    // SAFETY: the slot has had a key, and `insert`'s nodes outlive the table.
-                    if let Some(answer) = accept(unsafe { &*slot.node() }) {
-                        return Some(answer);
-                    }
-                } else if found == EMPTY {
+                if found == EMPTY {
                     break;
+                }
+                if found.meets(key)
+                    // SAFETY: the slot has had a key, and `insert`'s nodes outlive the table.
+                    && let Some(answer) = accept(unsafe { &*slot.node() })
+                {
+                    return Some(answer);
                 }
                 position = position.wrapping_add(1);
             }
@@ -200,20 +209,39 @@ impl<T> Table<T> {
         }
     }
 
-    /// Offers `accept` at least the entries that have all of `range`, until it gives an answer.
+    /// An entry that probably has `address`. It may give a wrong one, or miss the right.
+    ///
+    /// Which slot has a key cannot be predicted, and a wrong branch costs more than a whole hit. So
+    /// this compares the first few slots without one.
     #[inline(always)]
+    pub(super) fn guess(&self, address: usize) -> Option<&Node<T>> {
+        let slots = self.slots();
+        Level::each(self.levels.load(Ordering::Relaxed)).find_map(|level| {
+            let key = level.key(address, address);
+            let home = slots.home(key);
+            let mut found = usize::MAX;
+            for position in (0..WINDOW).rev().map(|step| home + step) {
+                found = select_unpredictable(
+                    slots.at(position).key().has_start_of(key),
+                    position,
+                    found,
+                );
+            }
+            // SAFETY: the slot has had a key, and `insert`'s nodes outlive the table.
+            (found != usize::MAX).then(|| unsafe { &*slots.at(found).node() })
+        })
+    }
+
+    /// Offers `accept` at least the entries that have all of `range`, until it gives an answer.
+    #[inline(never)]
     pub(super) fn find_covering<R>(
         &self,
         range: &Range<usize>,
         mut accept: impl FnMut(&Node<T>) -> Option<R>,
     ) -> Option<R> {
         let long_enough = usize::MAX << Level::of(range).0;
-        for level in Level::each(self.levels.load(Ordering::Relaxed) & long_enough) {
-            if let Some(answer) = self.probe(level.key(range.start, range.start), &mut accept) {
-                return Some(answer);
-            }
-        }
-        None
+        Level::each(self.levels.load(Ordering::Relaxed) & long_enough)
+            .find_map(|level| self.probe(level.key(range.start, range.start), &mut accept))
     }
 
     /// Visits at least the entries that overlap `range`, which is not empty. It declines, and

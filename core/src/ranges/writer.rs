@@ -12,6 +12,8 @@ use super::table::{Table, Usage};
 use super::{Arc, Claim, Index, Rights, Shared, Stamp};
 use crate::sync::{AtomicU64, CachePadded, Ordering};
 
+const MAX_SPARE_NODES: usize = 256;
+
 /// Changes which entries an [`Index`] has. Its methods allocate, and never hold up a reader.
 pub struct Writer<T> {
     index: Index<T>,
@@ -84,6 +86,11 @@ impl<T> Writer<T> {
     pub fn insert(&mut self, range: Range<usize>, rights: Rights, now: Stamp) -> Claim<T> {
         assert!(!range.is_empty(), "an entry has at least one byte");
         let shared = &self.index.0;
+        if self.free.is_empty() {
+            // Several at a time, so that they lie together and hits touch few pages.
+            let spare = (self.queue.len() / 4).min(MAX_SPARE_NODES);
+            self.free.extend((0..spare).map(|_| NonNull::from(shared.nodes.allocate())));
+        }
         // SAFETY: we keep the index, and so its nodes, alive.
         let reused = self.free.pop().map(|node| unsafe { node.as_ref() });
         let node = reused.unwrap_or_else(|| shared.nodes.allocate());

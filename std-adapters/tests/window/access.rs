@@ -1,8 +1,9 @@
 //! Puts, gets and flushes that work, and those that are refused.
 
 use pinlane::Rank;
-use pinlane::buffer::{Buffer, Local, Pool, Registered};
-use pinlane::memory::Memory;
+use pinlane::buffer::{Buffer, Frozen, Loan, Local, Pool, Registered};
+use pinlane::domain::Access;
+use pinlane::memory::{Memory, Span};
 use pinlane::progress::Direction;
 use pinlane::window::WindowError;
 
@@ -34,6 +35,38 @@ fn every_rank_reaches_every_rank_and_itself_in_every_flavour() {
                 window.close().unwrap();
             });
         }
+    }
+}
+
+#[test]
+fn frozen_views_are_put_and_lent_memory_is_got_within_a_node_and_across() {
+    for fabric in BOTH {
+        on_each(&job(fabric, 3), |member| {
+            let window = member.builder().ranks_per_node(2).allocate(6).unwrap();
+            let me = member.me();
+            let frozen = Frozen::new(member.buffer(&pattern(me, 4)));
+            for target in 0..3 {
+                let view = frozen.view(target as usize..target as usize + 2).unwrap();
+                drop(window.put(Rank::new(target), 2 * u64::from(me), view).unwrap());
+            }
+            window.fence().unwrap();
+
+            let mut tensor = [0u8; 18];
+            let span = Span::host(tensor.as_mut_ptr(), tensor.len());
+            let domains = std::slice::from_ref(member.endpoint.domain());
+            // SAFETY: the tensor is left alone until the loan has gone.
+            let loan = unsafe { Loan::new(span, domains, Access::LOCAL, ()) }.unwrap();
+            for target in 0..3 {
+                let view = loan.view(6 * target as usize..).unwrap().view(..6).unwrap();
+                finish(window.get(Rank::new(target), 0, view).unwrap()).unwrap();
+            }
+            drop(loan);
+            let at = |target: usize| {
+                [0, 1, 2].map(|from| pattern(from, 4)[target..][..2].to_vec()).concat()
+            };
+            assert_eq!(tensor[..], [0, 1, 2].map(at).concat());
+            window.close().unwrap();
+        });
     }
 }
 

@@ -10,13 +10,14 @@ use crate::memory::{DeviceId, MemoryKind, Span, page_size};
 
 /// The addresses of `span`, if it has some and could exist.
 #[inline]
-pub(super) fn addresses(span: Span) -> Result<Range<usize>, LendError> {
+pub(super) fn existing(span: Span) -> Option<Range<usize>> {
     let start = span.address().addr();
-    match start.checked_add(span.len()) {
-        Some(end) if (1..=isize::MAX as usize).contains(&span.len()) => Ok(start..end),
-        _ if span.is_empty() => Err(LendError::Empty),
-        _ => Err(LendError::Overflow(span)),
-    }
+    start.checked_add(span.len()).filter(|_| span.len().cast_signed() > 0).map(|end| start..end)
+}
+
+/// As [`existing`], with the reason.
+pub(super) fn addresses(span: Span) -> Result<Range<usize>, LendError> {
+    existing(span).ok_or(if span.is_empty() { LendError::Empty } else { LendError::Overflow(span) })
 }
 
 /// Checks that `span` is mapped, and gives the device that has it unless that is the host.

@@ -11,6 +11,7 @@ use crate::buffer::Region;
 use crate::domain::{Accelerator, Access, BufferId};
 use crate::memory::{MemoryKind, Span};
 
+/// Boxed in the index, so that the nodes, which are all that a hit reads, lie on few pages.
 pub(super) struct Entry {
     pub(super) region: Region,
     /// For device memory: who knows its allocation, and which that was, if it was just one.
@@ -40,7 +41,7 @@ pub(super) fn rights(span: Span, access: Access) -> Rights {
 
 /// A view's hold on its entry, which counts as used when the view goes.
 #[derive(Clone)]
-pub(in crate::buffer::lent) struct Use(pub(super) Hold<Entry>);
+pub(in crate::buffer::lent) struct Use(pub(super) Hold<Box<Entry>>);
 
 impl Use {
     #[inline]

@@ -16,7 +16,7 @@ use crate::memory::{DeviceId, Span};
 
 /// What only misses change.
 pub(super) struct Ledger {
-    writer: Writer<Entry>,
+    writer: Writer<Box<Entry>>,
     /// Its `misses`, `evictions`, `unwatchable` and `bytes`. The index knows the rest.
     counts: RegistrationCacheStats,
     /// Threads that wait for a pending entry.
@@ -24,7 +24,7 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    pub(super) fn new(writer: Writer<Entry>) -> Self {
+    pub(super) fn new(writer: Writer<Box<Entry>>) -> Self {
         Self { writer, counts: RegistrationCacheStats::default(), waiters: 0 }
     }
 
@@ -72,9 +72,11 @@ impl RegistrationCache {
     /// # Safety
     ///
     /// As for [`get`](Self::get).
-    #[cold]
-    #[inline(never)]
-    pub(super) unsafe fn miss(&self, span: Span, access: Access) -> Result<Hold<Entry>, LendError> {
+    pub(super) unsafe fn miss(
+        &self,
+        span: Span,
+        access: Access,
+    ) -> Result<Hold<Box<Entry>>, LendError> {
         // First, so that a request that can never succeed evicts nothing.
         let device = check::locate(span, |id| self.device(id))?;
         self.settings.domains.iter().try_for_each(|domain| check_fit(domain.info(), span))?;
@@ -97,7 +99,11 @@ impl RegistrationCache {
     }
 
     /// Adds a pending entry. `None` means that something has changed, so look again.
-    fn try_claim(&self, span: Span, rights: Rights) -> Result<Option<Claim<Entry>>, LendError> {
+    fn try_claim(
+        &self,
+        span: Span,
+        rights: Rights,
+    ) -> Result<Option<Claim<Box<Entry>>>, LendError> {
         let mut ledger = self.ledger();
         match self.index.peek(span.addresses(), rights) {
             Some(Readiness::Ready) => return Ok(None),
@@ -136,11 +142,11 @@ impl RegistrationCache {
     /// As for [`get`](Self::get).
     unsafe fn fill(
         &self,
-        claim: Claim<Entry>,
+        claim: Claim<Box<Entry>>,
         span: Span,
         access: Access,
         device: Option<Arc<Accelerator>>,
-    ) -> Result<Hold<Entry>, LendError> {
+    ) -> Result<Hold<Box<Entry>>, LendError> {
         // Both come before registering, so that no change to the memory after that goes unseen.
         let id = device.as_deref().and_then(|device| only_buffer_id(device, span));
         let is_pinned = self.settings.domains.iter().any(|domain| domain.info().pins_by_address);
@@ -160,7 +166,7 @@ impl RegistrationCache {
             self.ledger().counts.unwatchable += 1;
         }
         let allocation = device.map(|device| (device, id));
-        Ok(claim.publish(Entry { region, allocation, _watch: watch }, keep))
+        Ok(claim.publish(Box::new(Entry { region, allocation, _watch: watch }), keep))
     }
 
     /// Evicts twice as many entries each time that a domain lacks resources.

@@ -56,7 +56,7 @@ use crate::memory::{MemoryKind, Span};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct RegistrationCache {
-    index: Index<Entry>,
+    index: Index<Box<Entry>>,
     watcher: Option<&'static Watcher>,
     origin: Origin,
     settings: Settings,
@@ -138,20 +138,42 @@ impl RegistrationCache {
     /// - A peer that has a key can reach the memory for as long as the entry is kept.
     #[inline]
     pub unsafe fn get(&self, span: Span, access: Access) -> Result<View, LendError> {
+        // A hit that needs no word from the kernel or a driver, in little enough code to inline.
+        if span.kind() == MemoryKind::Host
+            && self.watcher.is_none()
+            && !self.origin.is_inherited()
+            && let Some(range) = check::existing(span)
+            && let Some(hold) = self.index.get(range.clone(), entry::rights(span, access))
+        {
+            return Ok(View::new(Lender::Cache(Use(hold)), range, access));
+        }
+        // SAFETY: the same contract.
+        let hold = unsafe { self.find_or_register(span, access)? };
+        Ok(View::new(Lender::Cache(Use(hold)), span.addresses(), access))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`get`](Self::get).
+    #[cold]
+    unsafe fn find_or_register(
+        &self,
+        span: Span,
+        access: Access,
+    ) -> Result<Hold<Box<Entry>>, LendError> {
         let range = self.check(span)?;
         if let Some(watcher) = self.watcher
             && span.kind() == MemoryKind::Host
             && !watcher.catch_up()
         {
             // An event that may concern this span is still to come, so trust no entry for it.
-            self.index.invalidate(range.clone());
+            self.index.invalidate(range);
         }
-        let hold = match self.hit(span, entry::rights(span, access)) {
-            Some(hold) => hold,
+        match self.hit(span, entry::rights(span, access)) {
+            Some(hold) => Ok(hold),
             // SAFETY: the same contract.
-            None => unsafe { self.miss(span, access)? },
-        };
-        Ok(View::new(Lender::Cache(Use(hold)), range, access))
+            None => unsafe { self.miss(span, access) },
+        }
     }
 
     /// As [`get`](Self::get), for a [`Loan`], which can tell when its views have gone and then drops
@@ -207,7 +229,6 @@ impl RegistrationCache {
         stats
     }
 
-    #[inline]
     fn check(&self, span: Span) -> Result<Range<usize>, LendError> {
         if self.origin.is_inherited() {
             return Err(LendError::Forked);
@@ -215,15 +236,9 @@ impl RegistrationCache {
         check::addresses(span)
     }
 
-    #[inline]
-    fn hit(&self, span: Span, rights: Rights) -> Option<Hold<Entry>> {
+    fn hit(&self, span: Span, rights: Rights) -> Option<Hold<Box<Entry>>> {
         let hold = self.index.get(span.addresses(), rights)?;
-        if span.kind() == MemoryKind::Host { Some(hold) } else { self.unless_stale(hold, span) }
-    }
-
-    #[inline(never)]
-    fn unless_stale(&self, hold: Hold<Entry>, span: Span) -> Option<Hold<Entry>> {
-        if hold.is_current(span) {
+        if span.kind() == MemoryKind::Host || hold.is_current(span) {
             return Some(hold);
         }
         self.misses.stale_hits.fetch_add(1, Ordering::Relaxed);

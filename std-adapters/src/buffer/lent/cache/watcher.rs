@@ -28,7 +28,7 @@ pub(super) struct Watcher {
     events: Userfaultfd,
     backlog: Backlog,
     /// Held while the backlog is open.
-    indexes: Mutex<Vec<Index<Entry>>>,
+    indexes: Mutex<Vec<Index<Box<Entry>>>>,
     /// The pages that entries have asked for. Its lock also orders changes to `indexes`.
     watched: Mutex<Coverage>,
     started: Barrier,
@@ -101,7 +101,7 @@ impl Watcher {
     }
 
     /// Has the entries of `index` invalidated from now on.
-    pub(super) fn subscribe(&self, index: Index<Entry>) {
+    pub(super) fn subscribe(&self, index: Index<Box<Entry>>) {
         let _turn = lock(&self.watched);
         let count = lock(&self.indexes).len();
         let mut roomier = Vec::with_capacity(count + 1);
@@ -113,7 +113,7 @@ impl Watcher {
         drop(indexes);
     }
 
-    pub(super) fn unsubscribe(&self, index: &Index<Entry>) {
+    pub(super) fn unsubscribe(&self, index: &Index<Box<Entry>>) {
         let _turn = lock(&self.watched);
         // Our caller's handle keeps this from freeing the index.
         lock(&self.indexes).retain(|other| other != index);
