@@ -334,21 +334,24 @@ fn a_late_look_never_resolves_the_next_op_in_the_descriptor() {
 /// The first signal may bring the engine to the word just as the second lands in it.
 #[test]
 fn a_signal_is_taken_with_what_its_sender_wrote() {
-    check_outcomes(3, [false, true], || {
+    [false, true].into_iter().for_each(race_a_signal);
+}
+
+fn race_a_signal(follows_another: bool) {
+    check_outcomes(3, [false, true], move || {
         let shared = Arc::new((Signals::new(2).unwrap(), Ring::new(1).unwrap(), Word::default()));
         let look = |(signals, _, word): &(Signals, Ring, Word)| {
             let mut is_seen = false;
             signals.take(|number| is_seen |= number == 1 && word.get() == 1);
             is_seen
         };
-        shared.0.send(0, &shared.1);
-        let sender = spawn(&shared, |(signals, ring, word)| {
-            word.set(1);
-            signals.send(1, ring);
-        });
-        thread::yield_now();
-        let is_early = look(&shared);
-        sender.join().unwrap();
+        if follows_another {
+            shared.0.send(0, &shared.1);
+        }
+        let engine = spawn(&shared, look);
+        shared.2.set(1);
+        shared.0.send(1, &shared.1);
+        let is_early = engine.join().unwrap();
         assert_ne!(is_early, look(&shared));
         is_early
     });

@@ -37,28 +37,28 @@ mod set {
         /// Sets `number`, and nudges the consumer of `ring`. Lock-free; does not allocate.
         pub fn send(&self, number: usize, ring: &Ring) -> Wake {
             // Ordering: Release publishes the sender's writes to a take that another sender's
-            // summary bit brings to this word; pairs with the second swap in `take`.
+            // summary bit brings to this word; pairs with the swap in `take_ones`.
             self.words[number / 64].fetch_or(1 << (number % 64), Ordering::Release);
-            // Ordering: Release shows the word to whoever clears this bit; pairs with the first.
+            // Ordering: Release shows the word to whoever clears this bit; pairs likewise.
             self.summary[number / 4096].fetch_or(1 << (number / 64 % 64), Ordering::Release);
             ring.nudge()
         }
 
         /// For the consumer, after a nudge: clears each number that is set, and visits it. Wait-free.
         pub fn take(&self, mut visit: impl FnMut(usize)) {
-            let summary = self.summary.iter().enumerate();
-            for (group, words) in summary.filter(|(_, words)| words.load(Ordering::Relaxed) != 0) {
-                // Ordering: Acquire pairs with the second `fetch_or` in `send`.
-                for word in ones(group, words.swap(0, Ordering::Acquire)) {
-                    // Ordering: Acquire pairs with the first.
-                    ones(word, self.words[word].swap(0, Ordering::Acquire)).for_each(&mut visit);
+            for (group, words) in self.summary.iter().enumerate() {
+                for word in take_ones(group, words) {
+                    take_ones(word, &self.words[word]).for_each(&mut visit);
                 }
             }
         }
     }
 
-    /// The numbers of the set bits, counting 64 for each word before.
-    fn ones(word: usize, bits: u64) -> impl Iterator<Item = usize> {
+    /// Clears `bits`, and gives the numbers of those that were set, counting 64 for each word before.
+    fn take_ones(word: usize, bits: &AtomicU64) -> impl Iterator<Item = usize> {
+        // Ordering: Acquire receives what was written before a bit was set; pairs with `send`.
+        let bits =
+            if bits.load(Ordering::Relaxed) == 0 { 0 } else { bits.swap(0, Ordering::Acquire) };
         let rest = |&bits: &u64| Some(bits & bits.wrapping_sub(1));
         let left = core::iter::successors(Some(bits), rest).take_while(|&bits| bits != 0);
         left.map(move |bits| word * 64 + bits.trailing_zeros() as usize)

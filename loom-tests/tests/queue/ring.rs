@@ -1,6 +1,7 @@
 //! The index ring: pushes against each other, and against drain, sleep, nudge and close.
 
 use loom::cell::UnsafeCell;
+use loom::sync::atomic::{AtomicBool, Ordering};
 use loom::sync::{Arc, Notify};
 use loom::thread;
 use pinlane_core::queue::{Batch, Cursor, Drained, Ring, Wake};
@@ -155,16 +156,18 @@ fn a_nudge_against_sleep_and_a_push_is_never_missed() {
 #[test]
 fn a_second_nudge_is_seen_with_the_first_or_on_its_own() {
     check_outcomes(3, [false, true], || {
-        let (inbox, mut cursor) = (Inbox::new(1), Cursor::new());
-        let message = Arc::new(loom::sync::atomic::AtomicBool::new(false));
-        let (sent, relaxed) = (Arc::clone(&message), loom::sync::atomic::Ordering::Relaxed);
+        let (inbox, message) = (Inbox::new(1), Arc::new(AtomicBool::new(false)));
+        let sent = Arc::clone(&message);
+        let look = move |inbox: &Inbox| {
+            inbox.ring.drain(&mut Cursor::new(), drop).was_nudged && message.load(Ordering::Relaxed)
+        };
         inbox.ring.nudge();
-        let nudger = spawn(&inbox, move |inbox| (sent.store(true, relaxed), inbox.ring.nudge()));
-        let mut look = || inbox.ring.drain(&mut cursor, drop).was_nudged && message.load(relaxed);
-        thread::yield_now();
-        let is_early = look();
+        let consumer = spawn(&inbox, look.clone());
+        let nudger =
+            spawn(&inbox, move |inbox| (sent.store(true, Ordering::Relaxed), inbox.ring.nudge()));
+        let is_early = consumer.join().unwrap();
         nudger.join().unwrap();
-        assert!(is_early || look());
+        assert!(is_early || look(&inbox));
         is_early
     });
 }
