@@ -22,20 +22,23 @@ const PASSES_PER_DEADLINE_CHECK: usize = 1024;
 
 pub(super) fn run(suite: &mut Suite<'_>) {
     for (name, in_flight) in [("device", 256), ("device-4", 4), ("device-1", 1)] {
-        suite.case(&format!("progress/{name}"), |case| enter(case, in_flight, 16));
+        suite.case(&format!("progress/{name}"), |case| enter::<0>(case, in_flight, 16));
     }
     for in_flight in [16, 64, 1024, 16_384] {
         let name = format!("growth/device-in-flight-{in_flight}");
-        suite.case(&name, |case| enter(case, in_flight, 16));
+        suite.case(&name, |case| enter::<0>(case, in_flight, 16));
     }
     for lanes in [1, 4, 256] {
-        suite.case(&format!("growth/device-lanes-{lanes}"), |case| enter(case, 256, lanes));
+        suite.case(&format!("growth/device-lanes-{lanes}"), |case| enter::<0>(case, 256, lanes));
     }
+    // An op of over 24 bytes lies outside its descriptor, as every transfer does.
+    suite.case("growth/device-op-bytes-24", |case| enter::<0>(case, 256, 16));
+    suite.case("growth/device-op-bytes-88", |case| enter::<8>(case, 256, 16));
 }
 
-fn enter(case: &mut Case<'_>, in_flight: usize, lanes: usize) {
+fn enter<const WORDS: usize>(case: &mut Case<'_>, in_flight: usize, lanes: usize) {
     case.spans_cpus();
-    case.enter(OURS, |contender| ours(contender, in_flight, lanes));
+    case.enter(OURS, |contender| ours::<WORDS>(contender, in_flight, lanes));
     case.enter("ArrayQueue", |contender| proxy(contender, in_flight, ArrayQueue::new(in_flight)));
     case.enter("mutex", |contender| proxy(contender, in_flight, Mutex::new(Vec::new())));
 }
@@ -50,18 +53,20 @@ impl Source for Device<Token> {
     }
 }
 
-struct Request {
+struct Request<const WORDS: usize> {
     device: SourceKey<Device<Token>>,
     word: u64,
     is_posted: bool,
+    more: [u64; WORDS],
 }
 
-impl Op for Request {
+impl<const WORDS: usize> Op for Request<WORDS> {
     fn poll(&mut self, cx: &mut Context<'_>) -> Step {
         if mem::replace(&mut self.is_posted, true) {
             hint::black_box(&mut self.word);
             return Step::Done;
         }
+        self.more.iter().for_each(|word| _ = hint::black_box(*word));
         let token = cx.token();
         cx.source(self.device).expect("the device never finishes").post(token);
         cx.mark_posted();
@@ -69,7 +74,7 @@ impl Op for Request {
     }
 }
 
-fn ours(contender: &mut Contender, in_flight: usize, lanes: usize) {
+fn ours<const WORDS: usize>(contender: &mut Contender, in_flight: usize, lanes: usize) {
     let builder = Engine::builder().cpu(cpus::for_thread(1));
     let engine = builder.max_in_flight(4096.max(2 * in_flight)).build().expect("an engine");
     contender.thread(move |worker| {
@@ -78,11 +83,11 @@ fn ours(contender: &mut Contender, in_flight: usize, lanes: usize) {
         let mut lanes = lanes.iter().cycle();
         let submit = |submitter: &mut Submitter, word| {
             let (lane, options) = (lanes.next().expect("a lane"), Options::new().timeout(TIMEOUT));
-            let request = Request { device, word, is_posted: false };
+            let request = Request { device, word, is_posted: false, more: [word; WORDS] };
             let submitted = submitter.submit_with(lane, request, options);
             submitted.unwrap_or_else(|refused| panic!("{}", refused.reason))
         };
-        let wait = |submitter: &mut Submitter, mut ticket: Ticket<Request>| match submitter
+        let wait = |submitter: &mut Submitter, mut ticket: Ticket<Request<WORDS>>| match submitter
             .wait(&mut ticket, 2 * TIMEOUT)
         {
             Ok(Ok(request)) => request.word,
