@@ -1,8 +1,9 @@
 //! What the layers share about the calling thread, without knowing of each other.
 
-use std::sync::OnceLock;
+use once_cell::race::OnceBox;
 
-static IDLE_HOOK: OnceLock<fn()> = OnceLock::new();
+/// It takes no lock, which a fork could leave held.
+static IDLE_HOOK: OnceBox<fn()> = OnceBox::new();
 
 /// A number that no other living thread has, and never 0.
 #[inline]
@@ -13,7 +14,7 @@ pub(crate) fn id() -> usize {
 
 /// Has `flush` called on each thread that is going idle, to give back what the thread caches.
 pub(crate) fn on_idle(flush: fn()) {
-    IDLE_HOOK.get_or_init(|| flush);
+    IDLE_HOOK.get_or_init(|| Box::new(flush));
 }
 
 /// Says that the calling thread is about to sleep.

@@ -2,11 +2,12 @@
 
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pinlane_core::pool::{Config, Pool};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
+use super::clock::Time;
 use super::shared::Shared;
 use super::signal_mask::BlockedSignals;
 use super::sleep::Doorbell;
@@ -120,6 +121,9 @@ impl EngineBuilder {
         let descriptors = Pool::new(shared, Config::new(step, Some(limit)))
             .map_err(|error| invalid("max_in_flight", error.to_string()))?;
         descriptors.grow(step).map_err(|_| BuildError::OutOfMemory(step))?;
+
+        // The clock's anchor is allocated on first use, which must not be in a warm submit.
+        Time::of(Instant::now());
 
         let handle = Handle { descriptors };
         let thread = (!handle.is_inline()).then(|| spawn(&handle, self.cpus)).transpose()?;

@@ -1,8 +1,8 @@
 //! Time, read as seldom and as cheaply as will do.
 
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use once_cell::race::OnceBox;
 use rustix::time::{ClockId, clock_gettime};
 
 /// Nanoseconds on the monotonic clock. Sums saturate, so `Duration::MAX` means never.
@@ -25,14 +25,15 @@ impl Time {
     #[inline]
     pub(super) fn of(instant: Instant) -> Self {
         // An `Instant` is on the same clock, but does not tell its value. The closest pair is kept,
-        // in case the thread is preempted between two readings.
-        static ANCHOR: LazyLock<(Instant, Time)> = LazyLock::new(|| {
+        // in case the thread is preempted between two readings. A lock here could hang a forked child.
+        static ANCHOR: OnceBox<(Instant, Time)> = OnceBox::new();
+        let anchor = ANCHOR.get_or_init(|| {
             let pairs = [(); 3].map(|()| (Instant::now(), Time::now()));
             let (first, _) = pairs[0];
             let gap = |&(instant, time): &(Instant, Time)| time.since(Time(0)) - (instant - first);
-            pairs.into_iter().min_by_key(gap).expect("there are three")
+            Box::new(pairs.into_iter().min_by_key(gap).expect("there are three"))
         });
-        ANCHOR.1.plus(instant.saturating_duration_since(ANCHOR.0))
+        anchor.1.plus(instant.saturating_duration_since(anchor.0))
     }
 
     #[inline]

@@ -33,7 +33,7 @@ use super::{DescriptorCounts, Lane, OpError};
 
 /// With the pool's header it is two cache lines. The engine touches only the first, which ends with
 /// `completion`, unless the op has rare options, fails or has a sleeping waiter.
-#[repr(C)]
+#[repr(C, align(16))]
 pub(crate) struct Descriptor {
     storage: UnsafeCell<Storage>,
     /// Null while the descriptor is in the pool.
@@ -46,7 +46,6 @@ pub(crate) struct Descriptor {
     waker: WakerSlot<Waiter>,
     /// While the op is in a batch, the lane that the batch borrows for it.
     batch_lane: UnsafeCell<*const Lane>,
-    align: [u128; 0],
 }
 
 #[cfg(target_pointer_width = "64")]
@@ -78,7 +77,6 @@ impl Descriptor {
             rare: UnsafeCell::default(),
             waker: WakerSlot::new(),
             batch_lane: UnsafeCell::new(ptr::null()),
-            align: [],
         }
     }
 
