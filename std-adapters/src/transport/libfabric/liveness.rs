@@ -1,10 +1,9 @@
 //! Asks the kernel whether a peer still exists, since the software providers do not say.
 
 use std::ffi::CStr;
-use std::io::ErrorKind;
+use std::fs;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -20,8 +19,8 @@ use crate::transport::backend::Liveness;
 pub(super) enum Whereabouts {
     /// The port that its endpoint listens on. The kernel accepts for a stopped process too.
     Listener { address: SocketAddr, connecting: Option<OwnedFd> },
-    /// Its shm file, and its process unless that is in another namespace.
-    Process { file: PathBuf, pid: Option<Pid> },
+    /// Its process, and the shm file that it maps.
+    Process { pid: Pid, file: String },
 }
 
 impl Whereabouts {
@@ -34,15 +33,11 @@ impl Whereabouts {
             SignOfLife::Process => {
                 let name =
                     CStr::from_bytes_until_nul(address).ok()?.to_str().ok()?.rsplit('/').next()?;
-                let pid = name
-                    .split(':')
-                    .next()?
-                    .parse()
-                    .ok()
-                    .filter(|&pid| pid > 0)
-                    .and_then(Pid::from_raw);
-                let pid = pid.filter(|&pid| pidfd_open(pid, PidfdFlags::empty()).is_ok());
-                Some(Self::Process { file: Path::new(SHM_DIRECTORY).join(name), pid })
+                let pid =
+                    Pid::from_raw(name.split(':').next()?.parse().ok().filter(|&pid| pid > 0)?)?;
+                // One that cannot be seen now may be in another namespace.
+                pidfd_open(pid, PidfdFlags::empty()).ok()?;
+                Some(Self::Process { pid, file: format!("{SHM_DIRECTORY}/{name}") })
             }
             SignOfLife::Probe => None,
         }
@@ -52,13 +47,8 @@ impl Whereabouts {
     pub(super) fn look(&mut self) -> Liveness {
         let exists = match self {
             Self::Listener { address, connecting } => knock(address, connecting),
-            Self::Process { file, .. }
-                if file.metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) =>
-            {
-                Err(Errno::SRCH)
-            }
-            Self::Process { pid: Some(pid), .. } => is_running(*pid),
-            Self::Process { pid: None, .. } => Ok(()),
+            Self::Process { pid, file } if has_closed(*pid, file) => Err(Errno::SRCH),
+            Self::Process { pid, .. } => is_running(*pid),
         };
         match exists {
             Ok(()) => Liveness::Alive,
@@ -89,6 +79,14 @@ fn knock(address: &SocketAddr, connecting: &mut Option<OwnedFd>) -> Result<(), E
     }
     *connecting = Some(socket);
     Err(Errno::INPROGRESS)
+}
+
+/// Closing removes the file, but a rank may also remove it early so as to leave nothing behind.
+fn has_closed(pid: Pid, file: &str) -> bool {
+    let is_mapped = |maps: String| maps.split_whitespace().any(|word| word == file);
+    matches!(fs::exists(file), Ok(false))
+        && fs::read_to_string(format!("/proc/{}/maps", pid.as_raw_nonzero()))
+            .is_ok_and(|maps| !is_mapped(maps))
 }
 
 /// A process that has exited keeps its id until it is waited for, but its pidfd is readable.
