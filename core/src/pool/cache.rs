@@ -19,6 +19,8 @@ pub struct Cache<S: Source> {
     /// Two magazines, so that a thread at either edge does not visit the depot on every call. Where
     /// parking is bounded, it is this cache's share, which starts at 0.
     limit: usize,
+    /// The room that it gets whatever other caches claim.
+    assured: usize,
     nodes: Parked<S>,
 }
 
@@ -32,8 +34,10 @@ unsafe impl<S: Source> Sync for Cache<S> {}
 impl<S: Source> Cache<S> {
     pub(super) fn new(pool: Pool<S>) -> Self {
         let config = pool.config();
-        let limit = if config.max_parked.is_some() { 0 } else { 2 * config.magazine_size };
-        Self { limit, pool, nodes: heapless::Vec::new() }
+        let full = 2 * config.magazine_size;
+        let limit = if config.max_parked.is_some() { 0 } else { full };
+        let assured = if matches!(config.max_parked, None | Some(usize::MAX)) { full } else { 0 };
+        Self { limit, assured, pool, nodes: heapless::Vec::new() }
     }
 
     /// Asks for room for `wanted` entries, which is at most two magazines.
@@ -63,9 +67,25 @@ impl<S: Source> Cache<S> {
     }
 
     /// How many more entries can be parked before a return has to visit the pool. Wait-free.
+    ///
+    /// Where [`max_parked`](super::Config::max_parked) is a bound, this is what is left of the
+    /// cache's share. One that has no share yet reports what it could claim now.
     #[inline]
     pub fn room(&self) -> usize {
-        self.limit.saturating_sub(self.nodes.len())
+        match self.limit.max(self.assured) {
+            0 => self.room_on_offer(),
+            limit => limit.saturating_sub(self.nodes.len()),
+        }
+    }
+
+    #[cold]
+    fn room_on_offer(&self) -> usize {
+        let full = 2 * self.pool.config().magazine_size;
+        self.pool
+            .shared()
+            .parking
+            .as_ref()
+            .map_or(0, |parking| parking.offer(parking.claimed(), full))
     }
 
     #[inline]

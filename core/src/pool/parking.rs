@@ -20,12 +20,17 @@ impl Parking {
         Self { claimed: CachePadded::new(AtomicUsize::new(0)), bound }
     }
 
+    /// How much of `wanted` a cache gets when the others have claimed `others`.
+    pub(super) fn offer(&self, others: usize, wanted: usize) -> usize {
+        wanted.min((self.bound - others).div_ceil(SHARE_DIVISOR))
+    }
+
     /// Raises a share of `held` towards `wanted`, and returns the new share.
     pub(super) fn claim(&self, held: usize, wanted: usize) -> usize {
         let mut seen = self.claimed.load(Ordering::Relaxed);
         loop {
             let others = seen - held;
-            let share = wanted.min((self.bound - others).div_ceil(SHARE_DIVISOR));
+            let share = self.offer(others, wanted);
             if share <= held {
                 return held;
             }

@@ -185,3 +185,18 @@ fn any_number_of_full_caches_park_at_most_half_and_a_flush_frees_their_room() {
         assert_eq!(last.parked() + last.room(), 2 * (cap / 16).min(256));
     }
 }
+
+#[test]
+fn a_new_or_flushed_cache_of_a_capped_pool_has_room_for_two_magazines() {
+    let capped = || Pool::builder(64).max_entries(64);
+    for (builder, room) in [(capped(), 8), (capped().magazine_size(16), 32)] {
+        let pool = builder.build().unwrap();
+        let mut cache = pool.cache();
+        for _ in 0..2 {
+            assert_eq!(cache.room(), room);
+            cache.put(pool.take().unwrap());
+            assert_eq!(cache.parked(), 1);
+            cache.flush();
+        }
+    }
+}
