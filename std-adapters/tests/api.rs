@@ -22,6 +22,7 @@ assert_each!([Error, Send, Sync, Into<Boxed>]:
     buffer::BuildError, buffer::ReclaimError, buffer::RegisterError, buffer::SharedBuffersError,
     buffer::JoinError<Entry>, buffer::LendError, buffer::RangeError, buffer::StillInUse,
     buffer::SliceError<Entry>, buffer::StagingError, buffer::TakeError,
+    buffer::LoanError<()>,
     domain::DomainError, domain::KeyError, memory::MemoryError, pattern::PatternError,
     progress::AuditError, progress::BuildError, progress::OpError, progress::Refusal,
     progress::Report, progress::WaitError, TransportError,

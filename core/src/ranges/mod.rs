@@ -151,10 +151,18 @@ impl<T> Index<T> {
     /// Whether an entry that has a byte of `range` is retiring. If not, the caller sees all that
     /// the destructors of earlier ones did. Lock-free.
     pub fn is_retiring(&self, range: Range<usize>) -> bool {
+        self.has_any(range, State::is_retiring)
+    }
+
+    /// Whether an entry that has a byte of `range` is pending or in use, invalidated or not.
+    /// Lock-free.
+    pub fn is_held(&self, range: Range<usize>) -> bool {
+        self.has_any(range, State::is_held)
+    }
+
+    fn has_any(&self, range: Range<usize>, condition: impl Fn(State) -> bool) -> bool {
         let mut found = false;
-        self.visit_near(&range, |node| {
-            found |= node.state().is_retiring() && node.overlaps(&range)
-        });
+        self.visit_near(&range, |node| found |= condition(node.state()) && node.overlaps(&range));
         found
     }
 

@@ -69,6 +69,19 @@ impl<T> Writer<T> {
         self.index.0.nodes.iter().filter(|node| node.state().is_idle()).count()
     }
 
+    /// Whether the lengths of the entries that nobody holds add up to `bytes`. It looks at no more
+    /// of them than that takes.
+    pub fn can_free(&self, bytes: usize) -> bool {
+        // SAFETY: we keep the index, and so its nodes, alive.
+        let nodes = self.queue.iter().map(|(_, node)| unsafe { node.as_ref() });
+        let (mut unheld, mut lacking) = (nodes.filter(|node| !node.state().is_held()), bytes);
+        while lacking > 0 {
+            let Some(node) = unheld.next() else { return false };
+            lacking = lacking.saturating_sub(node.range().len());
+        }
+        true
+    }
+
     /// How often [`Index::get`] has succeeded. It looks at every node.
     pub fn hits(&self) -> u64 {
         let shared = &self.index.0;

@@ -1,5 +1,6 @@
 //! Read-only views of one buffer, which may overlap.
 
+use std::ffi::c_void;
 use std::fmt;
 use std::ops::{Deref, RangeBounds};
 
@@ -7,7 +8,7 @@ use super::operand::{Extent, Operand};
 use super::part::Part;
 use super::range::within;
 use super::{Buffer, RangeError, Readable, Region};
-use crate::domain::Access;
+use crate::domain::{Access, Domain, KeyError, RemoteKey};
 use crate::memory::MemoryError;
 
 /// A read-only view of a buffer. Any number may overlap and feed sends and writes at once. The
@@ -103,6 +104,21 @@ impl<B: Buffer> Frozen<B> {
     #[inline]
     pub fn region(&self) -> &Region {
         self.0.region()
+    }
+
+    /// As [`Buffer::descriptor`].
+    #[inline]
+    pub fn descriptor(&self, domain: &dyn Domain) -> Option<*mut c_void> {
+        Self::descriptor_of(self, domain)
+    }
+
+    /// The key with which peers read these bytes through `domain`. Wait-free; does not allocate.
+    ///
+    /// # Errors
+    ///
+    /// The buffer is not exposed for reading, or is not registered with `domain`.
+    pub fn remote_key(&self, domain: &dyn Domain) -> Result<RemoteKey, KeyError> {
+        self.region().remote_key(domain, self.0.range.clone())?.restrict(Access::REMOTE_READ)
     }
 
     /// As [`Buffer::copy_out`].

@@ -35,8 +35,8 @@ pub use build_error::BuildError;
 pub use exposure::{Device, Exposed, Exposure, Local};
 pub use frozen::Frozen;
 pub use lent::{
-    LendError, Loan, RegistrationCache, RegistrationCacheBuilder, RegistrationCacheStats,
-    Retention, StillInUse, View,
+    Invalidation, LendError, Loan, LoanError, RegistrationCache, RegistrationCacheBuilder,
+    RegistrationCacheStats, Retention, StillInUse, View,
 };
 pub use operand::{Readable, Writable};
 pub use owned::{Buffer, Slice, SliceError};

@@ -1,10 +1,11 @@
 //! What an op takes: a buffer, or a view that may overlap others.
 
+use std::ffi::c_void;
 use std::ops::Range;
 
 use super::{Buffer, Region};
-use crate::domain::Access;
-use crate::memory::{MemoryError, check_range};
+use crate::domain::{Access, Domain, Registration};
+use crate::memory::{MemoryError, Span, check_range};
 
 /// What a send or a write takes its bytes from: any [`Buffer`], a [`Frozen`](super::Frozen) view
 /// or a [`View`](super::View) of lent memory.
@@ -24,7 +25,27 @@ use crate::memory::{MemoryError, check_range};
 #[diagnostic::on_unimplemented(
     note = "register the memory first: `Registered`, `Pool` and `Loan` do"
 )]
-pub trait Readable: Operand + Send + 'static {}
+pub trait Readable: Operand + Send + 'static {
+    /// The address, length and kind of `operand`'s bytes, for generic code: `B::span_of(&bytes)`.
+    /// These take no `self`, so that they clash with no method of a [`Buffer`].
+    #[inline]
+    fn span_of(operand: &Self) -> Span
+    where
+        Self: Sized,
+    {
+        let Extent { region, range, .. } = operand.extent();
+        Span::new(region.address().wrapping_add(range.start), range.len(), region.kind())
+    }
+
+    /// As [`Buffer::descriptor`].
+    #[inline]
+    fn descriptor_of(operand: &Self, domain: &dyn Domain) -> Option<*mut c_void>
+    where
+        Self: Sized,
+    {
+        operand.extent().region.registration(domain).map(Registration::descriptor)
+    }
+}
 
 /// What a receive or a read puts its bytes in: any [`Buffer`], or a [`View`](super::View) of lent
 /// memory.

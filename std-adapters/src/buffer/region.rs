@@ -45,8 +45,8 @@ pub(super) enum Tenure {
     Owned,
     /// The application's, which goes on using them, and answers for its peers.
     Lent,
-    /// As `Lent`, and they may be unmapped before they are deregistered.
-    Watched,
+    /// As `Lent`, and they may be freed before they are deregistered.
+    Revocable,
 }
 
 /// What is known about the peers' accesses to a region that is being released.
@@ -113,24 +113,20 @@ impl Region {
         Ok(region)
     }
 
-    /// Registers bytes that the application lends: those of `span`, which are `device`'s if they
-    /// are not the host's, and which `owner` keeps allocated.
+    /// Bytes that the application lends, not registered yet: those of `span`, which are `device`'s
+    /// if they are not the host's.
     ///
     /// # Safety
     ///
     /// As for [`Loan::new`](super::Loan::new), and the span is not null or empty.
     pub(super) unsafe fn lent(
-        (span, device, owner): (Span, Option<&Accelerator>, impl Send + Sync + 'static),
-        domains: &[Arc<dyn Domain>],
+        span: Span,
+        device: Option<&Accelerator>,
         access: Access,
         tenure: Tenure,
-    ) -> Result<Self, DomainError> {
+    ) -> Self {
         // SAFETY: the caller keeps the bytes, and a lent region gives no slice of its memory.
-        let memory = unsafe { Memory::lent(span, device, owner) };
-        let mut region = Self::unbound(memory, access, tenure);
-        // SAFETY: there is no dma-buf.
-        unsafe { region.bind(domains, None)? };
-        Ok(region)
+        Self::unbound(unsafe { Memory::lent(span, device, ()) }, access, tenure)
     }
 
     fn unbound(memory: Memory, access: Access, tenure: Tenure) -> Self {
@@ -178,8 +174,9 @@ impl Region {
     pub fn add_domain(&self, domain: &Arc<dyn Domain>) -> Result<(), DomainError> {
         let info = domain.info();
         DomainError::check_origin(self.origin, &info.name)?;
-        if self.tenure == Tenure::Watched && info.pins_by_address {
-            let request = "pinning memory that a cache watches, since the pin could outlive it";
+        if self.tenure == Tenure::Revocable && !info.may_outlive.contains(self.kind().into()) {
+            let request = "memory that a cache watches, or checks by buffer id, since the \
+                           registration could outlive it; give the domain to the cache's builder";
             return Err(DomainError::Unsupported {
                 domain: info.name.clone(),
                 request: request.into(),
@@ -244,7 +241,8 @@ impl Region {
         let (mut outcome, mut first_panic, mut retired) = (Ok(()), None, None);
         for Binding { domain, registration } in bindings.iter().rev().filter(|_| !span.is_empty()) {
             // Asked first, because the domain looks at its own handle.
-            let may_linger = may_linger && registration.is_given_out();
+            let may_linger =
+                may_linger && (registration.is_given_out() || !domain.info().keeps_exposed_memory);
             let deregister = || {
                 // SAFETY: `bind` got this registration for this span, and we took it out of `self`,
                 // so it comes here once. An op owns its buffer, which keeps the region alive.
@@ -419,7 +417,7 @@ impl Region {
     pub(crate) unsafe fn copy_in(&self, offset: usize, source: &[u8]) -> Result<(), MemoryError> {
         if !self.is_exclusive() {
             return match self.lent_host_bytes(offset, source.len())? {
-                // SAFETY: the lender keeps away from these bytes, and other views copy like this.
+                // SAFETY: the lender keeps away from these bytes, and so do other views that could conflict.
                 Some(bytes) => unsafe {
                     racy::store(bytes, 0, source);
                     Ok(())
@@ -447,7 +445,7 @@ impl Region {
     ) -> Result<(), MemoryError> {
         if !self.is_exclusive() {
             return match self.lent_host_bytes(offset, target.len())? {
-                // SAFETY: the lender does not write these bytes, and other views copy like this.
+                // SAFETY: the lender does not write these bytes, and so do other views that could conflict.
                 Some(bytes) => unsafe {
                     racy::load(bytes, 0, target);
                     Ok(())

@@ -83,8 +83,7 @@ pub unsafe trait Domain: Send + Sync + 'static {
     /// # Safety
     ///
     /// `span` is not empty, is of the kind that it says, and stays allocated until `deregister`
-    /// succeeds, unless the application has chosen a cache that keeps idle entries and learns only
-    /// afterwards that their memory has gone.
+    /// succeeds, unless the domain has put its kind in [`DomainInfo::may_outlive`].
     /// If `access` has a remote right, no Rust reference to plain bytes covers it.
     unsafe fn register(&self, span: Span, access: Access) -> Result<Registration, DomainError>;
 
@@ -120,8 +119,8 @@ pub unsafe trait Domain: Send + Sync + 'static {
     /// nothing else, and sets [`DomainInfo::keeps_exposed_memory`]. The default, which lets go at
     /// once, suits all others.
     ///
-    /// It is not called for a [`Registration`] with a key that nobody has looked at, so the domain
-    /// must not give that key to peers in some other way.
+    /// For a domain that sets that flag, and for no other, it is not called for a [`Registration`]
+    /// with a key that nobody has looked at.
     fn retire(&self, memory: Retired) {
         drop(memory);
     }

@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use rustix::mm;
 use rustix::process::{Resource, getrlimit};
 
-use super::{Access, Domain, DomainError, DomainInfo, Registration};
+use super::{Access, Domain, DomainError, DomainInfo, MemoryKinds, Registration};
 use crate::fork::PerProcess;
 use crate::memory::{Coverage, Span};
 
@@ -35,7 +35,8 @@ pub struct Host {
 impl Host {
     /// A domain whose registration does nothing, and never fails.
     pub fn plain() -> Arc<Self> {
-        Arc::new(Self { info: DomainInfo::new("host"), locks: false })
+        let info = DomainInfo { may_outlive: MemoryKinds::HOST, ..DomainInfo::new("host") };
+        Arc::new(Self { info, locks: false })
     }
 
     /// A domain that registers with `mlock`, within the [locked-memory limit](Self::lock_limit).
@@ -104,10 +105,6 @@ pub(super) fn lock_limit_cure() -> Option<String> {
 fn unlock_unshared(span: Span, others: &Coverage) -> Result<(), Errno> {
     others.gaps(span.pages()).into_iter().try_for_each(|pages| {
         // SAFETY: it accesses no memory.
-        match unsafe { mm::munlock(span.address().with_addr(pages.start).cast(), pages.len()) } {
-            // A watched range has been unmapped, which unlocked it.
-            Err(Errno::NOMEM) => Ok(()),
-            outcome => outcome,
-        }
+        unsafe { mm::munlock(span.address().with_addr(pages.start).cast(), pages.len()) }
     })
 }

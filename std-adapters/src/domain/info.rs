@@ -83,14 +83,20 @@ pub struct DomainInfo {
     pub max_registrations: Option<usize>,
     /// Whether [`retire`](super::Domain::retire) keeps memory. A `trim` then spares the memory that
     /// peers may have a key to, since it could only be kept, and never reused.
+    ///
+    /// It also promises that peers learn a [`Registration`](super::Registration)'s key only through
+    /// that, so `retire` is not called for one that nobody has looked at.
     pub keeps_exposed_memory: bool,
     /// What it can register.
     pub memory_kinds: MemoryKinds,
     /// What registering takes, where there is an estimate.
     pub registration_cost: Option<RegistrationCost>,
-    /// Whether it would take new memory at a registered address for the old, even in the
-    /// application's own calls, so that no registration of host memory may outlive its memory.
-    pub(crate) pins_by_address: bool,
+    /// The kinds of memory that may be freed, unmapped or replaced before they are deregistered,
+    /// with no harm to the domain or to later registrations at that address. By default, none.
+    ///
+    /// Only for those does a [`RegistrationCache`](crate::buffer::RegistrationCache) keep entries
+    /// that its watcher, or a buffer id, finds stale afterwards.
+    pub may_outlive: MemoryKinds,
     pub(crate) id: DomainId,
 }
 
@@ -106,7 +112,7 @@ impl DomainInfo {
             keeps_exposed_memory: false,
             memory_kinds: MemoryKinds::HOST,
             registration_cost: None,
-            pins_by_address: false,
+            may_outlive: MemoryKinds::empty(),
             id: DomainId(crate::wire::unique_id()),
         }
     }

@@ -9,7 +9,7 @@ use pinlane::memory::page_size;
 use pinlane_test_support::isolated;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::support::{Nic, Pages, assert_mentions, get, try_get};
+use crate::support::{Nic, Pages, assert_mentions, get, invalidate, try_get};
 
 const KEEP: Retention = Retention::UntilInvalidated;
 
@@ -69,7 +69,7 @@ fn an_entry_that_is_invalidated_in_use_is_deregistered_after_its_last_user() {
     let cache = nic.cache(KEEP).build().unwrap();
     let [in_use, idle, beside] = [0, 1, 2].map(|page| get(&cache, pages.page(page)));
     drop((idle, beside));
-    assert_eq!(cache.invalidate(pages.bytes(page_size() - 1..2 * page_size())), Ok(2));
+    assert_eq!(invalidate(&cache, pages.bytes(page_size() - 1..2 * page_size())), Ok(2));
     assert_eq!(nic.live(), [0, 2].map(|page| pages.page(page)));
 
     let (copy, fresh) = (in_use.clone(), get(&cache, pages.page(0)));
@@ -176,10 +176,10 @@ fn a_domain_that_panics_in_deregistering_strands_no_other_entry() {
     let (cache, bad) = (nic.cache(KEEP).build().unwrap(), pages.page(1));
     (0..3).for_each(|page| drop(get(&cache, pages.page(page))));
     nic.on_deregister(move |span| if span == bad { panic!("in a domain") } else { Ok(()) });
-    assert!(catch_unwind(AssertUnwindSafe(|| cache.invalidate(pages.0))).is_err());
+    assert!(catch_unwind(AssertUnwindSafe(|| invalidate(&cache, pages.0))).is_err());
     assert_eq!(
-        (nic.live(), cache.invalidate(pages.0), cache.stats().entries),
-        (vec![bad], Ok(0), 0)
+        (nic.live(), invalidate(&cache, pages.0), cache.stats().entries),
+        (vec![bad], Err(LendError::Leaked(pages.0)), 0)
     );
 }
 
@@ -205,5 +205,41 @@ fn a_hundred_thousand_ranges_are_each_found() {
             assert_eq!(nic.number(&get(&cache, span)), entry + 1);
         }
     }
-    assert_eq!((cache.invalidate(pages.bytes(24..240)), cache.evict_idle()), (Ok(9), 99_991));
+    assert_eq!((invalidate(&cache, pages.bytes(24..240)), cache.evict_idle()), (Ok(9), 99_991));
+}
+
+#[test]
+fn an_invalidation_says_whether_a_view_still_has_the_range() {
+    let (nic, pages) = (Nic::new(), Pages::new(2));
+    let cache = nic.cache(KEEP).build().unwrap();
+    let [held, _] = [0, 1].map(|page| Some(get(&cache, pages.page(page))).filter(|_| page == 0));
+    let outcome = |span| cache.invalidate(span).map(|done| (done.entries, done.is_in_use)).unwrap();
+    assert_eq!([pages.page(1), pages.0, pages.0].map(outcome), [(1, false), (1, true), (0, true)]);
+    drop(held);
+    assert_eq!((outcome(pages.0), nic.live()), ((0, false), vec![]));
+}
+
+#[test]
+fn invalidating_a_range_that_could_not_be_deregistered_fails_from_then_on() {
+    let (nic, pages) = (Nic::new(), Pages::new(2));
+    let (cache, bad) = (nic.cache(KEEP).build().unwrap(), pages.page(0));
+    (0..2).for_each(|page| drop(get(&cache, pages.page(page))));
+    nic.on_deregister(move |span| if span == bad { Err(libc::EBUSY) } else { Ok(()) });
+    for span in [bad, pages.bytes(1..2)] {
+        assert_mentions(cache.invalidate(span).unwrap_err(), &["must never be freed"]);
+    }
+    assert_eq!((invalidate(&cache, pages.page(1)), cache.stats().leaks), (Ok(1), 1));
+}
+
+#[test]
+fn a_request_that_the_entries_in_use_leave_no_room_for_evicts_nothing() {
+    let (nic, pages) = (Nic::new(), Pages::new(1));
+    let cache = nic.cache(KEEP).max_entries(4).max_bytes(100).build().unwrap();
+    let _held = get(&cache, pages.bytes(0..60));
+    [60..70, 70..80, 80..90].into_iter().for_each(|range| drop(get(&cache, pages.bytes(range))));
+    let error = try_get(&cache, pages.bytes(200..241), Access::LOCAL).unwrap_err();
+    assert_mentions(error, &["`max_bytes` of 100"]);
+    assert_eq!(cache.stats().evictions, 0);
+    get(&cache, pages.bytes(200..240));
+    assert_eq!(cache.stats().evictions, 3);
 }

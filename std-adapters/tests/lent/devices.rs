@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pinlane::buffer::{LendError, Loan, RegistrationCache, Retention};
-use pinlane::domain::{Accelerator, Access, Domain};
+use pinlane::domain::{Accelerator, Access, Domain, MemoryKinds};
 use pinlane::memory::{MemoryKind, MemorySource, Span, Vendor};
 use pinlane_test_support::{StandIn, isolated_rounds};
 
@@ -116,8 +116,23 @@ fn the_watcher_keeps_no_pin_that_could_outlive_its_memory() {
         assert_eq!((library.held(), pinning.stats().unwatchable), (unpinned, 1));
 
         let cache = Nic::new().cache(Retention::Watched).build().unwrap();
-        let error =
-            get(&cache, pages.0).region().add_domain(&(gpu as Arc<dyn Domain>)).unwrap_err();
+        let error = get(&cache, pages.0).add_domain(&(gpu as Arc<dyn Domain>)).unwrap_err();
         assert_mentions(error, &["a cache watches"]);
+    });
+}
+
+#[test]
+fn device_memory_is_kept_only_with_domains_that_may_outlive_it() {
+    with_each_gpu(|_, gpu| {
+        let (strict, tensor) = (Nic::outliving(MemoryKinds::HOST), gpu.allocate(100, 1).unwrap());
+        let cache = strict.cache(Retention::UntilInvalidated).build().unwrap();
+        drop(get(&cache, tensor.span()));
+        assert_eq!((strict.live(), cache.stats().unwatchable), (vec![], 1));
+
+        let cache = Nic::new().cache(Retention::UntilInvalidated).domain(gpu).build().unwrap();
+        let error = get(&cache, tensor.span()).add_domain(&strict.alone()[0]).unwrap_err();
+        assert_mentions(error, &["could outlive"]);
+        drop(tensor);
+        assert_eq!((cache.evict_idle(), cache.stats().leaks), (1, 0));
     });
 }

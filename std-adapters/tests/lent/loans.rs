@@ -4,19 +4,19 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use pinlane::buffer::{LendError, Loan, Retention};
+use pinlane::buffer::{Loan, LoanError, Readable, Retention, View};
 use pinlane::domain::{Access, Domain, KeyError};
 use pinlane::memory::{MemoryKind, Span, page_size};
 use pinlane_test_support::isolated;
 
 use crate::support::{Nic, PATIENCE, Pages, assert_mentions, get, try_get};
 
-fn lend(
+fn lend<O: Send + Sync + 'static>(
     nic: &Arc<Nic>,
     span: Span,
     access: Access,
-    owner: impl Send + Sync + 'static,
-) -> Result<Loan, LendError> {
+    owner: O,
+) -> Result<Loan, LoanError<O>> {
     // SAFETY: each test keeps its memory, and touches only bytes that no view is using.
     unsafe { Loan::new(span, &nic.alone(), access, owner) }
 }
@@ -53,6 +53,11 @@ fn an_owner_whose_memory_cannot_be_deregistered_is_never_dropped() {
     nic.on_deregister(|_| Err(libc::EBUSY));
     drop(lend(&nic, pages.0, Access::LOCAL, owner.clone()).unwrap());
     assert_eq!(Arc::strong_count(&owner), 2);
+
+    let cache = nic.cache(Retention::WhileInUse).build().unwrap();
+    // SAFETY: nothing touches the pages.
+    drop(unsafe { cache.lend(pages.0, Access::LOCAL, owner.clone()) }.unwrap());
+    assert_eq!(Arc::strong_count(&owner), 3);
 }
 
 #[test]
@@ -109,7 +114,7 @@ fn a_loan_takes_a_further_domain_while_its_views_are_out() {
     let (first, later, pages) = (Nic::new(), Nic::new(), Pages::new(1));
     let loan = lend(&first, pages.0, Access::all(), ()).unwrap();
     let view = loan.view(8..16).unwrap();
-    loan.region().add_domain(&(later.clone() as Arc<dyn Domain>)).unwrap();
+    loan.add_domain(&(later.clone() as Arc<dyn Domain>)).unwrap();
     assert_eq!(view.remote_key(&*later).unwrap().base(), view.address().addr() as u64);
     drop((loan, view));
     assert_eq!((later.made(), later.live()), (1, vec![]));
@@ -155,4 +160,56 @@ fn overflowing_empty_and_unmapped_ranges_are_refused_and_change_nothing() {
             assert_eq!((cache.stats(), nic.made(), nic.live()), (before, 1, vec![kept.0]));
         },
     );
+}
+
+#[test]
+fn a_refused_loan_hands_its_owner_back_unless_a_device_still_has_the_memory() {
+    let (first, nic, pages, owner) = (Nic::new(), Nic::new(), Pages::new(1), Arc::new(()));
+    let cache = first.cache(Retention::WhileInUse).domain(nic.clone()).build().unwrap();
+    let domains: [Arc<dyn Domain>; 2] = [first.clone(), nic.clone()];
+    nic.on_register(|_| Err(libc::EFAULT));
+    let come_back = |span| {
+        // SAFETY: nothing touches the pages.
+        let refused = unsafe {
+            let cached = cache.lend(span, Access::LOCAL, owner.clone());
+            [Loan::new(span, &domains, Access::LOCAL, owner.clone()), cached]
+        };
+        refused.map(|refused| refused.unwrap_err().into_owner().is_some())
+    };
+    assert_eq!([pages.bytes(0..0), pages.0].map(come_back), [[true; 2]; 2]);
+    first.on_deregister(|_| Err(libc::EBUSY));
+    assert_eq!((come_back(pages.0), Arc::strong_count(&owner)), ([false; 2], 3));
+}
+
+#[test]
+fn a_cached_loan_shows_only_its_own_bytes_and_rights() {
+    let (nic, pages) = (Nic::new(), Pages::new(1));
+    let cache = nic.cache(Retention::UntilInvalidated).build().unwrap();
+    let (_whole, span) = (try_get(&cache, pages.0, Access::all()).unwrap(), pages.bytes(8..24));
+    // SAFETY: nothing touches the pages.
+    let loan = unsafe { cache.lend(span, Access::REMOTE_READ, ()) }.unwrap();
+    let (key, view) = (loan.remote_key(&*nic).unwrap(), loan.view(..).unwrap());
+    assert_eq!((key.base(), key.len()), (span.address().addr() as u64, 16));
+    assert_eq!((key.access(), nic.made()), (Access::REMOTE_READ, 1));
+    assert_eq!((loan.address(), loan.len(), View::span_of(&view)), (span.address(), 16, span));
+    let descriptors = [loan.descriptor(&*nic), View::descriptor_of(&view, &*nic)];
+    assert_eq!(descriptors.map(|each| each.unwrap().addr()), [1, 1]);
+}
+
+#[test]
+fn overlapping_views_write_different_bytes_of_one_word_at_once() {
+    let (nic, pages) = (Nic::new(), Pages::new(1));
+    let whole = lend(&nic, pages.0, Access::LOCAL, ()).unwrap().view(..16).unwrap();
+    thread::scope(|scope| {
+        for (range, last) in [(0..3, 100), (3..5, 150), (5..16, 200)] {
+            let mut view = whole.clone();
+            scope.spawn(move || {
+                (0..=last)
+                    .for_each(|byte| view.copy_in(range.start, &[byte; 16][range.clone()]).unwrap())
+            });
+        }
+    });
+    let mut back = [0; 6];
+    whole.copy_out(0, &mut back).unwrap();
+    assert_eq!(back, [100, 100, 100, 150, 150, 200]);
 }

@@ -10,7 +10,7 @@ use pinlane::domain::Access;
 use pinlane::memory::Span;
 use pinlane_test_support::{in_a_forked_child, isolated};
 
-use crate::support::{Change, Nic, PATIENCE, Pages, assert_mentions, get, try_get};
+use crate::support::{Change, Nic, PATIENCE, Pages, assert_mentions, get, invalidate, try_get};
 
 type Answer = Result<(), i32>;
 
@@ -60,7 +60,7 @@ fn a_miss_that_is_stuck_in_the_domain_holds_up_no_hit_miss_or_invalidation() {
         let stuck = scope.spawn(|| get(&cache, pages.page(1)));
         has_entered.recv_timeout(PATIENCE).unwrap();
         assert_eq!([0, 2].map(|page| nic.number(&get(&cache, pages.page(page)))), [1, 2]);
-        assert_eq!(cache.invalidate(pages.0), Ok(3));
+        assert_eq!(invalidate(&cache, pages.0), Ok(3));
         drop(answer);
         drop(stuck.join().unwrap());
     });
@@ -96,7 +96,7 @@ fn an_invalidation_waits_for_another_threads_eviction_of_its_range() {
     thread::scope(|scope| {
         scope.spawn(|| cache.evict_idle());
         has_entered.recv_timeout(PATIENCE).unwrap();
-        let owner = scope.spawn(|| (cache.invalidate(pages.0), nic.live()));
+        let owner = scope.spawn(|| (invalidate(&cache, pages.0), nic.live()));
         thread::sleep(Duration::from_millis(20));
         drop(answer);
         assert_eq!(owner.join().unwrap(), (Ok(0), vec![]));
@@ -117,7 +117,7 @@ fn threads_that_hit_evict_and_invalidate_never_pass_a_limit_or_lose_a_registrati
                     let live = nic.live();
                     assert!(live.contains(&span) && live.len() <= 6, "{live:?}");
                     if step % 16 == 0 {
-                        cache.invalidate(pages.page(step % 11)).unwrap();
+                        invalidate(cache, pages.page(step % 11)).unwrap();
                     }
                 }
             });
@@ -147,7 +147,7 @@ fn a_forked_child_is_refused_and_leaves_its_parents_cache_and_watcher_alone() {
                     &["fork"],
                 );
                 assert_eq!(
-                    (cache.invalidate(pages.0), cache.evict_idle()),
+                    (invalidate(&cache, pages.0), cache.evict_idle()),
                     (Err(LendError::Forked), 0)
                 );
                 drop((cache, views.pop()));

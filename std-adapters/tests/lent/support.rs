@@ -28,7 +28,12 @@ pub(crate) struct Nic {
 
 impl Nic {
     pub(crate) fn new() -> Arc<Self> {
+        Self::outliving(MemoryKinds::all())
+    }
+
+    pub(crate) fn outliving(kinds: MemoryKinds) -> Arc<Self> {
         let mut info = DomainInfo::new("nic");
+        info.may_outlive = kinds;
         (info.key_family, info.memory_kinds) = (Some(KeyFamily::new(*b"test")), MemoryKinds::all());
         let accept: Hook = Arc::new(|_| Ok(()));
         Arc::new(Self {
@@ -174,6 +179,11 @@ pub(crate) fn try_get(
 #[track_caller]
 pub(crate) fn get(cache: &RegistrationCache, span: Span) -> View {
     try_get(cache, span, Access::LOCAL).unwrap()
+}
+
+/// How many entries that invalidates.
+pub(crate) fn invalidate(cache: &RegistrationCache, span: Span) -> Result<usize, LendError> {
+    cache.invalidate(span).map(|invalidation| invalidation.entries)
 }
 
 #[track_caller]

@@ -139,3 +139,16 @@ fn a_further_domain_is_asked_once_and_let_go_of_with_the_rest() {
     buffer.into_memory().unwrap();
     assert!(nics.iter().all(|nic| nic.made() == 1 && nic.live().is_empty()));
 }
+
+#[test]
+fn a_frozen_views_key_only_reads_its_own_bytes() {
+    use pinlane::buffer::Exposed;
+    use pinlane::domain::Access;
+
+    let nic = Nic::new();
+    let buffer = Registered::<Exposed>::new(vec![0; 64].into(), &nic.alone()).unwrap();
+    let view = Frozen::new(buffer).view(8..24).unwrap();
+    let key = view.remote_key(&*nic).unwrap();
+    assert_eq!((key.base(), key.len()), (view.address().addr() as u64, 16));
+    assert_eq!((key.access(), view.descriptor(&*nic).unwrap().addr()), (Access::REMOTE_READ, 1));
+}

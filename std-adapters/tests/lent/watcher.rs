@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::{fs, ptr, thread};
 
 use pinlane::buffer::{RegistrationCache, Retention, leaked_bytes};
-use pinlane::domain::Host;
+use pinlane::domain::{Domain, Host, MemoryKinds};
 use pinlane::memory::{MemoryKind, Span, page_size};
 use pinlane_test_support::isolated;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
@@ -176,7 +176,7 @@ fn caches_share_the_watch_of_a_page_and_the_last_entry_ends_it() {
     watching(|_, cache| {
         let pages = Pages::new(1);
         let other =
-            RegistrationCache::builder().domain(Host::locked()).retention(Retention::Watched);
+            RegistrationCache::builder().domain(Host::plain()).retention(Retention::Watched);
         let other = other.build().unwrap();
         drop((get(cache, pages.bytes(0..8)), get(&other, pages.bytes(8..16))));
         assert_eq!((cache.evict_idle(), watched_mappings()), (1, 1));
@@ -216,5 +216,34 @@ fn the_one_watcher_thread_blocks_asynchronous_signals() {
         let is_blocked =
             [libc::SIGUSR1, libc::SIGTERM, libc::SIGSEGV].map(|signal| mask >> (signal - 1) & 1);
         assert_eq!(is_blocked, [1, 1, 0]);
+    });
+}
+
+#[test]
+fn locked_pages_and_a_domain_that_has_not_opted_in_never_outlive_their_memory() {
+    watching(|_, watched| {
+        let pages = Pages::new(1);
+        let domains: [Arc<dyn Domain>; 2] = [Host::locked(), Nic::outliving(MemoryKinds::empty())];
+        for domain in domains {
+            assert!(get(watched, pages.0).add_domain(&domain).is_err());
+            let cache = RegistrationCache::builder().domain(domain).retention(Retention::Watched);
+            let cache = cache.build().unwrap();
+            drop(get(&cache, pages.0));
+            assert_eq!((cache.stats().entries, cache.stats().unwatchable), (0, 1));
+        }
+    });
+}
+
+#[test]
+fn invalidating_a_range_without_entries_calls_no_domain() {
+    watching(|nic, cache| {
+        let pages = Pages::new(2);
+        drop(get(cache, pages.page(0)));
+        Change::Discard.apply(pages.page(0));
+        assert_eq!(cache.stats().invalidations, 1);
+        cache.invalidate(pages.page(1)).unwrap();
+        assert_eq!(nic.live(), [pages.page(0)]);
+        cache.invalidate(pages.page(0)).unwrap();
+        assert_eq!(nic.live(), []);
     });
 }

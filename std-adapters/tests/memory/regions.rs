@@ -160,3 +160,42 @@ fn a_slice_is_confined_to_its_range() {
     part.copy_in(0, &[1, 2]).unwrap();
     assert_eq!(part.into_inner().into_inner()[..], [0, 0, 0, 1, 2, 0, 0, 0, 0, 0]);
 }
+
+#[test]
+fn a_domain_that_may_announce_keys_itself_is_always_asked_to_retire() {
+    use pinlane::buffer::Exposed;
+    use pinlane::domain::{KeyFamily, RemoteKey};
+    use pinlane::memory::Retired;
+
+    struct Retiring(DomainInfo, Mutex<usize>);
+
+    // SAFETY: this domain never touches the memory.
+    unsafe impl Domain for Retiring {
+        fn info(&self) -> &DomainInfo {
+            &self.0
+        }
+
+        unsafe fn register(&self, span: Span, access: Access) -> Result<Registration, DomainError> {
+            let key = RemoteKey::new(&self.0, &[], 0, span.len() as u64, access).unwrap();
+            Ok(Registration::new(ptr::null_mut()).with_key(key))
+        }
+
+        unsafe fn deregister(&self, _: Span, _: &Registration) -> Result<(), DomainError> {
+            Ok(())
+        }
+
+        fn retire(&self, _: Retired) {
+            *self.1.lock().unwrap() += 1;
+        }
+    }
+
+    for (has_opted_in, retired) in [(false, 1), (true, 0)] {
+        let mut info = DomainInfo::new("nic");
+        info.key_family = Some(KeyFamily::new(*b"test"));
+        info.keeps_exposed_memory = has_opted_in;
+        let nic = Arc::new(Retiring(info, Mutex::new(0)));
+        let domains: [Arc<dyn Domain>; 1] = [nic.clone()];
+        drop(Registered::<Exposed>::new(vec![0; 8].into(), &domains).unwrap());
+        assert_eq!(*nic.1.lock().unwrap(), retired);
+    }
+}

@@ -1,8 +1,10 @@
+use std::{error, fmt};
+
 use crate::domain::DomainError;
 use crate::fork::INHERITED;
 use crate::memory::{MemoryKind, Span};
 
-/// Why memory could not be lent. Nothing of it stays registered.
+/// Why memory could not be lent, or invalidated.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum LendError {
@@ -32,9 +34,54 @@ pub enum LendError {
     /// A domain refused, or the device that has the memory could not be opened.
     #[error(transparent)]
     Domain(#[from] DomainError),
+    /// A domain has failed to deregister an entry that has some of the span.
+    #[error(
+        "a domain failed to deregister some of the {} bytes at {:p}, so they must never be freed",
+        .0.len(), .0.address()
+    )]
+    Leaked(Span),
     /// The caller is a forked child of the process that built the cache.
     #[error("the registration cache {INHERITED}")]
     Forked,
+}
+
+/// Why no [`Loan`](super::Loan) was made. It carries the owner back.
+pub struct LoanError<O> {
+    pub(super) cause: LendError,
+    pub(super) owner: Option<O>,
+}
+
+impl<O> LoanError<O> {
+    /// What was wrong.
+    pub fn cause(&self) -> &LendError {
+        &self.cause
+    }
+
+    /// Gives back the owner, unless a domain has failed to deregister some of its memory.
+    pub fn into_owner(self) -> Option<O> {
+        self.owner
+    }
+}
+
+impl<O> fmt::Debug for LoanError<O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LoanError").field("cause", &self.cause).finish_non_exhaustive()
+    }
+}
+
+impl<O> fmt::Display for LoanError<O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.cause, f)
+    }
+}
+
+impl<O> error::Error for LoanError<O> {}
+
+/// Drops the owner.
+impl<O> From<LoanError<O>> for LendError {
+    fn from(error: LoanError<O>) -> Self {
+        error.cause
+    }
 }
 
 /// A wait for a [`Loan`](super::Loan)'s views to go has timed out. Ops may still be using them.

@@ -1,17 +1,20 @@
 //! A region that the application has lent, and the way to learn that its views have gone.
 
 use std::convert::Infallible;
+use std::ffi::c_void;
+use std::fmt;
+use std::mem::{self, ManuallyDrop};
 use std::ops::{Range, RangeBounds};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
-use std::{fmt, mem};
 
+use super::leaks::{Leaks, Owner, Tracked};
 use super::view::{Lender, narrow};
-use super::{LendError, StillInUse, View, check};
+use super::{LendError, LoanError, StillInUse, View, check};
 use crate::buffer::region::Tenure;
 use crate::buffer::{RangeError, Region};
-use crate::domain::{Accelerator, Access, Dmabuf, Domain};
+use crate::domain::{Accelerator, Access, Dmabuf, Domain, DomainError, KeyError, RemoteKey};
 use crate::memory::Span;
 
 /// Memory that the application goes on using, such as a tensor, while ops run on [`View`]s of it.
@@ -64,13 +67,15 @@ pub(super) struct Borrowers {
     _gone: SyncSender<Infallible>,
 }
 
-enum Lent {
-    /// The owner is the backing of its memory.
-    Registered(Region),
-    Cached {
-        view: View,
-        _owner: Box<dyn Send + Sync>,
-    },
+struct Lent {
+    source: Source,
+    /// Last, so that it goes after the registration.
+    _owner: Owner,
+}
+
+pub(super) enum Source {
+    Registered(Box<Tracked>),
+    Cached(View),
 }
 
 impl Borrowers {
@@ -81,9 +86,9 @@ impl Borrowers {
 
     #[inline]
     pub(super) fn region(&self) -> &Region {
-        match &*self.lent {
-            Lent::Registered(region) => region,
-            Lent::Cached { view, .. } => view.region(),
+        match &self.lent.source {
+            Source::Registered(region) => region,
+            Source::Cached(view) => view.region(),
         }
     }
 }
@@ -97,7 +102,8 @@ impl Loan {
     ///
     /// # Errors
     ///
-    /// The span is empty, overflows or is not mapped as its kind says, or a domain refuses.
+    /// The span is empty, overflows or is not mapped as its kind says, or a domain refuses. The
+    /// error has the owner.
     ///
     /// # Safety
     ///
@@ -105,14 +111,16 @@ impl Loan {
     ///   allocated, on the same pages, until `owner` is dropped.
     /// - While an op or a copy reads some of them, the application does not write those. While one
     ///   writes some, it does not touch those. A Rust reference counts as touching what it covers.
+    /// - The same holds between views, whoever has them: while an op or a copy writes some bytes
+    ///   through one, no op or copy reads or writes those through another.
     /// - With a remote right, the same holds for the accesses of peers, and the bytes stay
     ///   allocated until the last of those has ended, which the application learns from its peers.
-    pub unsafe fn new(
+    pub unsafe fn new<O: Send + Sync + 'static>(
         span: Span,
         domains: &[Arc<dyn Domain>],
         access: Access,
-        owner: impl Send + Sync + 'static,
-    ) -> Result<Self, LendError> {
+        owner: O,
+    ) -> Result<Self, LoanError<O>> {
         // SAFETY: the same contract, and there is no dma-buf.
         unsafe { Self::register(span, None, domains, access, owner) }
     }
@@ -127,13 +135,13 @@ impl Loan {
     /// # Safety
     ///
     /// As for `new`, and `dmabuf` names the very bytes of `span`.
-    pub unsafe fn with_dmabuf(
+    pub unsafe fn with_dmabuf<O: Send + Sync + 'static>(
         span: Span,
         dmabuf: Dmabuf<'_>,
         domains: &[Arc<dyn Domain>],
         access: Access,
-        owner: impl Send + Sync + 'static,
-    ) -> Result<Self, LendError> {
+        owner: O,
+    ) -> Result<Self, LoanError<O>> {
         // SAFETY: the same contract.
         unsafe { Self::register(span, Some(dmabuf), domains, access, owner) }
     }
@@ -141,32 +149,50 @@ impl Loan {
     /// # Safety
     ///
     /// As for [`with_dmabuf`](Self::with_dmabuf).
-    unsafe fn register(
+    unsafe fn register<O: Send + Sync + 'static>(
         span: Span,
         dmabuf: Option<Dmabuf<'_>>,
         domains: &[Arc<dyn Domain>],
         access: Access,
-        owner: impl Send + Sync + 'static,
-    ) -> Result<Self, LendError> {
-        let device = check::locate(span, |id| Ok(Accelerator::open(id.vendor, id.ordinal)?))?;
-        // SAFETY: the same contract.
-        let region = unsafe {
-            let mut region =
-                Region::lent((span, device.as_deref(), owner), &[], access, Tenure::Lent)?;
-            region.bind(domains, dmabuf)?;
-            region
+        owner: O,
+    ) -> Result<Self, LoanError<O>> {
+        let leaks = Leaks::new();
+        Self::of(span, access, owner, &leaks, || {
+            let device = check::locate(span, |id| Ok(Accelerator::open(id.vendor, id.ordinal)?))?;
+            // SAFETY: the same contract, and `locate` has checked the span.
+            let region = unsafe { Region::lent(span, device.as_deref(), access, Tenure::Lent) };
+            let mut region = Box::new(Tracked::new(region, &leaks));
+            // SAFETY: the same contract.
+            unsafe { region.bind(domains, dmabuf)? };
+            Ok(Source::Registered(region))
+        })
+    }
+
+    /// A loan of what `register` gives for `span`, which reports to `leaks`.
+    pub(super) fn of<O: Send + Sync + 'static>(
+        span: Span,
+        access: Access,
+        owner: O,
+        leaks: &Arc<Leaks>,
+        register: impl FnOnce() -> Result<Source, LendError>,
+    ) -> Result<Self, LoanError<O>> {
+        // After a domain's panic, undoing another's registration may have failed.
+        let owner = ManuallyDrop::new(owner);
+        let source = match register() {
+            Ok(source) => source,
+            Err(cause) => {
+                let is_leaked = check::existing(span).is_some_and(|range| leaks.overlap(&range));
+                let owner = (!is_leaked).then(|| ManuallyDrop::into_inner(owner));
+                return Err(LoanError { cause, owner });
+            }
         };
-        Ok(Self::of(Lent::Registered(region), span.addresses(), access))
-    }
-
-    pub(super) fn cached(view: View, owner: impl Send + Sync + 'static) -> Self {
-        let (start, len, access) = (view.address().addr(), view.len(), view.access());
-        Self::of(Lent::Cached { view, _owner: Box::new(owner) }, start..start + len, access)
-    }
-
-    fn of(lent: Lent, addresses: Range<usize>, access: Access) -> Self {
-        let (borrowers, gone) = Borrowers::new(Arc::new(lent));
-        Self { borrowers, gone: Mutex::new(gone), addresses, access }
+        let _owner = Owner {
+            value: Some(Box::new(ManuallyDrop::into_inner(owner))),
+            addresses: span.addresses(),
+            leaks: Arc::clone(leaks),
+        };
+        let (borrowers, gone) = Borrowers::new(Arc::new(Lent { source, _owner }));
+        Ok(Self { borrowers, gone: Mutex::new(gone), addresses: span.addresses(), access })
     }
 
     /// A view of `range`, which counts from the loan's first byte. Wait-free; does not allocate.
@@ -176,10 +202,36 @@ impl Loan {
         Ok(View::new(Lender::Loan(Arc::clone(&self.borrowers)), addresses, self.access))
     }
 
-    /// All that is registered together with these bytes.
+    /// The length in bytes, which is never 0.
     #[inline]
-    pub fn region(&self) -> &Region {
-        self.borrowers.region()
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> usize {
+        self.addresses.len()
+    }
+
+    /// The first byte, which the host can dereference only in host memory.
+    #[inline]
+    pub fn address(&self) -> *mut u8 {
+        self.borrowers.region().address().with_addr(self.addresses.start)
+    }
+
+    /// As [`View::descriptor`].
+    pub fn descriptor(&self, domain: &dyn Domain) -> Option<*mut c_void> {
+        self.whole().descriptor(domain)
+    }
+
+    /// As [`View::remote_key`], for all of the loan.
+    pub fn remote_key(&self, domain: &dyn Domain) -> Result<RemoteKey, KeyError> {
+        self.whole().remote_key(domain)
+    }
+
+    /// As [`View::add_domain`].
+    pub fn add_domain(&self, domain: &Arc<dyn Domain>) -> Result<(), DomainError> {
+        self.borrowers.region().add_domain(domain)
+    }
+
+    fn whole(&self) -> View {
+        View::new(Lender::Loan(Arc::clone(&self.borrowers)), self.addresses.clone(), self.access)
     }
 
     /// Whether no view is left, so that no op of this process uses the memory through this loan.
@@ -214,7 +266,7 @@ impl Loan {
 impl fmt::Debug for Loan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Loan")
-            .field("address", &self.region().address().with_addr(self.addresses.start))
+            .field("address", &self.address())
             .field("len", &self.addresses.len())
             .field("access", &self.access)
             .finish_non_exhaustive()

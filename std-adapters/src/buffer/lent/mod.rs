@@ -3,10 +3,13 @@
 mod cache;
 mod check;
 mod error;
+mod leaks;
 mod loan;
 mod view;
 
-pub use cache::{RegistrationCache, RegistrationCacheBuilder, RegistrationCacheStats, Retention};
-pub use error::{LendError, StillInUse};
+pub use cache::{
+    Invalidation, RegistrationCache, RegistrationCacheBuilder, RegistrationCacheStats, Retention,
+};
+pub use error::{LendError, LoanError, StillInUse};
 pub use loan::Loan;
 pub use view::View;

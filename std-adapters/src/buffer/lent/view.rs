@@ -10,14 +10,15 @@ use super::loan::Borrowers;
 use crate::buffer::operand::{Extent, Operand};
 use crate::buffer::range::within;
 use crate::buffer::{RangeError, Readable, Region, Writable};
-use crate::domain::{Access, Domain, KeyError, Registration, RemoteKey};
+use crate::domain::{Access, Domain, DomainError, KeyError, Registration, RemoteKey};
 use crate::memory::MemoryError;
 
 /// A range of memory that the application has lent, through a [`Loan`](super::Loan) or a
 /// [`RegistrationCache`](super::RegistrationCache). It keeps that memory registered.
 ///
 /// Views may overlap, and any op takes one that has the right. Making or cloning one is wait-free
-/// and does not allocate. Dropping the last may deregister, which blocks.
+/// and does not allocate. Dropping the last may deregister, which blocks. The lender
+/// [has promised](super::Loan::new) that bytes are not written through one while in use through another.
 ///
 /// The application and other views may write the bytes, so a view gives copies and never a slice:
 ///
@@ -33,6 +34,14 @@ use crate::memory::MemoryError;
 /// # use pinlane::buffer::{Piece, View};
 /// fn split(view: View) {
 ///     Piece::new(view);
+/// }
+/// ```
+///
+/// Nor does it give its region, whose key may reach other bytes:
+///
+/// ```compile_fail,E0624
+/// fn widen(view: &pinlane::buffer::View) {
+///     view.region();
 /// }
 /// ```
 #[derive(Clone)]
@@ -88,9 +97,20 @@ impl View {
         self.access
     }
 
-    /// All that is registered together with these bytes.
+    /// Registers the memory with `domain` too, as [`Region::add_domain`] does: all of the loan, or
+    /// of the cache's entry.
+    ///
+    /// # Errors
+    ///
+    /// The domain refuses, or the entry could outlive its memory and the domain does not
+    /// [allow that](crate::domain::DomainInfo::may_outlive).
+    pub fn add_domain(&self, domain: &Arc<dyn Domain>) -> Result<(), DomainError> {
+        self.region().add_domain(domain)
+    }
+
+    /// Not public: its key may cover bytes, and have rights, that this view was not lent.
     #[inline]
-    pub fn region(&self) -> &Region {
+    pub(super) fn region(&self) -> &Region {
         match &self.lender {
             Lender::Cache(entry) => entry.region(),
             Lender::Loan(borrowers) => borrowers.region(),

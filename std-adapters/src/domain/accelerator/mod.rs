@@ -74,7 +74,8 @@ impl Accelerator {
         };
         let mut info = DomainInfo::new(status::name_of(vendor));
         info.memory_kinds = MemoryKinds::HOST | MemoryKind::Device(driver.device).into();
-        info.pins_by_address = true;
+        // A pin of host memory goes by address, so it would serve the next memory there.
+        info.may_outlive = info.memory_kinds - MemoryKinds::HOST;
         Ok(Arc::new(Self { info, driver: Arc::new(driver) }))
     }
 

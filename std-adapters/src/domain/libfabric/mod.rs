@@ -149,6 +149,7 @@ impl Libfabric {
         let mut info = DomainInfo::new(registrar.caller().name());
         info.key_family = Some(KeyFamily::new(*b"lfab"));
         info.keeps_exposed_memory = true;
+        info.may_outlive = super::MemoryKinds::all();
         info.key_size = registrar.key_size();
         info.max_registrations = registrar.max_registrations();
         if device_memory {

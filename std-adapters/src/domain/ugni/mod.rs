@@ -83,6 +83,7 @@ impl Ugni {
         let nic = Nic::open(calls, credentials, job::instance_id(*serial))?;
         let mut info = DomainInfo::new(NAME);
         info.key_family = Some(FAMILY);
+        info.may_outlive = info.memory_kinds;
         info.key_size = size_of::<MemoryHandle>();
         info.registration_cost = Some(COST);
         let opened = Arc::new(Self { info, nic });

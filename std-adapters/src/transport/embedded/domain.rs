@@ -34,6 +34,7 @@ impl EmbeddedDomain {
         let mut info = DomainInfo::new(NAME);
         info.key_family = Some(KeyFamily::new(*b"embd"));
         info.key_size = size_of::<u64>();
+        info.may_outlive = info.memory_kinds;
         Self { info, faults, table: RwLock::default(), origin: Origin::current() }
     }
 

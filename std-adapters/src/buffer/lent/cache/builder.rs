@@ -12,7 +12,8 @@ const MAX_WATCHED_ENTRIES: usize = 16_384;
 
 /// How long a [`RegistrationCache`] keeps an entry, and so who tells it that host memory has changed.
 ///
-/// Device memory needs no telling: each hit checks its allocation's buffer id.
+/// Device memory needs no telling: each hit checks its allocation's buffer id. It is kept only if
+/// every domain's registrations [may outlive it](crate::domain::DomainInfo::may_outlive).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Retention {
@@ -27,8 +28,8 @@ pub enum Retention {
     /// costs a system call.
     ///
     /// Only private, anonymous memory of ordinary or transparent huge pages can be watched. Other
-    /// host memory is not kept, nor is any that an [`Accelerator`](crate::domain::Accelerator)
-    /// pins. A domain of your own must bear being told to deregister memory that has been unmapped.
+    /// host memory is not kept, nor is any unless every domain's registrations
+    /// [may outlive it](crate::domain::DomainInfo::may_outlive), which pins and locks may not.
     ///
     /// It needs Linux 5.15 and no privilege. The first such cache starts a thread, which serves
     /// them all and lasts as long as the process.

@@ -8,12 +8,13 @@ use pinlane_core::sync::{AtomicU64, Ordering};
 
 use super::watcher::Watch;
 use crate::buffer::Region;
+use crate::buffer::lent::leaks::Tracked;
 use crate::domain::{Accelerator, Access, BufferId};
 use crate::memory::{MemoryKind, Span};
 
 /// Boxed in the index, so that the nodes, which are all that a hit reads, lie on few pages.
 pub(super) struct Entry {
-    pub(super) region: Region,
+    pub(super) region: Tracked,
     /// For device memory: who knows its allocation, and which that was, if it was just one.
     pub(super) allocation: Option<(Arc<Accelerator>, Option<BufferId>)>,
     pub(super) _watch: Option<Watch>,

@@ -9,6 +9,7 @@ use super::entry::{Entry, next_epoch, rights};
 use super::{RegistrationCache, RegistrationCacheStats, Retention};
 use crate::buffer::Region;
 use crate::buffer::bindings::check_fit;
+use crate::buffer::lent::leaks::Tracked;
 use crate::buffer::lent::{LendError, check};
 use crate::buffer::region::Tenure;
 use crate::domain::{Accelerator, Access, BufferId, DomainError};
@@ -83,10 +84,10 @@ impl RegistrationCache {
         if span.len() > self.settings.max_bytes {
             return Err(full(span, ("max_bytes", self.settings.max_bytes)));
         }
-        let rights = rights(span, access);
+        let (rights, mut can_fit) = (rights(span, access), false);
         loop {
             self.index.reap();
-            if let Some(claim) = self.try_claim(span, rights)? {
+            if let Some(claim) = self.try_claim(span, rights, &mut can_fit)? {
                 // The claim is published or dropped, even in a panic, before this is.
                 let _wake = WakeWaiters(self);
                 // SAFETY: the same contract.
@@ -99,10 +100,13 @@ impl RegistrationCache {
     }
 
     /// Adds a pending entry. `None` means that something has changed, so look again.
+    ///
+    /// `can_fit` remembers that evicting would free enough bytes, so that a miss adds them up once.
     fn try_claim(
         &self,
         span: Span,
         rights: Rights,
+        can_fit: &mut bool,
     ) -> Result<Option<Claim<Box<Entry>>>, LendError> {
         let mut ledger = self.ledger();
         match self.index.peek(span.addresses(), rights) {
@@ -116,9 +120,14 @@ impl RegistrationCache {
             None => {}
         }
         let (max_entries, max_bytes) = (self.settings.max_entries, self.settings.max_bytes);
+        let lacking = span.len().saturating_sub(max_bytes - ledger.counts.bytes);
+        *can_fit = *can_fit || ledger.writer.can_free(lacking);
+        if !*can_fit {
+            return Err(full(span, ("max_bytes", max_bytes)));
+        }
         let limit = if ledger.entries() >= max_entries {
             ("max_entries", max_entries)
-        } else if span.len() > max_bytes - ledger.counts.bytes {
+        } else if lacking > 0 {
             ("max_bytes", max_bytes)
         } else {
             ledger.counts.misses += 1;
@@ -149,17 +158,17 @@ impl RegistrationCache {
     ) -> Result<Hold<Box<Entry>>, LendError> {
         // Both come before registering, so that no change to the memory after that goes unseen.
         let id = device.as_deref().and_then(|device| only_buffer_id(device, span));
-        let is_pinned = self.settings.domains.iter().any(|domain| domain.info().pins_by_address);
-        let watcher = self.watcher.filter(|_| device.is_none() && !is_pinned);
+        let (domains, kind) = (&self.settings.domains, span.kind().into());
+        let may_outlive = domains.iter().all(|domain| domain.info().may_outlive.contains(kind));
+        let watcher = self.watcher.filter(|_| device.is_none() && may_outlive);
         let watch = watcher.and_then(|watcher| watcher.watch(span));
         let retention = self.settings.retention;
-        let keep = match retention {
-            Retention::WhileInUse => false,
-            _ if device.is_some() => id.is_some(),
-            Retention::UntilInvalidated => true,
-            Retention::Watched => watch.is_some(),
+        let (keep, tenure) = match retention {
+            Retention::UntilInvalidated if device.is_none() => (true, Tenure::Lent),
+            Retention::WhileInUse => (false, Tenure::Lent),
+            _ if watch.is_some() || (id.is_some() && may_outlive) => (true, Tenure::Revocable),
+            _ => (false, Tenure::Lent),
         };
-        let tenure = if watch.is_some() { Tenure::Watched } else { Tenure::Lent };
         // SAFETY: the same contract.
         let region = unsafe { self.register(span, access, device.as_deref(), tenure)? };
         if !keep && retention != Retention::WhileInUse {
@@ -180,15 +189,16 @@ impl RegistrationCache {
         access: Access,
         device: Option<&Accelerator>,
         tenure: Tenure,
-    ) -> Result<Region, DomainError> {
+    ) -> Result<Tracked, DomainError> {
         let (domains, mut batch) = (&self.settings.domains, 1usize);
         loop {
             // SAFETY: our caller keeps the memory while it has views, and then until it has been
             // invalidated, unless the watcher or the buffer id will find that it has gone.
-            let error = match unsafe { Region::lent((span, device, ()), domains, access, tenure) } {
-                Ok(region) => return Ok(region),
-                Err(error) => error,
-            };
+            let region = unsafe { Region::lent(span, device, access, tenure) };
+            let mut region = Tracked::new(region, &self.misses.leaks);
+            // SAFETY: there is no dma-buf.
+            let Err(error) = (unsafe { region.bind(domains, None) }) else { return Ok(region) };
+            drop(region);
             if !domains.iter().any(|domain| error.is_exhaustion_of(domain.info())) {
                 return Err(error);
             }

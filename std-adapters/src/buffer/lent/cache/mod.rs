@@ -21,8 +21,10 @@ use self::builder::Settings;
 use self::entry::Entry;
 use self::miss::Ledger;
 use self::watcher::Watcher;
+use super::leaks::Leaks;
+use super::loan::Source;
 use super::view::Lender;
-use super::{LendError, Loan, View, check};
+use super::{LendError, Loan, LoanError, View, check};
 use crate::domain::{Accelerator, Access};
 use crate::fork::Origin;
 use crate::memory::{MemoryKind, Span};
@@ -72,6 +74,18 @@ struct Misses {
     devices: Mutex<Vec<Arc<Accelerator>>>,
     /// The index's hits that a buffer id then refused.
     stale_hits: AtomicU64,
+    leaks: Arc<Leaks>,
+}
+
+/// What [`RegistrationCache::invalidate`] did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Invalidation {
+    /// The entries whose hits this call ended.
+    pub entries: usize,
+    /// Whether some of the span is still registered for a view or a miss, even in an entry that was
+    /// invalidated earlier. If not, the cache has let go of all of it.
+    pub is_in_use: bool,
 }
 
 /// What a [`RegistrationCache`] holds, and has done since it was built.
@@ -86,8 +100,11 @@ pub struct RegistrationCacheStats {
     pub evictions: u64,
     /// Entries that were invalidated: by the application, the watcher or a buffer id.
     pub invalidations: u64,
-    /// Entries that the [`Retention`] would have kept, had their memory been watchable.
+    /// Entries that the [`Retention`] would have kept, had their memory been watchable, and had every
+    /// domain [allowed it](crate::domain::DomainInfo::may_outlive).
     pub unwatchable: u64,
+    /// Registrations that a domain failed to undo. Their memory must never be freed.
+    pub leaks: u64,
     /// The entries that are registered now, or being registered.
     pub entries: usize,
     /// Those that are kept and have no view.
@@ -111,6 +128,7 @@ impl RegistrationCache {
             settled: Condvar::new(),
             devices: Mutex::default(),
             stale_hits: AtomicU64::new(0),
+            leaks: Leaks::new(),
         }));
         Self { index, watcher, origin: Origin::current(), settings, misses }
     }
@@ -136,6 +154,7 @@ impl RegistrationCache {
     /// - Under [`Retention::UntilInvalidated`], host memory stays until it has been
     ///   [invalidated](Self::invalidate) too, or the cache has been dropped.
     /// - A peer that has a key can reach the memory for as long as the entry is kept.
+    /// - Memory that a domain [fails to deregister](LendError::Leaked) stays for good.
     #[inline]
     pub unsafe fn get(&self, span: Span, access: Access) -> Result<View, LendError> {
         // A hit that needs no word from the kernel or a driver, in little enough code to inline.
@@ -177,37 +196,47 @@ impl RegistrationCache {
     }
 
     /// As [`get`](Self::get), for a [`Loan`], which can tell when its views have gone and then drops
-    /// `owner`. It allocates.
+    /// `owner`, unless deregistering has failed by then. It allocates.
     ///
     /// # Safety
     ///
-    /// As for [`get`](Self::get).
-    pub unsafe fn lend(
+    /// As for [`get`](Self::get). The entry may outlast `owner`, which relieves the caller of none
+    /// of that: under [`Retention::UntilInvalidated`], an owner that frees host memory must
+    /// [invalidate](Self::invalidate) it first.
+    pub unsafe fn lend<O: Send + Sync + 'static>(
         &self,
         span: Span,
         access: Access,
-        owner: impl Send + Sync + 'static,
-    ) -> Result<Loan, LendError> {
+        owner: O,
+    ) -> Result<Loan, LoanError<O>> {
         // SAFETY: the same contract.
-        Ok(Loan::cached(unsafe { self.get(span, access)? }, owner))
+        let get = || unsafe { self.get(span, access) }.map(Source::Cached);
+        Loan::of(span, access, owner, &self.misses.leaks, get)
     }
 
-    /// Ends hits on every entry that has a byte of `span`, of whatever kind, and counts them.
+    /// Ends hits on every entry that has a byte of `span`, of whatever kind.
     ///
     /// Those that are idle have been deregistered when it returns, and each of the others is when
-    /// its last view goes. It waits for no miss, and the memory need not be mapped.
+    /// its last view goes. It waits for no miss, and the memory need not be mapped. If no entry has
+    /// a byte of `span` it calls no domain, so a hook in `free` may call it.
     ///
     /// # Errors
     ///
-    /// The span is empty or overflows, or the caller is a forked child.
-    pub fn invalidate(&self, span: Span) -> Result<usize, LendError> {
-        Ok(self.invalidate_range(self.check(span)?))
+    /// The span is empty or overflows, or the caller is a forked child. [`LendError::Leaked`] says
+    /// that hits have ended, but that a domain has failed to deregister some of it, now or earlier.
+    pub fn invalidate(&self, span: Span) -> Result<Invalidation, LendError> {
+        let range = self.check(span)?;
+        let invalidation = self.invalidate_range(range.clone());
+        if self.misses.leaks.overlap(&range) {
+            return Err(LendError::Leaked(span));
+        }
+        Ok(invalidation)
     }
 
     /// Deregisters every idle entry, and counts them. In a forked child it does nothing. Blocking.
     ///
     /// The watcher only ends hits. What it has invalidated is deregistered by the next miss,
-    /// [`invalidate`](Self::invalidate) or call of this.
+    /// call of this, or [`invalidate`](Self::invalidate) of that range.
     pub fn evict_idle(&self) -> usize {
         if self.origin.is_inherited() {
             return 0;
@@ -226,6 +255,7 @@ impl RegistrationCache {
         }
         let mut stats = self.ledger().stats();
         stats.hits = stats.hits.saturating_sub(self.misses.stale_hits.load(Ordering::Relaxed));
+        stats.leaks = self.misses.leaks.count() as u64;
         stats
     }
 
@@ -246,15 +276,20 @@ impl RegistrationCache {
         None
     }
 
-    fn invalidate_range(&self, range: Range<usize>) -> usize {
-        let count = self.index.invalidate(range.clone());
-        self.index.reap();
-        // Another thread may be deregistering one, and our caller is about to free the memory.
+    fn invalidate_range(&self, range: Range<usize>) -> Invalidation {
+        let entries = self.index.invalidate(range.clone());
+        // Before the wait, which then covers an entry whose last view goes meanwhile.
+        let is_in_use = self.index.is_held(range.clone());
+        // Reap only for this range's sake: the caller may be a hook in a `free` that a domain
+        // called under its own lock.
         while self.index.is_retiring(range.clone()) {
-            thread::yield_now();
             self.index.reap();
+            // Another thread may be deregistering one, and our caller is about to free the memory.
+            if self.index.is_retiring(range.clone()) {
+                thread::yield_now();
+            }
         }
-        count
+        Invalidation { entries, is_in_use }
     }
 }
 

@@ -1,0 +1,117 @@
+//! Lent ranges that a domain has failed to deregister, and that must therefore never be freed.
+
+use std::iter;
+use std::mem::{self, ManuallyDrop};
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use pinlane_core::sync::{AtomicUsize, Ordering};
+
+use crate::buffer::Region;
+use crate::fork::Origin;
+
+/// The failures of one loan, or of one cache.
+pub(super) struct Leaks {
+    /// Relaxed: whoever asks about a region has already synchronised with the end of its drop.
+    count: AtomicUsize,
+    /// Nothing is allocated or freed under this lock, since a hook in `free` may invalidate.
+    latest: Mutex<Option<&'static Leak>>,
+    origin: Origin,
+}
+
+struct Leak {
+    addresses: Range<usize>,
+    earlier: Option<&'static Leak>,
+}
+
+impl Leaks {
+    pub(super) fn new() -> Arc<Self> {
+        let (count, latest) = (AtomicUsize::new(0), Mutex::new(None));
+        Arc::new(Self { count, latest, origin: Origin::current() })
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.count.load(Ordering::Relaxed)
+    }
+
+    /// Whether one has a byte of `addresses`. A forked child has none.
+    pub(super) fn overlap(&self, addresses: &Range<usize>) -> bool {
+        if self.count() == 0 || self.origin.is_inherited() {
+            return false;
+        }
+        let latest = *self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        iter::successors(latest, |leak| leak.earlier).any(|leak| {
+            leak.addresses.start < addresses.end && addresses.start < leak.addresses.end
+        })
+    }
+
+    fn add(&self, addresses: Range<usize>) {
+        if !self.origin.is_inherited() {
+            let leak = Box::leak(Box::new(Leak { addresses, earlier: None }));
+            let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+            leak.earlier = *latest;
+            *latest = Some(leak);
+            self.count.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+}
+
+/// A lent region that is added to some [`Leaks`] if dropping it does not deregister it.
+pub(super) struct Tracked(ManuallyDrop<Region>, Arc<Leaks>);
+
+impl Tracked {
+    pub(super) fn new(region: Region, leaks: &Arc<Leaks>) -> Self {
+        Self(ManuallyDrop::new(region), Arc::clone(leaks))
+    }
+}
+
+impl Deref for Tracked {
+    type Target = Region;
+
+    #[inline]
+    fn deref(&self) -> &Region {
+        &self.0
+    }
+}
+
+impl DerefMut for Tracked {
+    fn deref_mut(&mut self) -> &mut Region {
+        &mut self.0
+    }
+}
+
+impl Drop for Tracked {
+    fn drop(&mut self) {
+        /// A guard, because a domain may also fail by panicking.
+        struct Failure<'a>(&'a Leaks, Range<usize>);
+
+        impl Drop for Failure<'_> {
+            fn drop(&mut self) {
+                self.0.add(self.1.clone());
+            }
+        }
+
+        let failure = Failure(&self.1, self.0.memory().span().addresses());
+        // SAFETY: this is the field's last use, and a lender keeps its bytes until its peers have
+        // finished.
+        if unsafe { ManuallyDrop::take(&mut self.0).into_memory_unchecked() }.is_ok() {
+            mem::forget(failure);
+        }
+    }
+}
+
+/// What keeps a loan's bytes allocated. It is forgotten if a device may still have one of them.
+pub(super) struct Owner {
+    pub(super) value: Option<Box<dyn Send + Sync>>,
+    pub(super) addresses: Range<usize>,
+    pub(super) leaks: Arc<Leaks>,
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        // A forked child deregisters nothing.
+        if self.leaks.origin.is_inherited() || self.leaks.overlap(&self.addresses) {
+            mem::forget(self.value.take());
+        }
+    }
+}
