@@ -51,6 +51,7 @@ macro_rules! calls_by_position {
             ///
             #[doc = concat!("`", stringify!($object), "` must be open, and the call must keep to `")]
             #[doc = concat!($page, "(3)` and to the domain's threading level.")]
+            #[allow(clippy::too_many_arguments)]
             pub unsafe fn $name($($argument: $type),*) -> $result {
                 // SAFETY: as in `calls!`. Every release's table has this entry at this position.
                 unsafe {
@@ -91,6 +92,14 @@ calls_by_position! {
         ep.tagged => fi_ops_tagged.recvmsg[3](
             ep => *mut fid_ep, message => *const fi_msg_tagged, flags => u64
         );
+    "fi_tagged"
+    fn fi_tsenddata(
+        ep: *mut fid_ep, buf: *const c_void, len: usize, desc: *mut c_void, data: u64,
+        peer: fi_addr_t, tag: u64, context: *mut c_void
+    ) -> isize = ep.tagged => fi_ops_tagged.senddata[8](
+        ep => *mut fid_ep, buf => *const c_void, len => usize, desc => *mut c_void, data => u64,
+        peer => fi_addr_t, tag => u64, context => *mut c_void
+    );
 }
 
 calls! {
@@ -160,11 +169,6 @@ calls! {
         ep: *mut fid_ep, buf: *const c_void, len: usize, desc: *mut c_void, peer: fi_addr_t,
         tag: u64, context: *mut c_void
     ) -> isize = ep.tagged => send(ep, buf, len, desc, peer, tag, context);
-    "fi_tagged"
-    fn fi_tsenddata(
-        ep: *mut fid_ep, buf: *const c_void, len: usize, desc: *mut c_void, data: u64,
-        peer: fi_addr_t, tag: u64, context: *mut c_void
-    ) -> isize = ep.tagged => senddata(ep, buf, len, desc, data, peer, tag, context);
     "fi_tagged"
     fn fi_tinject(
         ep: *mut fid_ep, buf: *const c_void, len: usize, peer: fi_addr_t, tag: u64

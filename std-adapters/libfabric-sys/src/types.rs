@@ -356,11 +356,6 @@ structures! {
         inject: Option<
             unsafe extern "C" fn(*mut fid_ep, *const c_void, usize, fi_addr_t, u64) -> isize,
         >,
-        senddata: Option<
-            unsafe extern "C" fn(
-                *mut fid_ep, *const c_void, usize, *mut c_void, u64, fi_addr_t, u64, *mut c_void,
-            ) -> isize,
-        >,
     }
     Exact fi_msg_tagged {
         msg_iov: *const iovec,
