@@ -25,9 +25,9 @@ impl Setup {
             let (owner, count) = (word >> u32::BITS, word & u64::from(u32::MAX));
             (owner == us || count == 0).then_some(us << u32::BITS | (count + 1))
         };
-        // Ordering: Acquire here and Release in `drop` keep the thread's locking between the two,
-        // as a fork's copy of memory sees it.
-        match UNDER_WAY.fetch_update(Ordering::Acquire, Ordering::Relaxed, one_more) {
+        // Ordering: no other thread relies on this. A fork copies each thread's writes in the order
+        // of its instructions, and the compiler moves none across a call into libfabric.
+        match UNDER_WAY.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more) {
             Ok(_) => Ok(Self(())),
             Err(_) => Err(unavailable(
                 "this process came from a fork while another thread was opening or closing \
@@ -39,7 +39,6 @@ impl Setup {
 
 impl Drop for Setup {
     fn drop(&mut self) {
-        // Ordering: see `begin`.
-        UNDER_WAY.fetch_sub(1, Ordering::Release);
+        UNDER_WAY.fetch_sub(1, Ordering::Relaxed);
     }
 }
