@@ -23,7 +23,7 @@ use super::{Handle, Link};
 /// assert!(consumer.drain().map(|node| *node.get_mut()).eq([1, 2, 3]));
 /// ```
 pub struct Chain<H: Handle> {
-    /// Each node links to the one before it, as in a queue. The oldest's link is unspecified.
+    /// Each node links to the one after it. The newest's link is unspecified.
     ends: Option<Ends>,
     handles: PhantomData<H>,
 }
@@ -65,9 +65,8 @@ impl<H: Handle> Chain<H> {
     pub fn append(&mut self, later: Self) {
         let Some(mut ends) = later.into_ends() else { return };
         if let Some(earlier) = self.ends {
-            let _ = earlier.newest.as_ptr().expose_provenance();
-            // SAFETY: `later` gave us this node.
-            unsafe { Link::replace(ends.oldest, earlier.newest.as_ptr()) };
+            // SAFETY: the chain owns this node.
+            unsafe { Link::set_next(earlier.newest, ends.oldest.as_ptr()) };
             ends.oldest = earlier.oldest;
         }
         self.ends = Some(ends);
@@ -115,12 +114,16 @@ impl<H: Handle> IntoIterator for Chain<H> {
     type IntoIter = Drain<H>;
 
     fn into_iter(self) -> Drain<H> {
-        let Some(ends) = self.into_ends() else { return Drain::EMPTY };
-        // SAFETY: the chain gave up its nodes, and the list now ends at the oldest.
-        unsafe {
-            Link::replace(ends.oldest, ptr::null_mut());
-            Drain::reversing(ends.newest.as_ptr())
-        }
+        let run = self.into_ends().map_or(ptr::null_mut(), |ends| {
+            // SAFETY: the chain owned these nodes, and now we do.
+            unsafe {
+                Link::set_next(ends.newest, ptr::null_mut());
+                Link::set_run(ends.oldest, ptr::null_mut());
+            }
+            ends.oldest.as_ptr()
+        });
+        // SAFETY: the chain gave up its nodes, which are now a list of one run.
+        unsafe { Drain::reversing(run) }
     }
 }
 
@@ -141,7 +144,10 @@ impl<H: Handle> fmt::Debug for Chain<H> {
 
 /// The nodes taken from a queue or a chain, oldest first. Dropping it drops the rest.
 pub struct Drain<H: Handle> {
-    oldest: *mut Link,
+    /// The rest of the run in hand.
+    next: *mut Link,
+    /// The first node of the run after it.
+    later: *mut Link,
     pub(super) nudged: bool,
     pub(super) closed: bool,
     handles: PhantomData<H>,
@@ -153,27 +159,35 @@ unsafe impl<H: Handle> Send for Drain<H> {}
 unsafe impl<H: Handle> Sync for Drain<H> {}
 
 impl<H: Handle> Drain<H> {
-    const EMPTY: Self =
-        Self { oldest: ptr::null_mut(), nudged: false, closed: false, handles: PhantomData };
-
     /// # Safety
-    /// The caller owns the `H`s of the null-terminated list at `newest`, and gives them up.
+    /// The caller owns the `H`s of the null-terminated list of runs at `newest`, and gives them up.
     #[inline]
     pub(super) unsafe fn reversing(mut newest: *mut Link) -> Self {
-        let mut drain = Self::EMPTY;
+        let mut later = ptr::null_mut();
         while let Some(link) = NonNull::new(newest) {
-            // SAFETY: the caller gave us every node on the list.
-            let earlier = unsafe { Link::replace(link, drain.oldest) };
-            // Each node that another links to was exposed: see the module's docs.
-            (drain.oldest, newest) = (newest, ptr::with_exposed_provenance_mut(earlier.addr()));
+            // SAFETY: the caller gave us every node on the list, and their pushes exposed them.
+            unsafe {
+                newest = ptr::with_exposed_provenance_mut(Link::read(link).run.addr());
+                Link::set_run(link, later);
+            }
+            later = link.as_ptr();
         }
-        drain
+        let next = ptr::null_mut();
+        Self { next, later, nudged: false, closed: false, handles: PhantomData }
+    }
+
+    #[inline]
+    fn next_run(&mut self) -> Option<NonNull<Link>> {
+        let first = NonNull::new(self.later)?;
+        // SAFETY: we own every node on the list.
+        self.later = unsafe { Link::read(first).run };
+        Some(first)
     }
 
     /// Whether no nodes are left.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.oldest.is_null()
+        self.next.is_null() && self.later.is_null()
     }
 
     /// Whether the queue was nudged or closed since it was last drained.
@@ -194,10 +208,10 @@ impl<H: Handle> Iterator for Drain<H> {
 
     #[inline]
     fn next(&mut self) -> Option<H> {
-        let link = NonNull::new(self.oldest)?;
+        let link = NonNull::new(self.next).or_else(|| self.next_run())?;
         // SAFETY: we own the node, and are done with its link before we give it away.
         unsafe {
-            self.oldest = Link::replace(link, ptr::null_mut());
+            self.next = Link::read(link).next;
             Some(H::from_link(link))
         }
     }

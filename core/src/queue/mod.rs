@@ -2,7 +2,7 @@
 //! `Ring` of indices, which is several times faster for items that are scattered in memory.
 //!
 //! A `Queue` is a Treiber stack. Producers push a node, or a whole [`Chain`], with one CAS, and the
-//! consumer takes everything at once and reverses it. So there is no ABA problem and no half-linked
+//! consumer takes everything at once and reverses the pushes. So there is no ABA problem and no half-linked
 //! state, the queue is never full, and nothing here allocates or waits.
 //!
 //! An owning [`Handle`] goes in, and the same handle comes out. Wrap your own type in a [`Node`]

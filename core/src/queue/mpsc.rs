@@ -40,8 +40,9 @@ static_assertions::const_assert!(align_of::<Link>() > FLAGS);
 /// ```
 pub struct Queue<H: Handle> {
     /// ```text
-    /// | address of the newest node, or 0 | NUDGED | ASLEEP | CLOSED |
+    /// | address of the newest run, or 0 | NUDGED | ASLEEP | CLOSED |
     /// ```
+    /// A run is what one push added. Its first node links to the run pushed before it.
     head: CachePadded<AtomicPtr<Link>>,
     has_consumer: AtomicU8,
     /// Owns `H`s, and is invariant in `H` because a shared reference can store one.
@@ -126,6 +127,10 @@ impl<H: Handle> Queue<H> {
     /// The caller owns the `H`s between `ends`, and gives them up unless the answer is `None`.
     #[inline]
     unsafe fn publish(&self, ends: Ends) -> Option<Wake> {
+        // SAFETY: the nodes are the caller's.
+        unsafe { Link::set_next(ends.newest, ptr::null_mut()) };
+        // For `Drain::reversing`, which may reach this node by an older pointer to its address.
+        let _ = ends.oldest.as_ptr().expose_provenance();
         let mut backoff = Backoff::new();
         // Ordering: a stale value only fails the CAS, and we never follow the pointer.
         let mut head = self.head.load(Ordering::Relaxed);
@@ -134,8 +139,8 @@ impl<H: Handle> Queue<H> {
                 return None;
             }
             // SAFETY: the nodes are the caller's until the CAS succeeds.
-            unsafe { Link::replace(ends.oldest, newest(head)) };
-            let new = ends.newest.as_ptr().map_addr(|address| address | (head.addr() & NUDGED));
+            unsafe { Link::set_run(ends.oldest, newest(head)) };
+            let new = ends.oldest.as_ptr().map_addr(|address| address | (head.addr() & NUDGED));
             // Ordering: Release publishes the nodes; pairs with the Acquire CAS in `drain`, also
             // through later pushes, which continue the release sequence.
             match self.head.compare_exchange_weak(head, new, Ordering::Release, Ordering::Relaxed) {

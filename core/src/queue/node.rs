@@ -11,12 +11,21 @@ use crate::sync::{AtomicU8, Ordering, UnsafeCell};
 #[derive(Debug)]
 #[repr(align(8))]
 pub struct Link {
-    next: UnsafeCell<*mut Link>,
+    pointers: UnsafeCell<Pointers>,
 }
 
-// SAFETY: the pointer is used only by the queue, chain or drain that owns the node's handle.
+/// What one push added is a *run*: a lone node, or a chain, which keeps its order throughout.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Pointers {
+    /// The next node of the same run, or null.
+    pub(super) next: *mut Link,
+    /// In a run's first node: the run before it in a queue, and the run after it in a drain.
+    pub(super) run: *mut Link,
+}
+
+// SAFETY: the pointers are used only by the queue, chain or drain that owns the node's handle.
 unsafe impl Send for Link {}
-// SAFETY: as above; a shared reference gives no access to it outside this module.
+// SAFETY: as above; a shared reference gives no access to them outside this module.
 unsafe impl Sync for Link {}
 
 impl Link {
@@ -24,20 +33,33 @@ impl Link {
         /// A link that is on no queue.
         #[inline]
         pub const fn new() -> Self {
-            Self { next: UnsafeCell::new(ptr::null_mut()) }
+            let pointers = Pointers { next: ptr::null_mut(), run: ptr::null_mut() };
+            Self { pointers: UnsafeCell::new(pointers) }
         }
     }
 
-    /// Points `link` at `to`, and returns where it pointed.
-    ///
     /// # Safety
     /// `link` came from [`Handle::into_link`], and the caller owns that handle.
     #[inline(always)]
-    pub(super) unsafe fn replace(link: NonNull<Self>, to: *mut Self) -> *mut Self {
-        // A drain may reach this node by an older pointer to its address: see the module's docs.
-        let _ = link.as_ptr().expose_provenance();
+    pub(super) unsafe fn read(link: NonNull<Self>) -> Pointers {
         // SAFETY: the handle keeps the link alive, and only its owner, the caller, touches it.
-        unsafe { link.as_ref().next.with_mut(|next| next.replace(to)) }
+        unsafe { link.as_ref().pointers.with(|pointers| *pointers) }
+    }
+
+    /// # Safety
+    /// As for [`Link::read`].
+    #[inline(always)]
+    pub(super) unsafe fn set_next(link: NonNull<Self>, to: *mut Self) {
+        // SAFETY: as in `read`.
+        unsafe { link.as_ref().pointers.with_mut(|pointers| (*pointers).next = to) }
+    }
+
+    /// # Safety
+    /// As for [`Link::read`].
+    #[inline(always)]
+    pub(super) unsafe fn set_run(link: NonNull<Self>, to: *mut Self) {
+        // SAFETY: as in `read`.
+        unsafe { link.as_ref().pointers.with_mut(|pointers| (*pointers).run = to) }
     }
 }
 
