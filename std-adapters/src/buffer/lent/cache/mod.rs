@@ -241,6 +241,10 @@ impl RegistrationCache {
         if self.origin.is_inherited() {
             return 0;
         }
+        // What has just been unmapped counts as invalidated, and not as evicted.
+        if let Some(watcher) = self.watcher {
+            watcher.catch_up();
+        }
         let entries = self.ledger().entries();
         self.evict(entries).0
     }
