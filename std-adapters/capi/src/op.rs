@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::ESHUTDOWN;
 use pinlane::progress::{Context, Custody, Op, OpError, Options, Refused, Step};
@@ -135,10 +135,10 @@ pub unsafe extern "C" fn pinlane_lane_submit(
         // SAFETY: the caller vouches for it.
         let op = unsafe { pinlane_op::read(op, "op") }?;
         let mut options = Options::new();
-        options = given(op.timeout_ns)
-            .map(Duration::from_nanos)
-            .into_iter()
-            .fold(options, Options::timeout);
+        // It counts from now, and not from when a busy engine takes the op.
+        let deadline = |ns| Instant::now().checked_add(Duration::from_nanos(ns));
+        options =
+            given(op.timeout_ns).and_then(deadline).into_iter().fold(options, Options::deadline);
         options = given(op.group).into_iter().fold(options, Options::group);
         // SAFETY: the caller vouches for it.
         if let Some(counter) = unsafe { op.counter.as_ref() } {
