@@ -65,12 +65,12 @@ impl Mailbox {
     }
 }
 
-fn spawn<T: 'static>(
-    mailbox: &Arc<Mailbox>,
-    run: impl FnOnce(&Mailbox) -> T + 'static,
+fn spawn<S: 'static, T: 'static>(
+    shared: &Arc<S>,
+    run: impl FnOnce(&S) -> T + 'static,
 ) -> thread::JoinHandle<T> {
-    let mailbox = Arc::clone(mailbox);
-    thread::spawn(move || run(&mailbox))
+    let shared = Arc::clone(shared);
+    thread::spawn(move || run(&shared))
 }
 
 #[test]

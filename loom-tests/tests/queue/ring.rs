@@ -7,6 +7,8 @@ use loom::thread;
 use pinlane_core::queue::{Batch, Cursor, Drained, Ring, Wake};
 use pinlane_loom_tests::{check, check_outcomes};
 
+use crate::spawn;
+
 /// A ring, a means to wake its consumer, and items that only the ring's orderings protect.
 struct Inbox {
     ring: Ring,
@@ -69,14 +71,6 @@ impl Inbox {
             if self.ring.try_sleep(&cursor) { self.bell.wait() } else { thread::yield_now() }
         }
     }
-}
-
-fn spawn<T: 'static>(
-    inbox: &Arc<Inbox>,
-    run: impl FnOnce(&Inbox) -> T + 'static,
-) -> thread::JoinHandle<T> {
-    let inbox = Arc::clone(inbox);
-    thread::spawn(move || run(&inbox))
 }
 
 #[test]
