@@ -100,6 +100,21 @@ calls_by_position! {
         ep => *mut fid_ep, buf => *const c_void, len => usize, desc => *mut c_void, data => u64,
         peer => fi_addr_t, tag => u64, context => *mut c_void
     );
+    "fi_rma"
+    fn fi_readmsg(ep: *mut fid_ep, message: *const fi_msg_rma, flags: u64) -> isize =
+        ep.rma => fi_ops_rma.readmsg[3](
+            ep => *mut fid_ep, message => *const fi_msg_rma, flags => u64
+        );
+}
+
+/// The `iov_limit` and `rma_iov_limit` that follow the declared fields of `fi_tx_attr`.
+///
+/// # Safety
+///
+/// `attr` must point to a whole attribute that libfabric made.
+pub unsafe fn iov_limits(attr: *const fi_tx_attr) -> (usize, usize) {
+    // SAFETY: every release has these two fields there.
+    unsafe { attr.add(1).cast::<[usize; 2]>().read() }.into()
 }
 
 calls! {

@@ -118,6 +118,16 @@ fn every_entry_that_is_found_by_position_is_there() {
 }
 
 #[test]
+fn the_iov_limits_follow_the_declared_transmit_attributes() {
+    let end = size_of::<crate::fi_tx_attr>();
+    check([
+        format!("offsetof(struct fi_tx_attr, iov_limit) == {end}"),
+        format!("offsetof(struct fi_tx_attr, rma_iov_limit) == {end} + sizeof(size_t)"),
+    ])
+    .unwrap_or_else(|errors| panic!("{errors}"));
+}
+
+#[test]
 fn a_wrong_offset_is_caught() {
     let wrong =
         Layout { fields: &[("context", 0, size_of::<usize>())], fit: Fit::Exact, ..LAYOUTS[0] };

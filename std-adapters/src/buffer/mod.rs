@@ -53,5 +53,5 @@ pub use staging::{Block, Staging, StagingBuilder, StagingError, StagingStats};
 
 pub use crate::memory::retired::retired_bytes;
 
-pub(crate) use operand::Extent;
+pub(crate) use operand::{Extent, Operand};
 pub(crate) use registered::Refusal;

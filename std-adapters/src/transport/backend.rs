@@ -8,6 +8,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use super::TransportError;
+use super::segments::{SegmentLimits, Segments, SegmentsPtr};
 use crate::buffer::Region;
 use crate::domain::Domain;
 use crate::memory::{MemoryKind, Span};
@@ -51,6 +52,8 @@ pub(super) struct Limits {
     pub(super) max_message: usize,
     /// The longest read or write. Longer ones are posted in pieces.
     pub(super) max_rma: usize,
+    /// How many ranges one read or write can gather and scatter.
+    pub(super) segments: SegmentLimits,
     /// How many low bits of a tag the provider matches on.
     pub(super) tag_bits: u32,
     /// How many entries the provider's transmit queue has, for all peers together.
@@ -137,7 +140,7 @@ pub(super) enum Action {
     Send { tag: u64 },
     /// From any address, with no tag bits ignored.
     Receive { tag: u64 },
-    /// As many bytes as the local ones, which are not 0.
+    /// As many bytes as the local ones, or as the segments hold. That is not 0.
     Read(Remote),
     /// As `Read`. It asks for completion only once the bytes have been delivered.
     Write(Remote),
@@ -148,6 +151,8 @@ pub(super) enum Action {
 pub(super) struct Remote {
     pub(super) address: u64,
     pub(super) key: u64,
+    /// Which bytes move, on both sides, if not all the local ones.
+    pub(super) segments: Option<SegmentsPtr>,
 }
 
 /// The local bytes of a transfer. It borrows nothing, since a region may move while its bytes stay.
@@ -204,6 +209,18 @@ pub(super) struct Request<'a> {
     /// For a fragment, what the receiver's completion will carry.
     pub(super) mark: Option<FragmentMark>,
     pub(super) context: NonNull<ProviderContext>,
+}
+
+impl Request<'_> {
+    /// # Safety
+    ///
+    /// The request is being posted.
+    #[inline]
+    pub(super) unsafe fn segments(&self) -> Option<&Segments> {
+        let (Action::Read(remote) | Action::Write(remote)) = self.action else { return None };
+        // SAFETY: the op keeps them unchanged until a post has taken them.
+        remote.segments.map(|segments| unsafe { segments.0.as_ref() })
+    }
 }
 
 /// What a backend can find out about a peer without the peer's help.

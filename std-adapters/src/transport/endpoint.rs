@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use pinlane_core::sync::{AtomicU32, Ordering};
 
 use super::driver::Driver;
+use super::paged::{PageList, PagedOp, Way};
 use super::roster::Roster;
 use super::tag::TagLayout;
 use super::transfer::Transfer;
@@ -196,6 +197,39 @@ impl Endpoint {
     #[must_use = "an op does nothing until it is submitted"]
     pub fn write<B: Readable>(&self, to: Rank, key: &RemoteKey, buffer: B) -> WriteOp<B> {
         WriteOp { transfer: Transfer::new(self.0.driver, to, buffer), key: *key, pipelined: false }
+    }
+
+    /// Copies the `local` pages of `buffer` to the `remote` pages of `key`'s range, which rank `to`
+    /// must have issued. It looks at no page: the engine does.
+    ///
+    /// As with [`write`](Self::write), the peer's engine must be making progress, and the op holds
+    /// its lane until it is done. To tell the peer, give it a [notice](PagedOp::notice).
+    #[inline]
+    #[must_use = "an op does nothing until it is submitted"]
+    pub fn write_pages<B: Readable>(
+        &self,
+        to: Rank,
+        key: &RemoteKey,
+        buffer: B,
+        local: PageList,
+        remote: PageList,
+    ) -> PagedOp<B> {
+        PagedOp::new(self.0.driver, (Way::Write, to, key), buffer, [local, remote])
+    }
+
+    /// Fills the `local` pages of `buffer` from the `remote` pages of `key`'s range, which rank
+    /// `from` must have issued. Otherwise as [`write_pages`](Self::write_pages).
+    #[inline]
+    #[must_use = "an op does nothing until it is submitted"]
+    pub fn read_pages<B: Writable>(
+        &self,
+        from: Rank,
+        key: &RemoteKey,
+        buffer: B,
+        local: PageList,
+        remote: PageList,
+    ) -> PagedOp<B> {
+        PagedOp::new(self.0.driver, (Way::Read, from, key), buffer, [local, remote])
     }
 
     /// The domain that this endpoint's buffers must be registered with.

@@ -1,3 +1,4 @@
+use super::PageSide;
 use crate::Rank;
 use crate::domain::{Access, DomainError, KeyError};
 use crate::memory::MemoryError;
@@ -81,6 +82,36 @@ pub enum TransportError {
     /// The buffer could not be copied.
     #[error(transparent)]
     Memory(Box<MemoryError>),
+    /// A page is not all inside the buffer, or the key's range.
+    #[error(
+        "entry {position} of the {side} page list ends at byte {end}, beyond the {size} there are"
+    )]
+    PageOutOfRange {
+        /// Which list.
+        side: PageSide,
+        /// Where in the list the page is.
+        position: usize,
+        /// Where the page ends, or `usize::MAX` if that overflows.
+        end: usize,
+        /// The length of the buffer, or of the key's range.
+        size: usize,
+    },
+    /// A range of a page list ends before it starts.
+    #[error("entry {position} of the {side} page list ends before it starts")]
+    PageReversed {
+        /// Which list.
+        side: PageSide,
+        /// Where in the list the range is.
+        position: usize,
+    },
+    /// The two lists of a paged transfer do not hold the same number of bytes.
+    #[error("the local pages hold {local} bytes, but the remote ones {remote}")]
+    PageListsDiffer {
+        /// The bytes of the local list.
+        local: usize,
+        /// The bytes of the remote list.
+        remote: usize,
+    },
 }
 
 impl From<DomainError> for TransportError {

@@ -11,7 +11,9 @@ mod endpoint;
 mod error;
 mod libfabric;
 mod ops;
+mod paged;
 mod roster;
+mod segments;
 mod tag;
 mod transfer;
 
@@ -20,4 +22,5 @@ pub use endpoint::Endpoint;
 pub(crate) use endpoint::KeptMemory;
 pub use error::TransportError;
 pub use ops::{ReadOp, RecvOp, SendOp, WriteOp};
+pub use paged::{NoPayload, PageList, PageSide, PagedOp};
 pub use tag::Tag;

@@ -111,5 +111,5 @@ fn check_remote(
     }
     let key = key.slice(0, left.end as u64)?.slice(left.start as u64, left.len() as u64)?;
     let number = key.token().iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte));
-    Ok(Remote { address: key.base(), key: number })
+    Ok(Remote { address: key.base(), key: number, segments: None })
 }

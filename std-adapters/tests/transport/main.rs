@@ -15,6 +15,8 @@ mod huge_pages;
 mod lingering;
 mod lock_limit;
 mod messages;
+mod paged;
+mod paged_endings;
 mod rma;
 mod stopped_receives;
 mod unpolled;

@@ -16,9 +16,9 @@ static const struct profile profiles[] = {
     /* name, mr_mode, mode, key bytes, message, inject, tags, hmem, wait fd, cancel,
      * traits, bad key, lost peer */
     {"verbs", BASIC | FI_MR_LOCAL, FI_CONTEXT, 4, 1 << 30, 192, TAGS_64, true, true, true,
-     0, {FI_EIO, 10}, {FI_EIO, 12}},
+     GATHERS, {FI_EIO, 10}, {FI_EIO, 12}},
     {"efa", BASIC | FI_MR_LOCAL, 0, 4, SIZE_MAX, 4096, TAGS_64 >> 1, true, false, true,
-     EFA_TRAITS, {FI_EINVAL, 7}, {FI_EHOSTUNREACH, 15}},
+     EFA_TRAITS | GATHERS, {FI_EINVAL, 7}, {FI_EHOSTUNREACH, 15}},
     /* The real one has no tagged messages: this is efa with its limits. */
     {"efa-direct", BASIC | FI_MR_LOCAL, FI_CONTEXT2, 4, 8192, 0, TAGS_64, true, false, false,
      0, PLAIN_ERRORS},
@@ -98,6 +98,8 @@ static struct fi_info *describe(const struct profile *profile, const struct fi_i
     info->mode = profile->mode;
     info->addr_format = FI_ADDR_EFA;
     *info->tx_attr = (struct fi_tx_attr){.inject_size = profile->inject_size, .size = TX_DEPTH};
+    info->tx_attr->iov_limit = profile->traits & GATHERS ? MOST_IOVS : 1;
+    info->tx_attr->rma_iov_limit = 1;
     info->rx_attr->size = RX_DEPTH;
     *info->ep_attr = (struct fi_ep_attr){.type = FI_EP_RDM, .max_msg_size = profile->max_msg_size,
                                          .mem_tag_format = profile->tag_format};

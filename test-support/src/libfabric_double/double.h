@@ -25,6 +25,7 @@ enum trait {
     REPEATS_ERRORS = 1 << 4,  /* Up to 2.3, one error entry for each failed packet. */
     OWN_QUEUE_SIZES = 1 << 5, /* It sizes hardware queues from the completion queue. */
     SILENT_FD = 1 << 6,       /* Traffic does not signal its descriptor. */
+    GATHERS = 1 << 7,         /* A read or write can have several local ranges, but one remote. */
 };
 
 /* An error entry's `err` and `prov_errno`. */
@@ -87,6 +88,7 @@ struct mr {
 };
 
 enum { AV_CAPACITY = 64, NAME_LEN = 24, TX_DEPTH = 16, RX_DEPTH = 64, EAGER_LEN = 4096 };
+enum { MOST_IOVS = 4 };
 
 struct av {
     struct fid_av fid;

@@ -16,6 +16,8 @@ struct op {
     void *context;
     uint64_t tag, address, key;
     struct error error;
+    struct iovec ranges[MOST_IOVS]; /* A read or write that has any: its `len` local bytes. */
+    size_t range_count;
 };
 
 static void push(struct queue *queue, struct op *op) {
@@ -91,9 +93,12 @@ static int access_target(struct ep *target, struct op *op) {
             return FI_EACCES;
         }
         char *remote = (host_view(mr->base) ?: mr->base) + offset;
-        if (op->len)
-            memmove(op->kind == FI_READ ? op->bytes : remote, op->kind == FI_READ ? remote : op->bytes,
-                    op->len);
+        struct iovec whole = {op->bytes, op->len}, *range = op->range_count ? op->ranges : &whole;
+        for (char *end = remote + op->len; remote < end; remote += range++->iov_len) {
+            char *local = host_view(range->iov_base) ?: range->iov_base;
+            memmove(op->kind == FI_READ ? local : remote, op->kind == FI_READ ? remote : local,
+                    range->iov_len);
+        }
         return 0;
     }
     return FI_EACCES; /* A key that was revoked is the peer's doing, not a misuse. */
@@ -199,8 +204,14 @@ static ssize_t post(const char *name, struct fid_ep *fid, fi_addr_t peer, struct
     REQUIRE(!wanted.tag || __builtin_clzll(wanted.tag) >= __builtin_clzll(profile->tag_format),
             "tag %#lx is wider than mem_tag_format", wanted.tag);
     REQUIRE(receive ? peer == FI_ADDR_UNSPEC : peer < ep->av->count, "address %#lx", peer);
-    if (check_buffer(ep, &wanted))
-        return -FI_EINVAL;
+    REQUIRE(wanted.range_count <= (profile->traits & GATHERS ? MOST_IOVS : 1), "over iov_limit");
+    for (size_t i = 0; i < (wanted.range_count ?: 1); i++) {
+        struct op part = wanted;
+        if (wanted.range_count)
+            part.bytes = wanted.ranges[i].iov_base, part.len = wanted.ranges[i].iov_len;
+        if (check_buffer(ep, &part))
+            return -FI_EINVAL;
+    }
     if (!wanted.injected && scratch_len(ep)) {
         REQUIRE(wanted.context && (uintptr_t)wanted.context % sizeof(void *) == 0, "no context");
         REQUIRE(*(unsigned char *)wanted.context != SCRIBBLE, "the context is still in use");
@@ -272,17 +283,34 @@ static ssize_t rma_read(struct fid_ep *ep, void *bytes, size_t len, void *desc, 
                             .address = address, .key = key, .context = context});
 }
 
+static ssize_t post_rma(const char *name, uint64_t kind, struct fid_ep *ep,
+                        const struct fi_msg_rma *message) {
+    if (!message->iov_count || message->iov_count > MOST_IOVS || message->rma_iov_count != 1)
+        return refuse(name, "no ranges, or more than iov_limit or rma_iov_limit");
+    struct op op = {.kind = kind, .mr = message->desc ? *message->desc : NULL,
+                    .address = message->rma_iov->addr, .key = message->rma_iov->key,
+                    .context = message->context, .range_count = message->iov_count};
+    for (size_t i = 0; i < op.range_count; i++) {
+        if (message->desc && message->desc[i] != op.mr)
+            return refuse(name, "the double takes the ranges of one region only");
+        op.ranges[i] = message->msg_iov[i];
+        op.len += op.ranges[i].iov_len;
+    }
+    if (op.len != message->rma_iov->len)
+        return refuse(name, "the local and remote ranges differ");
+    return post(name, ep, message->addr, op);
+}
+
+static ssize_t rma_read_message(struct fid_ep *ep, const struct fi_msg_rma *message, uint64_t flags) {
+    if (flags != FI_COMPLETION)
+        return refuse("fi_readmsg", "flags other than FI_COMPLETION");
+    return post_rma("fi_readmsg", FI_READ, ep, message);
+}
+
 static ssize_t rma_write(struct fid_ep *ep, const struct fi_msg_rma *message, uint64_t flags) {
     if (flags != (FI_DELIVERY_COMPLETE | FI_COMPLETION))
         return refuse("fi_writemsg", "without delivery completion, done would not mean visible");
-    if (message->iov_count != 1 || message->rma_iov_count != 1 ||
-        message->msg_iov->iov_len != message->rma_iov->len)
-        return refuse("fi_writemsg", "the local and remote ranges differ");
-    return post("fi_writemsg", ep, message->addr,
-                (struct op){.kind = FI_WRITE, .bytes = message->msg_iov->iov_base,
-                            .len = message->rma_iov->len, .mr = message->desc ? *message->desc : NULL,
-                            .address = message->rma_iov->addr, .key = message->rma_iov->key,
-                            .context = message->context});
+    return post_rma("fi_writemsg", FI_WRITE, ep, message);
 }
 
 static ssize_t cancel(struct fid *fid, void *context) {
@@ -369,6 +397,7 @@ static ssize_t read_cq_error(struct fid_cq *fid, struct fi_cq_err_entry *entry, 
 
 struct fi_ops_cq cq_calls = {sizeof cq_calls, .read = read_cq, .readerr = read_cq_error};
 struct fi_ops_ep ep_calls = {sizeof ep_calls, .cancel = cancel, .setopt = set_option};
-struct fi_ops_rma rma_calls = {sizeof rma_calls, .read = rma_read, .writemsg = rma_write};
+struct fi_ops_rma rma_calls = {sizeof rma_calls, .read = rma_read, .readmsg = rma_read_message,
+                               .writemsg = rma_write};
 struct fi_ops_tagged tagged_calls = {sizeof tagged_calls, .recv = tagged_receive,
                                      .send = tagged_send, .inject = tagged_inject};

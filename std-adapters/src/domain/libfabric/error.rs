@@ -27,7 +27,8 @@ pub(super) fn failed_call(domain: &str, call: &'static str, code: c_int) -> Doma
 fn cure(call: &str, code: c_int) -> Option<String> {
     let registering = call.starts_with("fi_mr_");
     let makes_queues = matches!(call, "fi_cq_open" | "fi_endpoint" | "fi_enable");
-    let transmits = matches!(call, "fi_tinject" | "fi_tsend" | "fi_read" | "fi_writemsg");
+    let transmits =
+        matches!(call, "fi_tinject" | "fi_tsend" | "fi_read" | "fi_readmsg" | "fi_writemsg");
     let cure = match code {
         sys::FI_EPERM | sys::FI_EAGAIN if registering => return lock_limit_cure(),
         // Hardware queues are locked memory too, and a first transmit makes a connection's.

@@ -162,6 +162,12 @@ impl<'a> Entry<'a> {
         unsafe { self.raw.as_ref() }
     }
 
+    /// How many local and how many remote ranges one read or write can have.
+    pub(crate) fn iov_limits(self) -> (usize, usize) {
+        // SAFETY: `fi_getinfo` fills in the whole attribute, which lives as long as the list.
+        unsafe { sys::iov_limits(self.info().tx_attr) }
+    }
+
     pub(crate) fn provider(self) -> Cow<'a, str> {
         // SAFETY: the name lives as long as the list.
         unsafe { text(self.fabric_attr().prov_name) }

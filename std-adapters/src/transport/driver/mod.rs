@@ -29,6 +29,7 @@ use self::peers::Peers;
 use self::slots::{Owner, Posting, Slot, SlotIndex, Slots, State};
 use super::TransportError;
 use super::backend::{Action, Backend, FragmentMark, Rest};
+use super::paged::SpareRuns;
 use super::roster::Roster;
 use crate::Rank;
 use crate::progress::{Activity, OpError, Sleep, Source, Wakeups};
@@ -50,6 +51,7 @@ pub(super) struct Driver {
     is_closing: bool,
     id: DriverId,
     orphans_seen: u32,
+    pub(super) spare_runs: SpareRuns,
 
     slots: Slots,
     contexts: Contexts,
@@ -95,6 +97,7 @@ impl Driver {
             is_closing: false,
             id: DriverId::unique(),
             orphans_seen: 0,
+            spare_runs: SpareRuns::default(),
             slots: Slots::default(),
             contexts: Contexts::default(),
             completions: Vec::new(),

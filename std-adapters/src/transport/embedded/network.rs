@@ -12,13 +12,15 @@ use crate::domain::{Domain, DomainError};
 use crate::fork::Origin;
 use crate::progress::Handle;
 use crate::transport::backend::Limits;
+use crate::transport::segments::SegmentLimits;
 use crate::transport::{Endpoint, Transport, TransportError};
 
 /// The narrowest limits among real providers that carry long messages: those of `cxi`. Its queues
-/// grow as they must.
+/// grow as they must, and it gathers and scatters as tcp does.
 const LIMITS: Limits = Limits {
     max_message: u32::MAX as usize,
     max_rma: u32::MAX as usize,
+    segments: SegmentLimits::new(4, 4),
     tag_bits: 48,
     transmit_queue: usize::MAX,
     inject_below: 0,

@@ -14,6 +14,7 @@ use crate::transport::TransportError;
 use crate::transport::backend::{
     Action, Backend, Completion, Liveness, PeerAddress, Posted, ProviderContext, Request, Rest,
 };
+use crate::transport::segments::{Segment, Segments};
 
 /// The packets that one transfer has out at a time.
 const WINDOW: usize = 8;
@@ -54,6 +55,8 @@ struct Transfer {
     job: Job,
     peer: usize,
     bytes: Bytes,
+    /// Which of them a read or write moves, if not all.
+    segments: Option<Segments>,
     /// How many bytes have been put in packets, or in a receive taken out of them.
     handled: usize,
     packets_out: usize,
@@ -130,17 +133,17 @@ impl Nic {
     /// Sends what the window allows of an outgoing transfer, and completes it if nothing is out.
     fn settle(&mut self, mut transfer: Transfer) {
         while transfer.error.is_none()
-            && transfer.handled < transfer.bytes.len()
             && transfer.packets_out < WINDOW
+            && let Some((run, offset)) = transfer.next_run()
         {
-            let offset = transfer.handled as u64;
+            let offset = offset as u64;
             let body = match transfer.job {
                 Job::Stream { receive } => Body::Piece { receive },
                 Job::Write { key, base } => Body::Write { key, address: base + offset },
                 Job::Read { key, base } => Body::Read { key, address: base + offset },
                 Job::Announce | Job::Receive { .. } | Job::Gather { .. } => break,
             };
-            self.transmit(&mut transfer, body);
+            self.transmit(&mut transfer, body, run);
         }
         match transfer.packets_out {
             0 => {
@@ -151,14 +154,14 @@ impl Nic {
         }
     }
 
-    /// Sends one packet, for the next bytes of the transfer unless it is an offer.
-    fn transmit(&mut self, transfer: &mut Transfer, body: Body) {
+    /// Sends one packet, for the start of `run` unless it is an offer.
+    fn transmit(&mut self, transfer: &mut Transfer, body: Body, run: Segment) {
         let mut packet = self.packet();
         let contents = packet.get_mut();
-        (contents.transfer, contents.offset) = (transfer.id, transfer.handled);
+        (contents.transfer, contents.offset) = (transfer.id, run.offset);
         contents.len = match body {
             Body::Offer { .. } => 0,
-            _ => PAYLOAD.min(transfer.bytes.len() - transfer.handled),
+            _ => PAYLOAD.min(run.len),
         };
         if !matches!(body, Body::Read { .. }) {
             transfer.bytes.read(contents.offset, contents.bytes());
@@ -319,6 +322,15 @@ impl Nic {
 }
 
 impl Transfer {
+    /// The next local bytes that are contiguous on both sides, and their remote offset.
+    fn next_run(&self) -> Option<(Segment, usize)> {
+        let (offset, len) = (self.handled, self.bytes.len() - self.handled.min(self.bytes.len()));
+        match &self.segments {
+            Some(segments) => segments.run_at(offset),
+            None => (len > 0).then_some((Segment { offset, len }, offset)),
+        }
+    }
+
     fn maybe_corrupt(&mut self, bytes: &mut [u8]) {
         if let (true, Some(byte)) = (self.corrupt, bytes.last_mut()) {
             *byte ^= 1;
@@ -364,6 +376,8 @@ unsafe impl Backend for Nic {
             job,
             peer: request.peer.0 as usize,
             bytes,
+            // SAFETY: the request is being posted.
+            segments: unsafe { request.segments() }.cloned(),
             handled: 0,
             packets_out: 0,
             corrupt: carries_data && self.faults.strikes(Fault::Corruption),
@@ -383,7 +397,7 @@ unsafe impl Backend for Nic {
             if let Action::Send { tag } = request.action {
                 let first =
                     if len <= PAYLOAD { Body::Message { tag } } else { Body::Offer { tag, len } };
-                self.transmit(&mut transfer, first);
+                self.transmit(&mut transfer, first, Segment { offset: 0, len });
             }
             self.settle(transfer);
         }

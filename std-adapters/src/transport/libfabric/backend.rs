@@ -16,6 +16,7 @@ use super::failure::Failure;
 use super::headroom::Headroom;
 use super::liveness::Whereabouts;
 use super::neighbours::Neighbours;
+use super::scatter;
 use super::spill::Spill;
 use crate::domain::libfabric::{Caller, EndpointObjects, Entry, is_of_this_process};
 use crate::domain::{Domain, DomainError};
@@ -23,7 +24,7 @@ use crate::memory::{MemoryKind, Span};
 use crate::transport::TransportError;
 use crate::transport::backend::{
     Action, Backend, Completion, FragmentMark, Liveness, PeerAddress, Posted, ProviderContext,
-    Request, Rest,
+    Remote, Request, Rest,
 };
 
 /// How many completions one call reads.
@@ -343,6 +344,8 @@ impl Open {
                     };
                     ("fi_trecv", code)
                 }
+                Action::Read(Remote { segments: Some(_), .. })
+                | Action::Write(Remote { segments: Some(_), .. }) => scatter::post(ep, request),
                 Action::Read(remote) => {
                     let (at, key) = (remote.address, remote.key);
                     ("fi_read", sys::fi_read(ep, bytes, len, descriptor, peer, at, key, context))

@@ -90,7 +90,7 @@ impl Failure {
     }
 
     fn uses_key(self) -> bool {
-        matches!(self.call, "fi_read" | "fi_writemsg")
+        matches!(self.call, "fi_read" | "fi_readmsg" | "fi_writemsg")
     }
 
     fn by_device_code(self, device: DeviceCodes) -> Option<TransportError> {

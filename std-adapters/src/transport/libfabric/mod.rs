@@ -9,6 +9,7 @@ mod headroom;
 mod liveness;
 mod neighbours;
 mod rxm;
+mod scatter;
 mod spill;
 
 use std::sync::Arc;
@@ -59,6 +60,7 @@ impl Transport {
             limits: Limits {
                 max_message: attr.max_msg_size,
                 max_rma: attr.max_msg_size,
+                segments: scatter::limits(entry),
                 tag_bits,
                 transmit_queue: entry.tx_attr().size,
                 inject_below: match entry

@@ -1,0 +1,247 @@
+//! Paged transfers that end early: cancelled, late, failed, or with a peer that stops or dies.
+
+use std::time::Duration;
+
+use pinlane::buffer::{Entry, Pool, Registered};
+use pinlane::domain::RemoteKey;
+use pinlane::progress::{Context, Direction, Op, OpError, Options, Step, WaitError};
+use pinlane::transport::{PageList, PagedOp, TransportError};
+
+use crate::job::{
+    Fabric, Member, PATIENCE, TAG, cause, contents, done, failed, faulty_pair, inline, join,
+    pattern, threaded,
+};
+use crate::paged::{Passes, assert_no_notice, moved, scattered};
+use crate::victim::{Contact, EXPOSED_LEN, VICTIM, job_with_victim};
+
+// `sockets` takes seconds over this many posts.
+on_transports!([embedded, tcp, shm, verbs, efa, cxi] {
+    a_transfer_that_ends_early_comes_back_once_nothing_more_can_land_and_sends_no_notice,
+    a_transfer_to_memory_that_has_gone_fails_and_sends_no_notice,
+});
+
+mod processes {
+    use super::*;
+
+    on_transports!([tcp, shm] {
+        a_transfer_to_a_stopped_peer_holds_up_no_other_and_finishes_when_it_resumes,
+        paged_transfers_under_way_when_a_peer_is_killed_fail_with_peer_lost,
+    });
+}
+
+const PAGE: usize = 256;
+/// More than go out at once, on any provider.
+const COUNT: u32 = 2048;
+const LEN: usize = 2 * COUNT as usize * PAGE;
+
+fn pages() -> PageList {
+    PageList::numbered(scattered(COUNT), PAGE)
+}
+
+fn write(from: &Member, to: &Member, key: &RemoteKey) -> PagedOp<Registered> {
+    let source = from.buffer(pattern(LEN, 1));
+    from.endpoint.write_pages(to.rank(), key, source, pages(), pages()).notice(TAG)
+}
+
+fn all_written() -> Vec<u8> {
+    moved(&pattern(LEN, 1), &pages(), vec![0; LEN], &pages())
+}
+
+/// The target lags: its engine moves only while the test drives it.
+fn a_transfer_that_ends_early_comes_back_once_nothing_more_can_land_and_sends_no_notice(
+    fabric: Fabric,
+) {
+    let [a, b] = join(fabric.open(), [threaded(), inline()]);
+    assert_no_notice(&a, &b);
+    let returning = Options::new().return_retained();
+    for timeout in [None, Some(Duration::from_millis(30))] {
+        let (target, key) = b.expose(vec![0; LEN]);
+        let options = timeout.map_or(returning, |timeout| returning.timeout(timeout));
+        let mut ticket = a.sends.submit_with(write(&a, &b, &key), options).unwrap();
+        // The lane moves on once the op has ended, whether or not it is retained.
+        let mut next = a.sends.submit(Passes(1)).unwrap();
+        if timeout.is_none() {
+            _ = next.wait(Duration::from_millis(30));
+            ticket.cancel();
+        }
+        _ = next.wait(PATIENCE);
+        b.engine.wait_until(PATIENCE, || ticket.is_resolved()).unwrap();
+        let Err(failure) = ticket.wait(PATIENCE).unwrap() else {
+            // These move bytes with no help from the target's engine.
+            assert!(matches!(fabric, Fabric::Provider(name) if name.starts_with("verbs")));
+            b.receive(&a, TAG, 0);
+            continue;
+        };
+        match timeout {
+            Some(_) => assert!(matches!(failure.error, OpError::TimedOut), "{failure}"),
+            None => assert!(matches!(failure.error, OpError::Cancelled), "{failure}"),
+        }
+        let (op, when_it_came_back) = (failure.op.unwrap(), contents(&target));
+        assert_no_notice(&a, &b);
+        assert!(op.landed() < LEN / 2);
+        if !a.endpoint.name().starts_with("verbs;") {
+            assert!(contents(&target) == when_it_came_back && when_it_came_back != all_written());
+        }
+
+        let again = a.sends.submit(op).unwrap();
+        b.receive(&a, TAG, 0);
+        assert!(contents(&target) == all_written());
+        assert_eq!(done(again).landed(), LEN / 2);
+    }
+}
+
+fn a_transfer_to_memory_that_has_gone_fails_and_sends_no_notice(fabric: Fabric) {
+    let [a, b] = fabric.job();
+    let (target, key) = b.expose(vec![0; LEN]);
+    drop(target);
+    // Some providers drop such a write without a word.
+    let options = Options::new().timeout(Duration::from_millis(500));
+    let failure = failed(a.sends.submit_with(write(&a, &b, &key), options).unwrap());
+    if matches!(fabric, Fabric::Embedded | Fabric::Double(_)) {
+        assert!(failure.error.downcast_ref::<TransportError>().is_some(), "{failure}");
+    }
+    let notice = b.endpoint.recv(a.rank(), TAG, b.buffer([0]));
+    let options = Options::new().timeout(Duration::from_millis(50));
+    let failure = failed(b.receives.submit_with(notice, options).unwrap());
+    assert!(matches!(failure.error, OpError::TimedOut), "{failure}");
+}
+
+#[test]
+fn one_failed_post_fails_the_transfer_and_landed_counts_only_what_came_before_it() {
+    let ([a, b], [a_faults, b_faults]) = faulty_pair();
+    let (target, key) = b.expose(vec![0; LEN]);
+    b_faults.pause();
+    let options = Options::new().return_retained();
+    let mut ticket = a.sends.submit_with(write(&a, &b, &key), options).unwrap();
+    assert_eq!(ticket.wait(Duration::from_millis(20)).unwrap_err(), WaitError::TimedOut);
+    a_faults.fail_transfers(1);
+    b_faults.resume();
+
+    let failure = failed(ticket);
+    assert_eq!(cause(&failure), TransportError::Injected);
+    assert_no_notice(&a, &b);
+    let (landed, now, source) =
+        (failure.op.unwrap().landed() / PAGE, contents(&target), all_written());
+    let has_landed =
+        |position| pages().get(position).is_some_and(|at| now[at.clone()] == source[at]);
+    assert!((0..landed).all(has_landed) && !has_landed(landed), "{landed}");
+}
+
+#[test]
+fn refused_posts_are_tried_again_with_the_same_pages() {
+    let ([a, b], [a_faults, _]) = faulty_pair();
+    let (target, key) = b.expose(vec![0; LEN]);
+    let ticket = a.sends.submit(write(&a, &b, &key)).unwrap();
+    for _ in 0..20 {
+        a_faults.refuse_posts(3);
+        std::thread::yield_now();
+    }
+    b.receive(&a, TAG, 0);
+    assert!(contents(&target) == all_written());
+    done(ticket);
+}
+
+#[test]
+fn a_killed_peer_fails_the_transfer_and_its_lane() {
+    let ([a, b], [_, b_faults]) = faulty_pair();
+    let ((_target, key), lane) = (b.expose(vec![0; LEN]), a.engine.lane(Direction::Send));
+    b_faults.pause();
+    let ticket = lane.submit_with(write(&a, &b, &key), Options::new().return_retained()).unwrap();
+    let next = lane.submit(a.endpoint.send(a.rank(), TAG, a.buffer("next"))).unwrap();
+    b_faults.kill();
+    let failure = failed(ticket);
+    assert_eq!((cause(&failure), failure.op.is_some()), (TransportError::PeerLost, true));
+    assert!(matches!(failed(next).error, OpError::LaneFailed(_)));
+}
+
+#[test]
+fn closing_the_endpoint_ends_the_transfer_and_gives_its_buffer_back() {
+    let ([a, b], [_, b_faults]) = faulty_pair();
+    let (_target, key) = b.expose(vec![0; LEN]);
+    b_faults.pause();
+    let (mut ticket, late) = (a.sends.submit(write(&a, &b, &key)).unwrap(), write(&a, &b, &key));
+    assert_eq!(ticket.wait(Duration::from_millis(20)).unwrap_err(), WaitError::TimedOut);
+    drop(a.endpoint);
+    for failure in [failed(ticket), failed(a.sends.submit(late).unwrap())] {
+        assert_eq!((cause(&failure), failure.op.is_some()), (TransportError::Closed, true));
+    }
+}
+
+/// Starts a transfer, and then wrongly drops it and claims to be done.
+#[derive(Debug)]
+struct Careless(Option<PagedOp<Entry>>);
+
+impl Op for Careless {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Step {
+        assert!(matches!(self.0.take().unwrap().poll(cx), Step::Progressed));
+        Step::Done
+    }
+}
+
+#[test]
+fn a_paged_op_dropped_in_flight_leaks_its_buffer_and_sends_no_notice() {
+    let ([a, b], [a_faults, _]) = faulty_pair();
+    let ((target, key), pool) = (b.expose(vec![0; LEN]), a.pool_of_one(LEN));
+    let mut source = pool.take().unwrap();
+    source.fill(1);
+    // So the post is made after the op has gone.
+    a_faults.refuse_posts(2);
+    let write = a.endpoint.write_pages(b.rank(), &key, source, pages(), pages()).notice(TAG);
+    done(a.sends.submit(Careless(Some(write))).unwrap());
+    assert_no_notice(&a, &b);
+    assert!(pool.try_take().is_none());
+    assert_eq!(contents(&target)[pages().get(1).unwrap()], [1; PAGE]);
+}
+
+fn victims_pages() -> PageList {
+    PageList::numbered(scattered(EXPOSED_LEN as u32 / 8192), 4096)
+}
+
+fn assert_served(a: &Member, b: &Member) {
+    // shm before 1.19 completes nothing ahead of a long transfer, so only arrival is asked for.
+    let _sent = a.send(b, TAG, "still here");
+    assert_eq!(b.receive(a, TAG, 16), b"still here");
+}
+
+fn a_transfer_to_a_stopped_peer_holds_up_no_other_and_finishes_when_it_resumes(fabric: Fabric) {
+    let ([a, b], victim) = job_with_victim(fabric, Contact::Made);
+    let (pages, source) = (victims_pages(), pattern(EXPOSED_LEN, 9));
+    let write = |options| {
+        let buffer = a.buffer(source.clone());
+        let write =
+            a.endpoint.write_pages(VICTIM, &victim.key, buffer, pages.clone(), pages.clone());
+        a.sends.submit_with(write.pipelined(), options).unwrap()
+    };
+    victim.stop();
+    let patient = write(Options::new());
+    let mut hasty = write(Options::new().timeout(Duration::from_millis(300)));
+    assert_served(&a, &b);
+    // A NIC serves a stopped process.
+    if let Err(failure) = hasty.wait(PATIENCE).unwrap() {
+        assert!(matches!(failure.error, OpError::TimedOut), "{failure}");
+    }
+    victim.resume();
+    done(patient);
+
+    let buffer = a.buffer(vec![0; EXPOSED_LEN]);
+    let read = a.endpoint.read_pages(VICTIM, &victim.key, buffer, pages.clone(), pages.clone());
+    let read = done(a.sends.submit(read).unwrap());
+    assert!(read.buffer()[..] == moved(&source, &pages, vec![0; EXPOSED_LEN], &pages));
+}
+
+fn paged_transfers_under_way_when_a_peer_is_killed_fail_with_peer_lost(fabric: Fabric) {
+    let ([a, b], mut victim) = job_with_victim(fabric, Contact::Made);
+    let pool = Pool::builder(EXPOSED_LEN).domain(a.endpoint.domain().clone()).build().unwrap();
+    let (key, take) = (victim.key, || pool.take().unwrap());
+    let write = || a.endpoint.write_pages(VICTIM, &key, take(), victims_pages(), victims_pages());
+    let read = || a.endpoint.read_pages(VICTIM, &key, take(), victims_pages(), victims_pages());
+    victim.stop();
+    let tickets = [write(), read(), write()].map(|op| a.sends.submit(op.pipelined()).unwrap());
+    assert_served(&a, &b);
+    victim.kill();
+    for ticket in tickets {
+        assert_eq!(cause(&failed(ticket)), TransportError::PeerLost);
+    }
+    assert_eq!(a.refusal(write()), TransportError::PeerLost);
+    assert_served(&a, &b);
+}
