@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::settings::{MAX_RANKS, Op, Progress};
+use crate::settings::{MAX_PAGES, MAX_RANKS, Op, Progress};
 use crate::size;
 
 /// Moves data between ranks over pinlane and checks every byte.
@@ -41,9 +41,12 @@ pub(crate) struct RunArgs {
     /// How many ranks to start [default: 2]
     #[arg(long, value_name = "N", value_parser = parse_ranks)]
     pub ranks: Option<u32>,
-    /// Bytes to move, such as 4096, 4k or "4 MiB" [default: 4M; pingpong: 64]
+    /// Bytes to move, such as 4096, 4k or "4 MiB" [default: 4M; pingpong: 64; paged: 4k a page]
     #[arg(long, value_name = "BYTES", value_parser = size::parse)]
     pub size: Option<usize>,
+    /// How many pages the paged op moves [default: 1024]
+    #[arg(long, value_name = "N", value_parser = parse_pages)]
+    pub pages: Option<u32>,
     /// Timed iterations, after one to warm up [default: 20; pingpong: 1000]
     #[arg(long, value_name = "N", value_parser = parse_iters)]
     pub iters: Option<u64>,
@@ -136,6 +139,11 @@ pub(crate) fn word(value: impl ValueEnum) -> String {
 fn parse_ranks(text: &str) -> Result<u32, String> {
     let ranks = text.trim().parse().ok().filter(|ranks| (1..=MAX_RANKS).contains(ranks));
     ranks.ok_or_else(|| format!("the number of ranks must be from 1 to {MAX_RANKS}"))
+}
+
+fn parse_pages(text: &str) -> Result<u32, String> {
+    let pages = text.trim().parse().ok().filter(|pages| (1..=MAX_PAGES).contains(pages));
+    pages.ok_or_else(|| format!("the number of pages must be from 1 to {MAX_PAGES}"))
 }
 
 fn parse_iters(text: &str) -> Result<u64, &'static str> {

@@ -21,12 +21,13 @@ pub(crate) fn check(settings: &Settings, local_ranks: u32, overhead: u128) -> Re
     ensure!(
         needed <= available,
         "{} of {} does not fit in memory: {} on this machine would need about {}, and {} is \
-         available; lower --size or --ranks",
+         available; lower --size{} or --ranks",
         args::word(settings.op),
-        Bytes(settings.bytes as u128),
+        settings.size(),
         counted(local_ranks, "rank"),
         Bytes(needed),
         Bytes(available),
+        if settings.pages > 0 { ", --pages" } else { "" },
     );
     Ok(())
 }

@@ -8,7 +8,6 @@ use crate::control::{Measurement, Verdict};
 use crate::exit::Exit;
 use crate::output::{self, counted};
 use crate::settings::{Op, Progress, Settings};
-use crate::size::Bytes;
 
 /// How the ranks were started.
 pub(crate) enum Launch {
@@ -33,6 +32,8 @@ struct Summary<'a> {
     provider: Option<&'a str>,
     ranks: u32,
     bytes: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pages: Option<u32>,
     iters: u64,
     verified: bool,
     /// In decimal, because many readers of JSON round large numbers.
@@ -73,7 +74,8 @@ impl Report<'_> {
     }
 
     fn summarise<'a>(&'a self, measurements: &'a [Measurement]) -> Summary<'a> {
-        let &Settings { op, ranks, ranks_per_node, bytes, iters, progress, .. } = self.settings;
+        let &Settings { op, ranks, ranks_per_node, bytes, pages, iters, progress, .. } =
+            self.settings;
         let (transport, fallback) = match &self.launch {
             Launch::Threads { fallback } => ("embedded", fallback.as_deref()),
             Launch::Processes => ("libfabric", None),
@@ -87,6 +89,7 @@ impl Report<'_> {
             provider: measurements.iter().find_map(|rank| rank.provider.as_deref()),
             ranks,
             bytes,
+            pages: (op == Op::Paged).then_some(pages),
             iters,
             verified: checksum.is_some(),
             checksum: checksum.unwrap_or(0).to_string(),
@@ -101,7 +104,7 @@ impl Report<'_> {
 
     fn text(&self, summary: &Summary<'_>) -> String {
         let &Summary { op, ranks, bytes, iters, usec_per_iter, .. } = summary;
-        let size = Bytes(bytes as u128);
+        let size = self.settings.size();
         let (ranks, iters) = (counted(ranks, "rank"), counted(iters, "iteration"));
         let heading = format!("{} of {size} on {ranks}, {iters}", word(op));
 
@@ -134,6 +137,7 @@ fn payloads(settings: &Settings) -> f64 {
         Op::Allreduce | Op::TreeAllreduce | Op::Broadcast | Op::Reduce => 1.0,
         Op::Pingpong => 2.0,
         Op::Rma | Op::RmaDynamic => 4.0,
+        Op::Paged => f64::from(settings.pages),
         Op::Alltoall => f64::from(settings.ranks - 1),
     }
 }

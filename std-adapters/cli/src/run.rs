@@ -81,6 +81,7 @@ fn choose_launch(args: &RunArgs, fabric: &Fabric) -> Result<Launch> {
 fn settings(args: &RunArgs, ranks: u32) -> Result<Settings> {
     let (default_bytes, default_iters) = match args.op {
         Op::Pingpong => (64, 1000),
+        Op::Paged => (4096, 20),
         _ => (4 << 20, 20),
     };
     let bytes = args.size.unwrap_or(default_bytes);
@@ -90,11 +91,13 @@ fn settings(args: &RunArgs, ranks: u32) -> Result<Settings> {
          size must be a multiple of {ELEMENT}",
         args::word(args.op)
     );
+    ensure_usage!(args.pages.is_none() || args.op == Op::Paged, "--pages needs --op paged");
     Ok(Settings {
         op: args.op,
         ranks,
         ranks_per_node: args.ranks_per_node,
         bytes,
+        pages: if args.op == Op::Paged { args.pages.unwrap_or(1024) } else { 0 },
         iters: args.iters.unwrap_or(default_iters),
         progress: args.progress,
         timeout: args.timeout,

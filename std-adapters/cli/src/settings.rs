@@ -5,24 +5,43 @@ use std::time::Duration;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
+use crate::output::counted;
+use crate::size::Bytes;
+
 /// The most ranks in a job. Rank 0 of a rendezvous reads a file from each, several times a second.
 pub(crate) const MAX_RANKS: u32 = 4096;
 
 /// The most ranks that the binary starts itself, on one machine.
 pub(crate) const MAX_LOCAL_RANKS: u32 = 256;
 
+/// The most pages of one `paged` transfer. Each rank keeps lists of them.
+pub(crate) const MAX_PAGES: u32 = 1 << 24;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Settings {
     pub op: Op,
     pub ranks: u32,
     pub ranks_per_node: u32,
+    /// For `paged`, of one page.
     pub bytes: usize,
+    /// 0 unless the op is `paged`.
+    #[serde(default)]
+    pub pages: u32,
     pub iters: u64,
     pub progress: Progress,
     pub timeout: Duration,
 }
 
 impl Settings {
+    /// What the op moves, in words.
+    pub(crate) fn size(&self) -> String {
+        let bytes = Bytes(self.bytes as u128);
+        match self.op {
+            Op::Paged => format!("{} of {bytes}", counted(self.pages, "page")),
+            _ => bytes.to_string(),
+        }
+    }
+
     /// How often a rank shows that it is alive: several times within any timeout.
     pub(crate) fn heartbeat(&self) -> Duration {
         (self.timeout / 20).clamp(Duration::from_millis(1), Duration::from_millis(50))
@@ -48,6 +67,8 @@ pub(crate) enum Op {
     Rma,
     /// The same, through a dynamic window whose regions come and go
     RmaDynamic,
+    /// Write --pages pages of --size bytes to shuffled places in the next rank, in one op
+    Paged,
 }
 
 impl Op {

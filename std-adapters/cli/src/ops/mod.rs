@@ -2,6 +2,7 @@
 
 mod alltoall;
 mod collective;
+mod paged;
 mod pingpong;
 mod relay;
 mod ring;
@@ -58,6 +59,7 @@ pub(crate) fn run(session: &Session<'_>) -> Result<Measurement> {
         Op::Pingpong => pingpong::measure(session),
         Op::Rma => measure(session, rma::Rma::allocated(session)?),
         Op::RmaDynamic => measure(session, rma::Rma::dynamic(session)?),
+        Op::Paged => measure(session, paged::Paged::on_host(session)?),
     }
 }
 
@@ -68,6 +70,7 @@ pub(crate) fn memory_per_rank(settings: &Settings) -> u128 {
         Op::Pingpong => 2,
         Op::Alltoall => 2 * u128::from(settings.ranks),
         Op::Rma | Op::RmaDynamic => rma::COPIES,
+        Op::Paged => return paged::memory_per_rank(settings),
     };
     let in_flight = settings.bytes.min(PIECE) * 8 * DEPTH;
     copies * settings.bytes as u128 + in_flight as u128

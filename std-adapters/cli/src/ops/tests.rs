@@ -15,7 +15,7 @@ const MESSAGE_OPS: [Op; 6] =
 
 fn settings(op: Op, iters: u64) -> Settings {
     let (progress, timeout) = (Progress::Inline, Duration::from_secs(60));
-    Settings { op, ranks: 3, ranks_per_node: 1, bytes: 4096, iters, progress, timeout }
+    Settings { op, ranks: 3, ranks_per_node: 1, bytes: 4096, pages: 0, iters, progress, timeout }
 }
 
 /// The message of a job in which `sabotage` has had the port of rank 1. That
@@ -54,6 +54,17 @@ fn flipped_bits_fail_one_sided_transfers() {
         message.contains("verification failed: element")
     };
     assert!((0..8).map(|attempt| Duration::from_millis(100 << attempt)).any(is_caught_after));
+}
+
+#[test]
+fn one_flipped_bit_fails_a_paged_write() {
+    let settings = Settings { ranks: 2, pages: 9, ..settings(Op::Paged, 1) };
+    let network = Network::new();
+    let ports = vec![network.open().unwrap(), network.open().unwrap()];
+    ports[0].faults().corrupt_transfers(1);
+    let verdict = threads::run(&settings, ports, &Signals::intercept().unwrap()).unwrap();
+    let Verdict::Failed(message) = verdict else { panic!("{verdict:?}") };
+    assert!(message.contains("page 0: verification failed: element 511"), "{message}");
 }
 
 #[test]

@@ -15,7 +15,7 @@ use pinlane::transport::{Endpoint, Transport, embedded};
 
 use self::bootstrap::Bootstrap;
 use self::placement::Placement;
-pub(crate) use self::session::{Pending, Receiving, Sending, Session};
+pub(crate) use self::session::{Pending, Receiving, Sending, Session, step_tag};
 use crate::capacity;
 use crate::control::{Mailbox, Measurement};
 use crate::fabric::Fabric;

@@ -14,7 +14,7 @@ pub(crate) const OPS: [&str; 8] = [
 ];
 
 /// The checksum of `bytes` of the vector whose element `i` is `factor * (i + 1)`.
-fn block(factor: u128, bytes: u128) -> u128 {
+pub(crate) fn block(factor: u128, bytes: u128) -> u128 {
     let whole = bytes / 8;
     let squares = whole * (whole + 1) * (2 * whole + 1) / 6;
     let partial = factor * (whole + 1) % (1 << (8 * (bytes % 8)));

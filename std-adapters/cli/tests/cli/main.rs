@@ -7,6 +7,7 @@ mod inspection;
 mod namespaces;
 mod ops;
 mod output;
+mod paged;
 mod refusals;
 mod rendezvous;
 mod support;

@@ -110,10 +110,11 @@ impl Member<'_> {
 }
 
 fn shared_flags(settings: &Settings, fabric: &Fabric) -> String {
-    let Settings { op, ranks, ranks_per_node, bytes, iters, .. } = settings;
+    let Settings { op, ranks, ranks_per_node, bytes, pages, iters, .. } = settings;
+    let pages = if *pages > 0 { format!(" --pages {pages}") } else { String::new() };
     format!(
         "--op {} --ranks {ranks} --ranks-per-node {ranks_per_node} --size {bytes} --iters {iters} \
-         --provider {}",
+         --provider {}{pages}",
         word(*op),
         fabric.provider,
     )
