@@ -4,7 +4,7 @@
 //! its sockets, shared memory and device queues. So what owns those notes where it was made, and in
 //! any other process refuses to work and frees nothing.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 use once_cell::race::{OnceBool, OnceBox};
 use pinlane_core::sync::{AtomicU32, Ordering};
@@ -63,13 +63,23 @@ impl<T: Default> PerProcess<T> {
 
     /// Locks this process's value, whether or not a holder has panicked.
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+        self.mutex().lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// As [`lock`](Self::lock), unless some thread has it. It never waits.
+    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        match self.mutex().try_lock() {
+            Ok(value) => Some(value),
+            Err(TryLockError::Poisoned(value)) => Some(value.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    fn mutex(&self) -> &Mutex<T> {
         let generation = self.0.get_or_init(|| {
             let (origin, value, next) = (Origin::current(), Mutex::default(), Self::new());
             Box::new(Generation { origin, value, next })
         });
-        if generation.origin.is_inherited() {
-            return generation.next.lock();
-        }
-        generation.value.lock().unwrap_or_else(PoisonError::into_inner)
+        if generation.origin.is_inherited() { generation.next.mutex() } else { &generation.value }
     }
 }

@@ -6,6 +6,7 @@
 //! | [`progress`] | [`Engine`](progress::Engine) | run ops in order, on a thread or on yours |
 //! | [`transport`] | [`Endpoint`](transport::Endpoint) | send, receive, read and write |
 //! | [`window`] | [`Window`](window::Window) | put to and get from lazily discovered peers |
+//! | [`gpu`] | [`Copier`](gpu::Copier) | copy on a GPU's streams, and free buffers in their order |
 //! | [`domain`] | [`Domain`](domain::Domain) | register with a NIC, or pin for a GPU |
 //! | [`memory`] | [`Memory`](memory::Memory) | own host, huge, shared or device pages |
 //! | [`pattern`] | | plan who sends to whom in a collective |
@@ -23,8 +24,10 @@
 compile_error!("only pinlane-core runs under loom: depend on it alone when `pinlane_loom` is set");
 
 pub mod buffer;
+mod deferred;
 pub mod domain;
 mod fork;
+pub mod gpu;
 pub mod memory;
 pub mod progress;
 mod this_thread;

@@ -8,6 +8,7 @@ mod isolate;
 mod libfabric_double;
 mod provider;
 mod stand_in;
+mod streams;
 mod subscriber;
 
 pub use c_library::CLibrary;
@@ -17,4 +18,5 @@ pub use isolate::{isolated, isolated_rounds, library_path};
 pub use libfabric_double::LibfabricDouble;
 pub use provider::network_provider;
 pub use stand_in::StandIn;
+pub use streams::ApplicationStream;
 pub use subscriber::{error_log, listener, with_a_panicking_subscriber};

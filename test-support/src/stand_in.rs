@@ -31,7 +31,8 @@ impl StandIn {
     pub fn library(self) -> CLibrary {
         let library = CLibrary::new(&self.soname())
             .file("strict.h", include_str!("../stand-ins/strict.h"))
-            .file("gpu.h", include_str!("../stand-ins/gpu.h"));
+            .file("gpu.h", include_str!("../stand-ins/gpu.h"))
+            .file("streams.h", include_str!("../stand-ins/streams.h"));
         match self {
             Self::Ugni => library.file("ugni.c", include_str!("../stand-ins/ugni.c")),
             Self::Cuda => library.file("cuda.c", include_str!("../stand-ins/cuda.c")),

@@ -1,15 +1,18 @@
-/* libcuda.so.1: the context and memory calls of the CUDA driver. */
+/* libcuda.so.1: the context, memory, stream and event calls of the CUDA driver. */
 
 #include "gpu.h"
 
 enum { ATTRIBUTE_MEMORY_TYPE = 2, ATTRIBUTE_IS_MANAGED = 8, ATTRIBUTE_DEVICE_ORDINAL = 9 };
 enum { TYPE_HOST = 1, TYPE_DEVICE = 2, NO_ORDINAL = -2 };
-enum { DEVICE_SUPPORTS_DMABUF = 124, HANDLE_DMABUF = 1, EXPORT_THROUGH_PCIE = 1, NOT_SUPPORTED = 801 };
+enum { DEVICE_SUPPORTS_DMABUF = 124, HANDLE_DMABUF = 1, EXPORT_THROUGH_PCIE = 1 };
+enum { DEVICE_FLUSH_OPTIONS = 117, DEVICE_WRITE_ORDERING = 118, FLUSH_FROM_HOST = 1, OWNER = 100 };
+enum { CONTEXT_SYNC_MEMOPS = 0x80, CONTEXT_BLOCKING_SYNC = 4 };
 enum { HANDLE_BASE = 40, MAX_DEPTH = 4 };
 
 static bool is_initialised;
 static struct context {
     int retained;
+    bool syncs_memops;
 } contexts[DEVICES];
 static __thread struct context *stack[MAX_DEPTH];
 static __thread int depth;
@@ -67,6 +70,7 @@ int cuDevicePrimaryCtxRelease_v2(int handle) {
     ENTER_INITIALISED;
     struct context *context = context_of(handle);
     require(context->retained, "released more often than retained");
+    require_may_block();
     for (struct block *block = blocks; block < blocks + MAX_BLOCKS; block++)
         require(context->retained > 1 || !block->kind || block->device != context - contexts,
                 "the context still has memory");
@@ -118,12 +122,17 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **results, uint
     return SUCCESS;
 }
 
-/* Only device 1 exports dma-bufs. */
+/* Only device 1 exports dma-bufs, and orders remote writes. */
 int cuDeviceGetAttribute(int *result, int attribute, int handle) {
     ENTER_INITIALISED;
-    require(attribute == DEVICE_SUPPORTS_DMABUF, "attribute %d", attribute);
+    bool is_second = context_of(handle) == &contexts[1];
+    require(attribute == DEVICE_SUPPORTS_DMABUF || attribute == DEVICE_FLUSH_OPTIONS ||
+                attribute == DEVICE_WRITE_ORDERING,
+            "attribute %d", attribute);
     MAY_FAIL;
-    *result = context_of(handle) == &contexts[1];
+    *result = attribute == DEVICE_SUPPORTS_DMABUF ? is_second
+              : attribute == DEVICE_FLUSH_OPTIONS ? (is_second ? 0 : FLUSH_FROM_HOST)
+                                                  : (is_second ? OWNER : 0);
     return SUCCESS;
 }
 
@@ -184,11 +193,103 @@ int cuMemcpyDtoH_v2(void *to, uint64_t from, size_t length) {
     return copy_out(current(), to, from, length);
 }
 
-int cuStreamSynchronize(void *stream) {
+int cuStreamSynchronize(struct stream *stream) {
+    ENTER_INITIALISED;
+    return synchronize(current(), stream);
+}
+
+int cuStreamCreate(struct stream **result, unsigned flags) {
+    ENTER_INITIALISED;
+    return create_stream(current(), result, flags);
+}
+
+int cuStreamDestroy_v2(struct stream *stream) {
+    ENTER_INITIALISED;
+    return destroy_stream(current(), stream);
+}
+
+int cuStreamIsCapturing(struct stream *stream, int *status) {
+    ENTER_INITIALISED;
+    return is_capturing(current(), stream, status);
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    ENTER_INITIALISED;
+    return exchange_capture_mode(mode);
+}
+
+int cuStreamWaitEvent(struct stream *stream, struct event *event, unsigned flags) {
+    ENTER_INITIALISED;
+    return wait_for_event(current(), stream, event, flags);
+}
+
+int cuMemcpyAsync(uint64_t to, uint64_t from, size_t length, struct stream *stream) {
+    ENTER_INITIALISED;
+    return copy_async(current(), to, from, length, stream);
+}
+
+int cuEventCreate(struct event **result, unsigned flags) {
+    ENTER_INITIALISED;
+    return create_event(current(), result, flags);
+}
+
+int cuEventDestroy_v2(struct event *event) {
     ENTER_INITIALISED;
     current();
-    return synchronize(stream);
+    return destroy_event(event);
 }
+
+int cuEventRecord(struct event *event, struct stream *stream) {
+    ENTER_INITIALISED;
+    return record_event(current(), event, stream);
+}
+
+int cuEventQuery(struct event *event) {
+    ENTER_INITIALISED;
+    current();
+    return query_event(event);
+}
+
+int cuDeviceGetName(char *name, int length, int handle) {
+    ENTER_INITIALISED;
+    context_of(handle);
+    return name_device(name, length);
+}
+
+int cuPointerSetAttribute(const unsigned *value, int attribute, uint64_t address) {
+    ENTER_INITIALISED;
+    return set_pointer_attribute(current(), value, attribute, address);
+}
+
+/* The application has asked for blocking waits, which a caller must not undo. */
+int cuCtxGetFlags(unsigned *flags) {
+    ENTER_INITIALISED;
+    bool syncs = contexts[current()].syncs_memops;
+    MAY_FAIL;
+    *flags = CONTEXT_BLOCKING_SYNC | (syncs ? CONTEXT_SYNC_MEMOPS : 0);
+    return SUCCESS;
+}
+
+int cuCtxSetFlags(unsigned flags) {
+    ENTER_INITIALISED;
+    require(flags == (CONTEXT_BLOCKING_SYNC | CONTEXT_SYNC_MEMOPS), "wrong flags %#x", flags);
+    MAY_FAIL;
+    contexts[current()].syncs_memops = true;
+    return SUCCESS;
+}
+
+int cuFlushGPUDirectRDMAWrites(int target, int scope) {
+    ENTER_INITIALISED;
+    require(current() == 0, "this device needs no flush, and has none");
+    require(target == 0 && scope == OWNER, "wrong target or scope");
+    MAY_FAIL;
+    flush_remote_writes();
+    return SUCCESS;
+}
+
+static void before_reading(void) {}
+
+static bool does_context_sync_memops(int device) { return contexts[device].syncs_memops; }
 
 /* The device that is current on this thread, or -1. */
 int stand_in_current_device(void) { return depth ? stack[depth - 1] - contexts : -1; }

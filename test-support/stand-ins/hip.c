@@ -1,4 +1,4 @@
-/* libamdhip64.so.MAJOR: the device and memory calls of the HIP runtime. */
+/* libamdhip64.so.MAJOR: the device, memory, stream and event calls of the HIP runtime. */
 
 #include "gpu.h"
 
@@ -15,7 +15,11 @@ struct attributes {
     unsigned allocation_flags;
 };
 
+enum { COPY_DEFAULT = 4, DEVICE_FLUSH_REGISTER = 10005 };
+
 static __thread int current, last_error;
+/* Device 0's. Writing 1 to it flushes remote writes. */
+static unsigned flush_register;
 
 int hipRuntimeGetVersion(int *version) {
     ENTER;
@@ -125,9 +129,94 @@ int hipMemcpyDtoH(void *to, void *from, size_t length) {
     return copy_out(current, to, (uintptr_t)from, length);
 }
 
-int hipStreamSynchronize(void *stream) {
+int hipStreamSynchronize(struct stream *stream) {
     ENTER;
-    return synchronize(stream);
+    return synchronize(current, stream);
+}
+
+int hipStreamCreateWithFlags(struct stream **result, unsigned flags) {
+    ENTER;
+    return create_stream(current, result, flags);
+}
+
+int hipStreamDestroy(struct stream *stream) {
+    ENTER;
+    return destroy_stream(current, stream);
+}
+
+int hipStreamIsCapturing(struct stream *stream, int *status) {
+    ENTER;
+    return is_capturing(current, stream, status);
+}
+
+int hipThreadExchangeStreamCaptureMode(int *mode) {
+    ENTER;
+    return exchange_capture_mode(mode);
+}
+
+int hipStreamWaitEvent(struct stream *stream, struct event *event, unsigned flags) {
+    ENTER;
+    return wait_for_event(current, stream, event, flags);
+}
+
+int hipMemcpyAsync(void *to, const void *from, size_t length, int kind, struct stream *stream) {
+    ENTER;
+    require(kind == COPY_DEFAULT, "kind %d", kind);
+    return copy_async(current, (uintptr_t)to, (uintptr_t)from, length, stream);
+}
+
+int hipEventCreateWithFlags(struct event **result, unsigned flags) {
+    ENTER;
+    return create_event(current, result, flags);
+}
+
+int hipEventDestroy(struct event *event) {
+    ENTER;
+    return destroy_event(event);
+}
+
+int hipEventRecord(struct event *event, struct stream *stream) {
+    ENTER;
+    return record_event(current, event, stream);
+}
+
+int hipEventQuery(struct event *event) {
+    ENTER;
+    int code = query_event(event);
+    if (code == NOT_READY && MAJOR < 7) last_error = code;
+    return code;
+}
+
+int hipDeviceGetName(char *name, int length, int device) {
+    ENTER;
+    require(device >= 0 && device < device_count(DEVICES), "no device %d", device);
+    return name_device(name, length);
+}
+
+#if MAJOR >= 6
+int hipPointerSetAttribute(const unsigned *value, int attribute, void *address) {
+    ENTER;
+    return set_pointer_attribute(current, value, attribute, (uintptr_t)address);
+}
+#endif
+
+/* For this attribute the real one writes a pointer too, through its `int *`. */
+int hipDeviceGetAttribute(unsigned **result, int attribute, int device) {
+    ENTER;
+    require(attribute == DEVICE_FLUSH_REGISTER, "attribute %d", attribute);
+    MAY_FAIL;
+    *result = device == 0 ? &flush_register : NULL;
+    return SUCCESS;
+}
+
+static void before_reading(void) {
+    if (__atomic_exchange_n(&flush_register, 0, __ATOMIC_SEQ_CST)) flush_remote_writes();
+}
+
+/* Version 5 cannot be asked to, so nothing is expected of it. */
+static bool does_context_sync_memops(int device) {
+    (void)device;
+    return MAJOR < 6;
 }
 
 /* The device that is current on this thread. */

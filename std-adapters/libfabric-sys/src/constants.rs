@@ -32,6 +32,7 @@ constants! {
         FI_TRANSMIT = 1 << 11,
         FI_REMOTE_READ = 1 << 12,
         FI_REMOTE_WRITE = 1 << 13,
+        FI_HMEM_DEVICE_ONLY = 1 << 46,
         FI_HMEM = 1 << 47,
     }
     "An operation flag; see `fi_cq(3)`." u64 {

@@ -10,11 +10,14 @@ use pinlane_core::sync::{AtomicUsize, Ordering};
 
 use super::bindings::{Binding, Bindings, check_fit};
 use super::{Exposure, RegisterError};
+use crate::deferred;
 use crate::domain::{
     Accelerator, Access, Dmabuf, Domain, DomainError, KeyError, Registration, RemoteKey,
 };
 use crate::fork::Origin;
-use crate::memory::{Memory, MemoryError, MemoryKind, PageKind, Retired, Span, check_range, racy};
+use crate::memory::{
+    Memory, MemoryError, MemoryKind, PageKind, Retired, Span, Vendor, check_range, racy,
+};
 
 static LEAKED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
@@ -144,6 +147,8 @@ impl Region {
         domains: &[Arc<dyn Domain>],
         dmabuf: Option<Dmabuf<'_>>,
     ) -> Result<(), DomainError> {
+        // What waits there may hold these very pages, or the room for them.
+        deferred::run();
         dmabuf.map_or(Ok(()), |dmabuf| dmabuf.check_fit(self.memory.span().len()))?;
         for domain in domains {
             if self.registration(&**domain).is_none() {
@@ -386,6 +391,17 @@ impl Region {
         &self.memory
     }
 
+    /// The vendors whose accelerators it is registered with.
+    pub(crate) fn pinned_for(&self) -> impl Iterator<Item = Vendor> {
+        self.bindings.iter().filter_map(|each| each.domain.info().pins_for)
+    }
+
+    /// Whether releasing it may wait for a GPU, and so must be left for another thread than this.
+    pub(super) fn must_defer(&self) -> bool {
+        deferred::is_progress_thread()
+            && (self.kind() != MemoryKind::Host || self.pinned_for().next().is_some())
+    }
+
     fn is_exposed(&self) -> bool {
         self.access.intersects(Access::REMOTE)
     }
@@ -464,6 +480,12 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
+        if self.must_defer() {
+            // SAFETY: this is the field's last use.
+            let memory = ManuallyDrop::new(unsafe { ManuallyDrop::take(&mut self.memory) });
+            let bindings = std::mem::take(&mut self.bindings);
+            return deferred::push(Self { memory, bindings, ..*self });
+        }
         let peers = if self.tenure == Tenure::Owned { Peers::MayLinger } else { Peers::Finished };
         // SAFETY: this is the last use, and a lender keeps its bytes until its peers have finished.
         let unbound = unsafe { self.unbind(peers) };

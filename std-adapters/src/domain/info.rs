@@ -97,6 +97,8 @@ pub struct DomainInfo {
     /// Only for those does a [`RegistrationCache`](crate::buffer::RegistrationCache) keep entries
     /// that its watcher, or a buffer id, finds stale afterwards.
     pub may_outlive: MemoryKinds,
+    /// The vendor for whose devices it pins host memory, if it is an accelerator.
+    pub(crate) pins_for: Option<Vendor>,
     pub(crate) id: DomainId,
 }
 
@@ -113,6 +115,7 @@ impl DomainInfo {
             memory_kinds: MemoryKinds::HOST,
             registration_cost: None,
             may_outlive: MemoryKinds::empty(),
+            pins_for: None,
             id: DomainId(crate::wire::unique_id()),
         }
     }

@@ -3,7 +3,7 @@
 //! A NIC's domain registers memory and issues keys; an accelerator's pins it. Domains compose by
 //! being listed together: a pool given both is pinned and registered, all or none.
 
-mod accelerator;
+pub(crate) mod accelerator;
 mod contract;
 mod dmabuf;
 mod error;

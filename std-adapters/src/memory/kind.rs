@@ -33,6 +33,17 @@ pub enum MemoryKind {
     Managed(DeviceId),
 }
 
+impl MemoryKind {
+    /// The device that has the bytes, unless the host does.
+    #[inline]
+    pub const fn device(self) -> Option<DeviceId> {
+        match self {
+            Self::Host => None,
+            Self::Device(device) | Self::Managed(device) => Some(device),
+        }
+    }
+}
+
 /// The pages behind host memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

@@ -172,6 +172,7 @@ fn spawn(engine: &Handle, cpus: Vec<usize>) -> Result<JoinHandle<()>, BuildError
             cpus.iter().for_each(|&cpu| set.set(cpu));
             let result = if cpus.is_empty() { Ok(()) } else { sched_setaffinity(None, &set) };
             if report.send(result).is_ok() && result.is_ok() {
+                crate::deferred::become_progress_thread();
                 engine.run();
             }
         });

@@ -102,6 +102,7 @@ impl Engine {
         {
             // The thread contains every panic, and has nothing left to do but return.
             let _ = thread.join();
+            crate::deferred::run();
         }
         report.clone()
     }

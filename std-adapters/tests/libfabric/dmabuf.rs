@@ -130,7 +130,6 @@ fn open_descriptors() -> usize {
 fn cuda_memory_is_exported_in_whole_pages_and_its_descriptor_is_closed() {
     with_cuda(|| {
         on_each_hardware(|double, provider| {
-            double.accept_cuda_device(EXPORTER);
             let gpu = Accelerator::open(Vendor::Cuda, EXPORTER).unwrap();
             let (nic, before) = (open(&with_gpus(double, provider)), open_descriptors());
             // The stand-in's addresses are never on a page boundary.
@@ -153,7 +152,6 @@ fn cuda_memory_is_registered_by_address_if_any_step_of_the_export_fails() {
         let mut failed = Vec::new();
         for (ordinal, nth) in [(0, 0), (EXPORTER, 1), (EXPORTER, 2), (EXPORTER, 3)] {
             let double = LibfabricDouble::load();
-            double.accept_cuda_device(ordinal);
             let gpu = Accelerator::open(Vendor::Cuda, ordinal).unwrap();
             let domains = [open(&with_gpus(&double, "verbs"))];
             let [first, second] = [(); 2].map(|()| gpu.allocate(100, 1).unwrap());
@@ -176,7 +174,6 @@ fn cuda_memory_is_registered_by_address_if_any_step_of_the_export_fails() {
 fn a_loan_uses_the_callers_descriptor_and_otherwise_an_exported_one() {
     with_cuda(|| {
         let double = LibfabricDouble::load();
-        double.accept_cuda_device(EXPORTER);
         let tensor = Accelerator::open(Vendor::Cuda, EXPORTER).unwrap().allocate(9000, 1).unwrap();
         let domains = [open(&with_gpus(&double, "efa"))];
         let row = Span::new(tensor.address().wrapping_add(4321), 1000, tensor.kind());

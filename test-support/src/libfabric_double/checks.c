@@ -13,7 +13,6 @@ bool stalled, overruns_forbidden;
 int strongest_threading = FI_THREAD_SAFE, next_completion_error;
 size_t hardware_events;
 uint32_t library_version = FI_VERSION(2, 6);
-int foreign_cuda_ordinal = -1;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static const char *current_call = "";
@@ -126,7 +125,7 @@ char *host_view(const void *address) {
         if (offset < device_memory[i].len)
             return device_memory[i].base + device_memory[i].len + offset;
     }
-    return NULL;
+    return gpu_view(address);
 }
 
 static void unlock(pthread_mutex_t **mutex) { pthread_mutex_unlock(*mutex); }
@@ -163,11 +162,6 @@ const char *double_failed_call(void) {
 void double_fail_next_completion(int code) {
     LOCKED;
     next_completion_error = code;
-}
-
-void double_accept_cuda_device(int ordinal) {
-    LOCKED;
-    foreign_cuda_ordinal = ordinal;
 }
 
 void double_set_version(int major, int minor) {

@@ -209,19 +209,15 @@ static int register_mr(struct fid *fid, const struct fi_mr_attr *attr, uint64_t 
         range = (struct iovec){dmabuf->base_addr + dmabuf->offset, dmabuf->len};
     }
     REQUIRE(attr->iov_count == 1 && range.iov_len, "one range that is not empty, please");
-    REQUIRE(!attr->offset && !(flags & ~DMABUF_FLAG) && !attr->auth_key_size, "offset, flags or auth_key");
+    REQUIRE(!attr->offset && !(flags & ~(DMABUF_FLAG | FI_HMEM_DEVICE_ONLY)) && !attr->auth_key_size,
+            "offset, flags or auth_key");
     REQUIRE(attr->access && !(attr->access & ~rights), "access %#lx", attr->access);
     /* 2.6 reads up to byte 112, whatever the caller was compiled against. */
     for (size_t i = offsetof(struct fi_mr_attr, device) + 8; i < 112; i++)
         REQUIRE(!((const char *)attr)[i], "byte %zu of the attributes is not zero", i);
-    if (host_view(range.iov_base)) {
-        REQUIRE(domain->hmem, "device memory without the FI_HMEM capability");
-        /* The double's machine has its NVIDIA GPU at ordinal 3 and its AMD one at 0. */
-        REQUIRE(attr->iface == FI_HMEM_ROCR || (attr->iface == FI_HMEM_CUDA && attr->device.cuda == 3),
-                "device memory as iface %d, device %d", attr->iface, attr->device.cuda);
-    } else if (attr->iface != FI_HMEM_CUDA || attr->device.cuda != foreign_cuda_ordinal) {
-        REQUIRE(attr->iface == FI_HMEM_SYSTEM, "host memory as iface %d", attr->iface);
-    }
+    int refusal = check_device_registration(domain, range.iov_base, attr, flags);
+    if (refusal)
+        return refusal;
 
     uint64_t key = attr->requested_key;
     size_t key_size = domain->profile->key_size;

@@ -74,6 +74,7 @@ struct domain {
     int mr_mode;
     bool serialised, hmem;
     int callers;
+    int gpus; /* A bit for each ordinal whose memory it has registered. */
 };
 
 struct mr {
@@ -132,7 +133,6 @@ extern struct object *objects;
 extern bool stalled, overruns_forbidden;
 extern int strongest_threading, next_completion_error;
 extern uint32_t library_version;
-extern int foreign_cuda_ordinal; /* A GPU whose memory is not the double's, or -1. */
 extern size_t hardware_events;
 
 struct call {
@@ -160,6 +160,13 @@ char *host_view(const void *address); /* Where device bytes really are; null for
 
 /* Objects are never freed, so that a call on a closed one is a violation and not a crash. */
 #define NEW(type) ((struct type *)calloc(1, sizeof(struct type)))
+
+/* gpu.c */
+char *gpu_view(const void *address);
+int check_context(const void *address);
+int check_polling_context(const struct mr *mr);
+int check_device_registration(struct domain *, const void *address, const struct fi_mr_attr *, uint64_t flags);
+void write_remotely(char *to, const void *from, size_t len);
 
 /* endpoint.c */
 int open_av(struct fid_domain *, struct fi_av_attr *, struct fid_av **, void *);

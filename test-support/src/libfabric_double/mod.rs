@@ -50,9 +50,11 @@ impl LibfabricDouble {
             .file("checks.c", include_str!("checks.c"))
             .file("domain.c", include_str!("domain.c"))
             .file("endpoint.c", include_str!("endpoint.c"))
+            .file("gpu.c", include_str!("gpu.c"))
             .file("transfers.c", include_str!("transfers.c"))
             .file("symbols.map", include_str!("symbols.map"))
             .flag("-Wl,--version-script=symbols.map")
+            .flag("-ldl")
             .build();
         let mut copies = COPIES.lock().unwrap();
         *copies += 1;
@@ -153,11 +155,6 @@ impl LibfabricDouble {
         let address = control!(self, double_allocate_device(len => usize) -> *mut u8);
         assert!(!address.is_null(), "the double is out of device memory");
         address
-    }
-
-    /// Lets it register, but not transfer, the memory of another pretend GPU with this ordinal.
-    pub fn accept_cuda_device(&self, ordinal: u32) {
-        control!(self, double_accept_cuda_device(ordinal as _ => c_int) -> ());
     }
 
     /// The breaches of libfabric's contract since this was last called.

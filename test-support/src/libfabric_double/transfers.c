@@ -92,12 +92,16 @@ static int access_target(struct ep *target, struct op *op) {
             violation("%zu bytes at %#lx break the region's bounds or rights", op->len, op->address);
             return FI_EACCES;
         }
-        char *remote = (host_view(mr->base) ?: mr->base) + offset;
+        if (check_polling_context(mr))
+            return FI_EIO;
+        char *remote = mr->base + offset;
         struct iovec whole = {op->bytes, op->len}, *range = op->range_count ? op->ranges : &whole;
         for (char *end = remote + op->len; remote < end; remote += range++->iov_len) {
             char *local = host_view(range->iov_base) ?: range->iov_base;
-            memmove(op->kind == FI_READ ? local : remote, op->kind == FI_READ ? remote : local,
-                    range->iov_len);
+            if (op->kind == FI_READ)
+                memmove(local, host_view(remote) ?: remote, range->iov_len);
+            else
+                write_remotely(remote, local, range->iov_len);
         }
         return 0;
     }
@@ -119,6 +123,7 @@ static bool deliver(struct ep *target, struct op *send) {
     if (!*link)
         return false;
     struct op *receive = unlink_op(link);
+    check_polling_context(receive->mr);
     if (send->len > receive->len)
         receive->overflow = send->len - receive->len;
     if (receive->overflow && send->len > EAGER_LEN && target->inner_shm)
@@ -179,6 +184,8 @@ void drop_operations(struct ep *ep) {
 static int check_buffer(struct ep *ep, const struct op *op) {
     bool on_device = op->len && host_view(op->bytes);
     struct mr *mr = op->mr;
+    if (on_device && check_context(op->bytes))
+        return -FI_EINVAL;
     if (op->injected) {
         REQUIRE(op->len <= ep->domain->profile->inject_size, "%zu bytes are too many", op->len);
         REQUIRE(!on_device, "device memory cannot be injected");

@@ -1,5 +1,6 @@
 //! Lent ranges that a domain has failed to deregister, and that must therefore never be freed.
 
+use std::collections::LinkedList;
 use std::iter;
 use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut, Range};
@@ -8,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use pinlane_core::sync::{AtomicUsize, Ordering};
 
 use crate::buffer::Region;
+use crate::deferred;
 use crate::fork::Origin;
 
 /// The failures of one loan, or of one cache.
@@ -16,6 +18,10 @@ pub(super) struct Leaks {
     count: AtomicUsize,
     /// Nothing is allocated or freed under this lock, since a hook in `free` may invalidate.
     latest: Mutex<Option<&'static Leak>>,
+    /// The ranges that a progress thread has left for another to unpin. Locked as `latest` is.
+    deferred: Mutex<LinkedList<Range<usize>>>,
+    /// How many there are, so that asking takes no lock while there are none.
+    deferred_count: AtomicUsize,
     origin: Origin,
 }
 
@@ -27,7 +33,8 @@ struct Leak {
 impl Leaks {
     pub(super) fn new() -> Arc<Self> {
         let (count, latest) = (AtomicUsize::new(0), Mutex::new(None));
-        Arc::new(Self { count, latest, origin: Origin::current() })
+        let (deferred, deferred_count) = Default::default();
+        Arc::new(Self { count, latest, deferred, deferred_count, origin: Origin::current() })
     }
 
     pub(super) fn count(&self) -> usize {
@@ -43,6 +50,20 @@ impl Leaks {
         iter::successors(latest, |leak| leak.earlier).any(|leak| {
             leak.addresses.start < addresses.end && addresses.start < leak.addresses.end
         })
+    }
+
+    /// Unpins what a progress thread has left of `addresses`, and says if some is pinned still.
+    pub(super) fn settle(&self, addresses: &Range<usize>) -> bool {
+        let is_waiting = || {
+            let deferred = self.deferred.lock().unwrap_or_else(PoisonError::into_inner);
+            deferred.iter().any(|each| each.start < addresses.end && addresses.start < each.end)
+        };
+        // Ordering: Acquire receives the end of the last unpin; pairs with the Release in `Waiting`.
+        if self.deferred_count.load(Ordering::Acquire) == 0 || !is_waiting() {
+            return false;
+        }
+        deferred::run();
+        is_waiting()
     }
 
     fn add(&self, addresses: Range<usize>) {
@@ -80,8 +101,39 @@ impl DerefMut for Tracked {
     }
 }
 
+/// A range's place among the deferred ones of some [`Leaks`].
+struct Waiting(Arc<Leaks>, Range<usize>);
+
+impl Waiting {
+    fn new(leaks: &Arc<Leaks>, addresses: Range<usize>) -> Self {
+        let mut node = LinkedList::from([addresses.clone()]);
+        leaks.deferred.lock().unwrap_or_else(PoisonError::into_inner).append(&mut node);
+        leaks.deferred_count.fetch_add(1, Ordering::Relaxed);
+        Self(Arc::clone(leaks), addresses)
+    }
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        let mut all = self.0.deferred.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(position) = all.iter().position(|each| *each == self.1) else { return };
+        let mut ours = all.split_off(position);
+        all.append(&mut ours.split_off(1));
+        drop(all);
+        // Ordering: Release publishes the unpin; pairs with the Acquire in `settle`.
+        self.0.deferred_count.fetch_sub(1, Ordering::Release);
+    }
+}
+
 impl Drop for Tracked {
     fn drop(&mut self) {
+        if self.0.must_defer() && self.0.pinned_for().next().is_some() {
+            let waiting = Waiting::new(&self.1, self.0.memory().span().addresses());
+            // SAFETY: this is the field's last use.
+            let region = unsafe { ManuallyDrop::take(&mut self.0) };
+            return deferred::push((Self::new(region, &self.1), waiting));
+        }
+
         /// A guard, because a domain may also fail by panicking.
         struct Failure<'a>(&'a Leaks, Range<usize>);
 

@@ -14,6 +14,7 @@ use super::view::{Lender, narrow};
 use super::{LendError, LoanError, StillInUse, View, check};
 use crate::buffer::region::Tenure;
 use crate::buffer::{RangeError, Region};
+use crate::deferred::OffProgressThread;
 use crate::domain::{Accelerator, Access, Dmabuf, Domain, DomainError, KeyError, RemoteKey};
 use crate::memory::Span;
 
@@ -63,7 +64,7 @@ pub struct Loan {
 /// What a loan's views share. The loan lets go of it to learn when the last of them does.
 pub(super) struct Borrowers {
     /// Dropped first, so that once the loan has heard, it is the one that deregisters.
-    lent: Arc<Lent>,
+    lent: Arc<OffProgressThread<Lent>>,
     _gone: SyncSender<Infallible>,
 }
 
@@ -79,16 +80,23 @@ pub(super) enum Source {
 }
 
 impl Borrowers {
-    fn new(lent: Arc<Lent>) -> (Arc<Self>, Receiver<Infallible>) {
+    fn new(lent: Arc<OffProgressThread<Lent>>) -> (Arc<Self>, Receiver<Infallible>) {
         let (_gone, gone) = sync_channel(0);
         (Arc::new(Self { lent, _gone }), gone)
     }
 
     #[inline]
     pub(super) fn region(&self) -> &Region {
-        match &self.lent.source {
-            Source::Registered(region) => region,
-            Source::Cached(view) => view.region(),
+        self.lent.source.region()
+    }
+}
+
+impl Source {
+    #[inline]
+    fn region(&self) -> &Region {
+        match self {
+            Self::Registered(region) => region,
+            Self::Cached(view) => view.region(),
         }
     }
 }
@@ -191,7 +199,11 @@ impl Loan {
             addresses: span.addresses(),
             leaks: Arc::clone(leaks),
         };
-        let (borrowers, gone) = Borrowers::new(Arc::new(Lent { source, _owner }));
+        // The owner of a GPU's memory may free it, and must outlast the unpinning.
+        let lent = OffProgressThread::only_if(Lent { source, _owner }, |lent| {
+            lent.source.region().must_defer()
+        });
+        let (borrowers, gone) = Borrowers::new(Arc::new(lent));
         Ok(Self { borrowers, gone: Mutex::new(gone), addresses: span.addresses(), access })
     }
 

@@ -61,6 +61,10 @@ impl<E: Exposure, S: Send + 'static> Cache<E, S> {
     #[cold]
     #[inline(never)]
     fn grow_and_take(&self) -> Result<Entry<E, S>, TakeError> {
+        if crate::deferred::poll_streams() {
+            // That is where the released entries have gone, if the pool has such caches.
+            super::flush_implicit_caches();
+        }
         let pool = self.core.pool();
         ChunkSource::growing(pool, || pool.take()).map(Entry::taken)
     }

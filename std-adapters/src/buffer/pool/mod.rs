@@ -27,6 +27,7 @@ pub use self::implicit::flush_implicit_caches;
 use self::source::{ChunkSource, CoreCache, CorePool, Descriptor};
 pub use self::stats::{LeakReport, PoolStats};
 use super::{Exposure, Local, Region};
+use crate::deferred;
 
 /// Buffers of one size, cut from page-aligned chunks that are each registered once.
 ///
@@ -107,7 +108,10 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
         let take = |cache: ThreadCache<S>| unsafe { cache.with(CoreCache::try_take) };
         match ThreadCache::adopt(self.core.source(), || Some(self.core.clone())).and_then(take) {
             Some(entry) => Ok(Entry::taken(entry)),
-            None => ChunkSource::growing(&self.core, || self.core.take()).map(Entry::taken),
+            None => match deferred::poll_streams().then(|| self.try_take()).flatten() {
+                Some(released) => Ok(released),
+                None => ChunkSource::growing(&self.core, || self.core.take()).map(Entry::taken),
+            },
         }
     }
 
@@ -219,6 +223,7 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
     }
 
     fn trim_if(&self, may_release: impl FnMut(&Region) -> bool) -> usize {
+        deferred::poll_streams();
         if let Some(cache) = self.thread_cache() {
             // SAFETY: a flush runs no hook.
             unsafe { cache.with(CoreCache::flush) };

@@ -12,6 +12,7 @@ use super::{StagingError, StagingStats};
 use crate::buffer::reentry::CalloutLock;
 use crate::buffer::supply::{Supply, SupplyError, whole_pages};
 use crate::buffer::{Exposure, Region};
+use crate::deferred;
 use crate::fork::Origin;
 use crate::memory::MemoryError;
 
@@ -78,7 +79,8 @@ impl<E: Exposure> Store<E> {
                 let home = class.own_bin();
                 class.bins().find_map(|bin| self.bins.steal(bin, home))
             };
-            if let Some(piece) = class.and_stand_in(align).find_map(steal) {
+            let reuse = || class.and_stand_in(align).find_map(steal);
+            if let Some(piece) = reuse().or_else(|| deferred::poll_streams().then(reuse)?) {
                 return Ok(piece);
             }
             let shape = Shape { size: class.size(), align: class.align() };
@@ -87,6 +89,7 @@ impl<E: Exposure> Store<E> {
             }
             // Under a tight cap the exact size may fit where the class does not.
         }
+        deferred::poll_streams();
         let shape = Shape { size: len.max(1).next_multiple_of(GRANULE), align: align.max(GRANULE) };
         self.cut_or_grow(len, shape, None)?.ok_or(StagingError::AtCap { len, max_bytes })
     }
@@ -168,6 +171,7 @@ impl<E: Exposure> Store<E> {
 
     /// `may_release` is asked about each empty segment, before another block can be cut from it.
     pub(super) fn trim(&self, may_release: impl FnMut(&Region) -> bool) -> usize {
+        deferred::poll_streams();
         let Some(_growth) = self.growth.lock() else { return 0 };
         let mut state = lock(&self.state);
         for bin in 0..BINS {

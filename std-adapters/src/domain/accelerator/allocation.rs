@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use super::driver::Driver;
 use super::status::OUT_OF_MEMORY;
+use crate::deferred::OffProgressThread;
 use crate::domain::DomainError;
 use crate::memory::{Backing, Memory, MemoryError, MemoryKind, Span};
 
 /// Copies through a driver, for memory that lives as long as `_owner`.
-pub(super) struct OnDevice<O> {
-    pub(super) _owner: O,
+pub(super) struct OnDevice<O: Send + 'static> {
+    pub(super) _owner: OffProgressThread<O>,
     pub(super) driver: Arc<Driver>,
 }
 
@@ -82,7 +83,8 @@ pub(super) fn allocate_zeroed(
         .ok_or(MemoryError::Unsuitable("the driver allocated a null address"))?;
     // SAFETY: this is the whole of our fresh allocation.
     unsafe { driver.zero(span.address(), span.len())? };
-    let backing = OnDevice { _owner: allocation, driver: Arc::clone(driver) };
+    let backing =
+        OnDevice { _owner: OffProgressThread::new(allocation), driver: Arc::clone(driver) };
     // SAFETY: the padding is at most the slack, so these are zeroed bytes of the allocation, which
     // the backing owns and nobody else knows. The driver's copies work on any thread.
     Ok(unsafe { Memory::from_raw(start, len, span.kind(), backing) })

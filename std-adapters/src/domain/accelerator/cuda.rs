@@ -6,8 +6,12 @@ use std::ptr;
 
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use super::driver::{ATTRIBUTE_BUFFER_ID, Driver, MemoryCalls, Names, Place, Runtime};
-use super::status::{INVALID_VALUE, check, check_ordinal, check_start, name_of};
+use super::driver::{
+    ATTRIBUTE_BUFFER_ID, ATTRIBUTE_SYNC_MEMOPS, Driver, MemoryCalls, Names, Place, Runtime,
+};
+use super::status::{INVALID_VALUE, NOT_SUPPORTED, check, check_ordinal, check_start, name_of};
+use super::streams::{StreamCalls, StreamNames};
+use crate::deferred::OffProgressThread;
 use crate::domain::DomainError;
 use crate::domain::loader::{Function, Library};
 use crate::fork::Origin;
@@ -20,6 +24,13 @@ const ATTRIBUTE_DEVICE_ORDINAL: c_int = 9;
 const TYPE_UNKNOWN: c_uint = 0;
 const TYPE_HOST: c_uint = 1;
 const DEVICE_SUPPORTS_DMABUF: c_int = 124;
+const DEVICE_FLUSH_OPTIONS: c_int = 117;
+const DEVICE_WRITE_ORDERING: c_int = 118;
+const FLUSH_FROM_HOST: c_int = 1;
+const FLUSH_CURRENT_CONTEXT: c_int = 0;
+/// As an ordering and as a flush's scope: for the device that has the memory.
+const SCOPE_OWNER: c_int = 100;
+const CONTEXT_SYNC_MEMOPS: c_uint = 0x80;
 const HANDLE_DMABUF: c_int = 1;
 /// Map it through PCIe, where a GPU has another way to the host too. Since CUDA 12.8.
 const EXPORT_THROUGH_PCIE: u64 = 1;
@@ -35,6 +46,22 @@ const NAMES: Names = Names {
     synchronize: "cuStreamSynchronize",
 };
 
+const STREAM_NAMES: StreamNames = StreamNames {
+    create: "cuStreamCreate",
+    destroy: "cuStreamDestroy_v2",
+    is_capturing: "cuStreamIsCapturing",
+    exchange_capture_mode: "cuThreadExchangeStreamCaptureMode",
+    wait: "cuStreamWaitEvent",
+    copy: "cuMemcpyAsync",
+    create_event: "cuEventCreate",
+    destroy_event: "cuEventDestroy_v2",
+    record: "cuEventRecord",
+    query: "cuEventQuery",
+};
+
+/// A function that an old driver lacks, which is an error only for those who need it.
+type Optional<F> = Result<Function<F>, DomainError>;
+
 type Context = *mut c_void;
 
 #[derive(Debug)]
@@ -47,14 +74,16 @@ struct Calls {
     push: Function<unsafe extern "C" fn(Context) -> c_int>,
     pop: Function<unsafe extern "C" fn(*mut Context) -> c_int>,
     query: Function<unsafe extern "C" fn(c_uint, *mut c_int, *mut *mut c_uint, *const u8) -> c_int>,
+    name: Optional<unsafe extern "C" fn(*mut u8, c_int, c_int) -> c_int>,
+    ask_device: Optional<unsafe extern "C" fn(*mut c_int, c_int, c_int) -> c_int>,
+    set_attribute: Optional<unsafe extern "C" fn(*const c_uint, c_int, *const u8) -> c_int>,
+    get_flags: Optional<unsafe extern "C" fn(*mut c_uint) -> c_int>,
+    /// Since CUDA 12.1.
+    set_flags: Optional<unsafe extern "C" fn(c_uint) -> c_int>,
+    /// Since CUDA 11.3.
+    flush: Optional<unsafe extern "C" fn(c_int, c_int) -> c_int>,
     /// Since CUDA 11.7.
-    dmabuf: Option<DmabufCalls>,
-}
-
-#[derive(Debug)]
-struct DmabufCalls {
-    ask_device: Function<unsafe extern "C" fn(*mut c_int, c_int, c_int) -> c_int>,
-    export: Function<unsafe extern "C" fn(*mut c_int, *mut u8, usize, c_int, u64) -> c_int>,
+    export: Optional<unsafe extern "C" fn(*mut c_int, *mut u8, usize, c_int, u64) -> c_int>,
 }
 
 /// A hold on a device's primary context, the one that the CUDA runtime uses too.
@@ -74,13 +103,15 @@ unsafe impl Sync for PrimaryContext {}
 pub(super) fn open(ordinal: u32) -> Result<Driver, DomainError> {
     let library = Library::load(name_of(Cuda), "PINLANE_CUDA", &["libcuda.so.1"])?;
     // SAFETY: each function has the type that `cuda.h` declares for it.
-    let (memory_calls, calls) = unsafe {
-        let ask_device = library.function("cuDeviceGetAttribute").ok();
-        let export = library.function("cuMemGetHandleForAddressRange").ok();
+    let (memory_calls, stream_calls, calls) = unsafe {
         let calls = Calls {
-            dmabuf: ask_device
-                .zip(export)
-                .map(|(ask_device, export)| DmabufCalls { ask_device, export }),
+            name: library.function("cuDeviceGetName"),
+            ask_device: library.function("cuDeviceGetAttribute"),
+            set_attribute: library.function("cuPointerSetAttribute"),
+            get_flags: library.function("cuCtxGetFlags"),
+            set_flags: library.function("cuCtxSetFlags"),
+            flush: library.function("cuFlushGPUDirectRDMAWrites"),
+            export: library.function("cuMemGetHandleForAddressRange"),
             init: library.function("cuInit")?,
             count_devices: library.function("cuDeviceGetCount")?,
             get_device: library.function("cuDeviceGet")?,
@@ -90,7 +121,11 @@ pub(super) fn open(ordinal: u32) -> Result<Driver, DomainError> {
             pop: library.function("cuCtxPopCurrent_v2")?,
             query: library.function("cuPointerGetAttributes")?,
         };
-        (MemoryCalls::load(&library, &NAMES)?, calls)
+        (
+            MemoryCalls::load(&library, &NAMES)?,
+            StreamCalls::load(&library, Cuda, &STREAM_NAMES),
+            calls,
+        )
     };
     let (mut count, mut device, mut context) = (0, 0, ptr::null_mut());
     // SAFETY: each call follows those that it depends on, and writes only the local it is given.
@@ -102,8 +137,24 @@ pub(super) fn open(ordinal: u32) -> Result<Driver, DomainError> {
         check(Cuda, calls.retain.name, (calls.retain.call)(&mut context, device))?;
     }
     let origin = Origin::current();
-    let runtime = Box::new(PrimaryContext { calls, device, context, origin });
-    Ok(Driver { device: DeviceId { vendor: Cuda, ordinal }, calls: memory_calls, runtime, origin })
+    let runtime =
+        OffProgressThread::new(Box::new(PrimaryContext { calls, device, context, origin }) as _);
+    Ok(Driver {
+        device: DeviceId { vendor: Cuda, ordinal },
+        calls: memory_calls,
+        stream_calls,
+        runtime,
+        origin,
+    })
+}
+
+impl PrimaryContext {
+    fn attribute(&self, attribute: c_int) -> Result<c_int, DomainError> {
+        let (ask, mut value) = (self.calls.ask_device.clone()?, 0);
+        // SAFETY: the call writes only `value`.
+        check(Cuda, ask.name, unsafe { (ask.call)(&mut value, attribute, self.device) })?;
+        Ok(value)
+    }
 }
 
 impl Runtime for PrimaryContext {
@@ -153,15 +204,11 @@ impl Runtime for PrimaryContext {
     }
 
     fn export_dmabuf(&self, pages: Span) -> Result<Option<OwnedFd>, DomainError> {
-        let Some(DmabufCalls { ask_device, export }) = &self.calls.dmabuf else { return Ok(None) };
-        let (mut is_supported, mut fd) = (0, -1);
-        // SAFETY: the call writes only `is_supported`.
-        let code =
-            unsafe { (ask_device.call)(&mut is_supported, DEVICE_SUPPORTS_DMABUF, self.device) };
-        check(Cuda, ask_device.name, code)?;
-        if is_supported == 0 {
+        let Ok(export) = &self.calls.export else { return Ok(None) };
+        if self.attribute(DEVICE_SUPPORTS_DMABUF)? == 0 {
             return Ok(None);
         }
+        let mut fd = -1;
         let mut attempt = |flags| {
             // SAFETY: the call writes only `fd`, and the pages are only looked up.
             let code = unsafe {
@@ -176,6 +223,46 @@ impl Runtime for PrimaryContext {
         // It fails only for a descriptor that is not open.
         let _ = fcntl_setfd(&fd, FdFlags::CLOEXEC);
         Ok(Some(fd))
+    }
+
+    fn name(&self, name: &mut [u8; 256]) -> Result<(), DomainError> {
+        let get = self.calls.name.clone()?;
+        // SAFETY: the call writes at most the length that it is given.
+        check(Cuda, get.name, unsafe { (get.call)(name.as_mut_ptr(), 256, self.device) })
+    }
+
+    fn sync_memops(&self, address: *const u8) -> Result<(), DomainError> {
+        let set = self.calls.set_attribute.clone()?;
+        // SAFETY: the call reads only the value, and `address` is only looked up.
+        let code = unsafe { (set.call)(&1, ATTRIBUTE_SYNC_MEMOPS, address) };
+        if code != NOT_SUPPORTED {
+            return check(Cuda, set.name, code);
+        }
+        // Memory of the virtual-memory API has no such attribute: only the whole context has.
+        let (get, set) = (self.calls.get_flags.clone()?, self.calls.set_flags.clone()?);
+        let mut flags = 0;
+        // SAFETY: the call writes only `flags`.
+        check(Cuda, get.name, unsafe { (get.call)(&mut flags) })?;
+        if flags & CONTEXT_SYNC_MEMOPS != 0 {
+            return Ok(());
+        }
+        // SAFETY: the call takes only a number, which it checks.
+        check(Cuda, set.name, unsafe { (set.call)(flags | CONTEXT_SYNC_MEMOPS) })
+    }
+
+    fn flush_remote_writes(&self) -> Result<(), DomainError> {
+        let flush = self.calls.flush.clone()?;
+        if self.attribute(DEVICE_WRITE_ORDERING)? >= SCOPE_OWNER {
+            return Ok(());
+        }
+        if self.attribute(DEVICE_FLUSH_OPTIONS)? & FLUSH_FROM_HOST == 0 {
+            let request = "flushing remote writes on this device; read a byte of the memory back \
+                           through the NIC instead";
+            let domain = name_of(Cuda).into();
+            return Err(DomainError::Unsupported { domain, request: request.into() });
+        }
+        // SAFETY: the call takes only numbers, and the context is current.
+        check(Cuda, flush.name, unsafe { (flush.call)(FLUSH_CURRENT_CONTEXT, SCOPE_OWNER) })
     }
 }
 

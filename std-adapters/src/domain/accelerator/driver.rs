@@ -1,12 +1,15 @@
 //! One device's memory calls. CUDA and HIP give them different names and the same signatures.
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::fmt::Debug;
+use std::marker::PhantomData;
 use std::num::NonZeroU64;
 use std::os::fd::OwnedFd;
 use std::ptr;
 
 use super::status::{check, name_of};
+use super::streams::StreamCalls;
+use crate::deferred::OffProgressThread;
 use crate::domain::DomainError;
 use crate::domain::loader::{Function, Library};
 use crate::fork::Origin;
@@ -17,7 +20,8 @@ const PIN_PORTABLE: c_uint = 1;
 /// Kernels can use the memory directly.
 const PIN_MAPPED: c_uint = 2;
 
-/// The number of the pointer attribute, which both vendors share.
+// The numbers of the pointer attributes, which both vendors share.
+pub(super) const ATTRIBUTE_SYNC_MEMOPS: c_int = 6;
 pub(super) const ATTRIBUTE_BUFFER_ID: c_int = 7;
 
 /// Tells an allocation from every other in the process, even from a later one at its address.
@@ -49,6 +53,35 @@ pub(super) trait Runtime: Debug + Send + Sync {
     /// `enter` and `leave`.
     fn export_dmabuf(&self, _pages: Span) -> Result<Option<OwnedFd>, DomainError> {
         Ok(None)
+    }
+
+    /// Writes the device's name, and a zero after it if there is room.
+    fn name(&self, name: &mut [u8; 256]) -> Result<(), DomainError>;
+
+    /// Sets `SYNC_MEMOPS` for the allocation that has `address`. Called between `enter` and `leave`.
+    fn sync_memops(&self, address: *const u8) -> Result<(), DomainError>;
+
+    /// Called between `enter` and `leave`.
+    fn flush_remote_writes(&self) -> Result<(), DomainError>;
+
+    /// Follows a query that said "not ready".
+    fn forget_not_ready(&self) {}
+}
+
+/// A device that is current on this thread, until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Current<'a> {
+    pub(super) driver: &'a Driver,
+    entered: c_int,
+    on_one_thread: PhantomData<*const ()>,
+}
+
+impl Drop for Current<'_> {
+    fn drop(&mut self) {
+        // The work is done, so an error here would lose what it allocated or pinned.
+        if let Err(error) = self.driver.runtime.leave(self.entered) {
+            tracing::error!(%error, "cannot restore this thread's current device");
+        }
     }
 }
 
@@ -103,7 +136,10 @@ impl MemoryCalls {
 pub(super) struct Driver {
     pub(super) device: DeviceId,
     pub(super) calls: MemoryCalls,
-    pub(super) runtime: Box<dyn Runtime>,
+    /// A library without them still pins and allocates.
+    pub(super) stream_calls: Result<StreamCalls, DomainError>,
+    /// Letting go of the last hold on a context waits for the device.
+    pub(super) runtime: OffProgressThread<Box<dyn Runtime>>,
     pub(super) origin: Origin,
 }
 
@@ -117,14 +153,28 @@ impl Driver {
         &self,
         work: impl FnOnce() -> Result<T, DomainError>,
     ) -> Result<T, DomainError> {
+        let _current = self.enter()?;
+        work()
+    }
+
+    pub(super) fn enter(&self) -> Result<Current<'_>, DomainError> {
         self.check_origin()?;
-        let entered = self.runtime.enter()?;
-        let outcome = work();
-        // The work is done, so an error here would lose what it allocated or pinned.
-        if let Err(error) = self.runtime.leave(entered) {
-            tracing::error!(%error, "cannot restore this thread's current device");
-        }
-        outcome
+        Ok(Current { driver: self, entered: self.runtime.enter()?, on_one_thread: PhantomData })
+    }
+
+    pub(super) fn name(&self) -> Result<String, DomainError> {
+        let mut name = [0; 256];
+        self.check_origin().and_then(|()| self.runtime.name(&mut name))?;
+        let name = CStr::from_bytes_until_nul(&name).map_or(&name[..], CStr::to_bytes);
+        Ok(String::from_utf8_lossy(name).into_owned())
+    }
+
+    pub(super) fn sync_memops(&self, address: *const u8) -> Result<(), DomainError> {
+        self.on_device(|| self.runtime.sync_memops(address))
+    }
+
+    pub(super) fn flush_remote_writes(&self) -> Result<(), DomainError> {
+        self.on_device(|| self.runtime.flush_remote_writes())
     }
 
     fn call<F: Copy>(

@@ -1,11 +1,16 @@
 //! What is HIP's own: the current device, and a pointer query whose answers changed in version 6.
 
 use std::ffi::{c_int, c_uint};
+use std::ptr;
 
 use static_assertions::const_assert_eq;
 
-use super::driver::{ATTRIBUTE_BUFFER_ID, Driver, MemoryCalls, Names, Place, Runtime};
+use super::driver::{
+    ATTRIBUTE_BUFFER_ID, ATTRIBUTE_SYNC_MEMOPS, Driver, MemoryCalls, Names, Place, Runtime,
+};
 use super::status::{INVALID_VALUE, check, check_ordinal, check_start, name_of};
+use super::streams::{StreamCalls, StreamNames};
+use crate::deferred::OffProgressThread;
 use crate::domain::DomainError;
 use crate::domain::loader::{Function, Library, unavailable};
 use crate::fork::Origin;
@@ -16,6 +21,9 @@ const SONAMES: [&str; 3] = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64
 const OLDEST_MAJOR: c_int = 5;
 const VERSIONS_PER_MAJOR: c_int = 10_000_000;
 
+/// `hipDeviceAttributeHdpMemFlushCntl`.
+const DEVICE_FLUSH_REGISTER: c_int = 10_005;
+
 const NAMES: Names = Names {
     pin: "hipHostRegister",
     unpin: "hipHostUnregister",
@@ -25,6 +33,19 @@ const NAMES: Names = Names {
     copy_in: "hipMemcpyHtoD",
     copy_out: "hipMemcpyDtoH",
     synchronize: "hipStreamSynchronize",
+};
+
+const STREAM_NAMES: StreamNames = StreamNames {
+    create: "hipStreamCreateWithFlags",
+    destroy: "hipStreamDestroy",
+    is_capturing: "hipStreamIsCapturing",
+    exchange_capture_mode: "hipThreadExchangeStreamCaptureMode",
+    wait: "hipStreamWaitEvent",
+    copy: "hipMemcpyAsync",
+    create_event: "hipEventCreateWithFlags",
+    destroy_event: "hipEventDestroy",
+    record: "hipEventRecord",
+    query: "hipEventQuery",
 };
 
 /// A `hipPointerAttribute_t`.
@@ -41,6 +62,7 @@ struct Attributes {
 
 const_assert_eq!(size_of::<Attributes>(), 16 + 2 * size_of::<usize>());
 
+type AskDevice = unsafe extern "C" fn(*mut *mut c_uint, c_int, c_int) -> c_int;
 type Getter = Function<unsafe extern "C" fn(*mut c_int) -> c_int>;
 
 #[derive(Debug)]
@@ -53,6 +75,11 @@ struct Calls {
     /// Without it, device memory is not kept in a cache.
     query_one: Option<Function<unsafe extern "C" fn(*mut u64, c_int, *const u8) -> c_int>>,
     take_last_error: Function<unsafe extern "C" fn() -> c_int>,
+    name: Result<Function<unsafe extern "C" fn(*mut u8, c_int, c_int) -> c_int>, DomainError>,
+    /// Declared with an `int *`, through which it writes a pointer for a register's attribute.
+    ask_device: Result<Function<AskDevice>, DomainError>,
+    /// Early releases of version 5 lack it.
+    set_attribute: Option<Function<unsafe extern "C" fn(*const c_uint, c_int, *const u8) -> c_int>>,
 }
 
 #[derive(Debug)]
@@ -65,7 +92,7 @@ struct Device {
 pub(super) fn open(ordinal: u32) -> Result<Driver, DomainError> {
     let library = Library::load(name_of(Hip), "PINLANE_HIP", &SONAMES)?;
     // SAFETY: each function has the type that `hip_runtime_api.h` declares for it.
-    let (memory_calls, calls) = unsafe {
+    let (memory_calls, stream_calls, calls) = unsafe {
         let calls = Calls {
             count_devices: library.function("hipGetDeviceCount")?,
             version: library.function("hipRuntimeGetVersion")?,
@@ -74,8 +101,15 @@ pub(super) fn open(ordinal: u32) -> Result<Driver, DomainError> {
             query: library.function("hipPointerGetAttributes")?,
             query_one: library.function("hipPointerGetAttribute").ok(),
             take_last_error: library.function("hipGetLastError")?,
+            name: library.function("hipDeviceGetName"),
+            ask_device: library.function("hipDeviceGetAttribute"),
+            set_attribute: library.function("hipPointerSetAttribute").ok(),
         };
-        (MemoryCalls::load(&library, &NAMES)?, calls)
+        (
+            MemoryCalls::load(&library, &NAMES)?,
+            StreamCalls::load(&library, Hip, &STREAM_NAMES),
+            calls,
+        )
     };
     let (mut count, mut version) = (0, 0);
     // SAFETY: each call writes only the local that it is given.
@@ -89,8 +123,9 @@ pub(super) fn open(ordinal: u32) -> Result<Driver, DomainError> {
         return Err(unavailable(name_of(Hip), reason));
     }
     let runtime = Box::new(Device { calls, ordinal: check_ordinal(Hip, ordinal, count)?, major });
-    let device = DeviceId { vendor: Hip, ordinal };
-    Ok(Driver { device, calls: memory_calls, runtime, origin: Origin::current() })
+    let (device, runtime) =
+        (DeviceId { vendor: Hip, ordinal }, OffProgressThread::new(runtime as _));
+    Ok(Driver { device, calls: memory_calls, stream_calls, runtime, origin: Origin::current() })
 }
 
 impl Device {
@@ -149,5 +184,43 @@ impl Runtime for Device {
             return Ok(0);
         }
         check(Hip, query.name, code).map(|()| id)
+    }
+
+    fn name(&self, name: &mut [u8; 256]) -> Result<(), DomainError> {
+        let get = self.calls.name.clone()?;
+        // SAFETY: the call writes at most the length that it is given.
+        check(Hip, get.name, unsafe { (get.call)(name.as_mut_ptr(), 256, self.ordinal) })
+    }
+
+    fn sync_memops(&self, address: *const u8) -> Result<(), DomainError> {
+        let Some(set) = self.calls.set_attribute else { return Ok(()) };
+        // SAFETY: the call reads only the value, and `address` is only looked up.
+        check(Hip, set.name, unsafe { (set.call)(&1, ATTRIBUTE_SYNC_MEMOPS, address) })
+    }
+
+    /// HIP has no call for this. Writes from PCIe wait in the host data path, which its runtime
+    /// flushes through this register. A device that has none to flush gives null.
+    fn flush_remote_writes(&self) -> Result<(), DomainError> {
+        let (ask, mut register) = (self.calls.ask_device.clone()?, ptr::null_mut());
+        // SAFETY: the call writes only `register`.
+        let code = unsafe { (ask.call)(&mut register, DEVICE_FLUSH_REGISTER, self.ordinal) };
+        check(Hip, ask.name, code)?;
+        if !register.is_null() {
+            // SAFETY: the runtime keeps the register mapped for the life of the process, for any
+            // thread to write. The read returns only once the write has reached the device.
+            unsafe {
+                register.write_volatile(1);
+                register.read_volatile();
+            }
+        }
+        Ok(())
+    }
+
+    fn forget_not_ready(&self) {
+        // Before version 7 it counts as an error, which the next kernel launch would be blamed for.
+        if self.major < 7 {
+            // SAFETY: as in `locate`.
+            unsafe { (self.calls.take_last_error.call)() };
+        }
     }
 }

@@ -3,18 +3,26 @@
 mod allocation;
 mod cuda;
 mod driver;
+mod events;
 mod hip;
 mod pins;
 mod status;
+mod streams;
 
 use std::os::fd::OwnedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
+use once_cell::race::OnceBox;
+
 use self::allocation::{OnDevice, allocate_zeroed};
-pub(crate) use self::driver::BufferId;
 use self::driver::Driver;
+pub(crate) use self::driver::{BufferId, Current};
+
+pub(crate) use self::events::{Event, EventPool, Parcel};
+pub(crate) use self::streams::{OwnedStream, RawEvent, RawStream, StreamApi};
 use super::{Access, Domain, DomainError, DomainInfo, MemoryKinds, Registration};
+use crate::deferred::{self, OffProgressThread};
 use crate::memory::{
     Backing, DeviceId, Memory, MemoryError, MemoryKind, MemorySource, Span, Vendor, page_size,
 };
@@ -23,13 +31,14 @@ use crate::memory::{
 ///
 /// It pins the pages that a span touches, for all of its vendor's devices at once, and has no keys.
 /// Registering the vendor's own memory does nothing. Every call blocks, works on any thread, and
-/// leaves that thread's current context or device as it was. A copy has finished when it returns.
+/// leaves that thread's current context or device as it was. A copy has finished when it returns:
+/// for copies that do not block, see [`gpu`](crate::gpu).
 ///
 /// Pages that are pinned already, by another registration or by the application, are left so, and
 /// the application must keep its own pinned meanwhile. A span that shares only some of its pages is
 /// then in several pins, and CUDA refuses a single copy that crosses from one to the next. When a
 /// registration ends, the pages that it pinned and that others still need are pinned anew, and no
-/// kernel may be launched on them in between. Whole pages of your own avoid both.
+/// kernel or copy may use them meanwhile. Whole pages of your own avoid both.
 ///
 /// ```
 /// use pinlane::buffer::{Local, Registered};
@@ -53,6 +62,8 @@ use crate::memory::{
 pub struct Accelerator {
     info: DomainInfo,
     driver: Arc<Driver>,
+    /// Made on first use.
+    events: OnceBox<EventPool>,
 }
 
 impl Accelerator {
@@ -76,12 +87,61 @@ impl Accelerator {
         info.memory_kinds = MemoryKinds::HOST | MemoryKind::Device(driver.device).into();
         // A pin of host memory goes by address, so it would serve the next memory there.
         info.may_outlive = info.memory_kinds - MemoryKinds::HOST;
-        Ok(Arc::new(Self { info, driver: Arc::new(driver) }))
+        info.pins_for = Some(vendor);
+        Ok(Arc::new(Self { info, driver: Arc::new(driver), events: OnceBox::new() }))
     }
 
     /// Which device this is.
     pub fn device(&self) -> DeviceId {
         self.driver.device
+    }
+
+    /// The device's product name, as its driver gives it. Blocking.
+    pub fn name(&self) -> Result<String, DomainError> {
+        self.driver.name()
+    }
+
+    /// Makes what peers have written into this device's memory visible to its kernels and copies.
+    ///
+    /// A NIC's completion says only that it has sent the bytes on. So call this after learning of a
+    /// write or a receive that went straight to the device, and before queueing work that reads
+    /// them. It does nothing on a device that orders such writes itself. It blocks for about one
+    /// round trip to the device, and waits for no stream.
+    ///
+    /// # Errors
+    ///
+    /// [`DomainError::Unsupported`] if the device needs a flush and its driver has none.
+    pub fn flush_remote_writes(&self) -> Result<(), DomainError> {
+        self.driver.flush_remote_writes()
+    }
+
+    /// Makes the device current on this thread until the result is dropped.
+    pub(crate) fn enter(&self) -> Result<Current<'_>, DomainError> {
+        self.driver.enter()
+    }
+
+    /// As [`enter`](Self::enter), for calls on streams and events.
+    pub(crate) fn streams(&self) -> Result<StreamApi<'_>, DomainError> {
+        StreamApi::enter(&self.driver)
+    }
+
+    pub(crate) fn create_stream(&self) -> Result<OwnedStream, DomainError> {
+        OwnedStream::new(&self.driver)
+    }
+
+    pub(crate) fn events(&self) -> Result<&EventPool, DomainError> {
+        self.driver.check_origin()?;
+        Ok(self.events.get_or_init(|| Box::new(EventPool::new(&self.driver))))
+    }
+
+    /// Whether the driver knows this host address, whoever pinned it.
+    pub(crate) fn is_pinned(&self, address: *const u8) -> Result<bool, DomainError> {
+        self.driver.is_pinned(address)
+    }
+
+    /// Makes the driver's synchronous copies of `span` return only once they have ended.
+    pub(crate) fn sync_memops(&self, span: Span) -> Result<(), DomainError> {
+        self.driver.sync_memops(span.address())
     }
 
     /// Says whether `address` is in host, device or managed memory, and of which of the vendor's
@@ -98,7 +158,7 @@ impl Accelerator {
 
     /// Copies for memory of this device that `owner` keeps allocated.
     pub(crate) fn backing<O: Send + Sync + 'static>(&self, owner: O) -> impl Backing + use<O> {
-        OnDevice { _owner: owner, driver: Arc::clone(&self.driver) }
+        OnDevice { _owner: OffProgressThread::new(owner), driver: Arc::clone(&self.driver) }
     }
 
     /// A dma-buf that covers `span`, and how far into it that starts, if the device can make one.
@@ -143,6 +203,7 @@ impl Accelerator {
 
 impl MemorySource for Accelerator {
     fn allocate(&self, len: usize, align: usize) -> Result<Memory, MemoryError> {
+        deferred::run();
         allocate_zeroed(&self.driver, len, align)
     }
 }

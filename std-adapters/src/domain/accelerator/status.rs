@@ -14,7 +14,9 @@ const STUB_LIBRARY: c_int = 34;
 const INSUFFICIENT_DRIVER: c_int = 35;
 const NO_DEVICE: c_int = 100;
 const INVALID_DEVICE: c_int = 101;
+pub(super) const NOT_READY: c_int = 600;
 pub(super) const ALREADY_REGISTERED: c_int = 712;
+pub(super) const NOT_SUPPORTED: c_int = 801;
 const DRIVER_MISMATCH: c_int = 803;
 
 /// The domain's name in errors.
@@ -36,12 +38,15 @@ fn meaning(code: c_int) -> &'static str {
         NO_DEVICE => "no device",
         INVALID_DEVICE => "invalid device",
         201 => "invalid context",
+        400 => "invalid handle",
         700 => "illegal address",
         ALREADY_REGISTERED => "already pinned",
         713 => "not pinned",
+        719 => "a kernel failed",
         800 => "not permitted",
-        801 => "not supported",
+        NOT_SUPPORTED => "not supported",
         DRIVER_MISMATCH => "driver mismatch",
+        900..=908 => "not allowed during a stream capture",
         _ => "an error",
     }
 }
@@ -53,6 +58,9 @@ pub(super) fn check(vendor: Vendor, call: &'static str, code: c_int) -> Result<(
         ALREADY_REGISTERED => Some(
             "the application has pinned other bytes of these pages, so give it whole ones".into(),
         ),
+        INVALID_VALUE if call.ends_with("MemcpyAsync") => {
+            Some("a copy cannot run from one pin into the next, so give it pages of its own".into())
+        }
         _ => None,
     };
     let (domain, meaning) = (name_of(vendor).into(), meaning(code).into());

@@ -2,9 +2,9 @@
 
 mod behaviour;
 mod error;
-mod exports;
 mod fabric;
 mod faults;
+mod gpus;
 mod keys;
 #[cfg(test)]
 mod manual;
@@ -26,7 +26,6 @@ use pinlane_libfabric_sys as sys;
 
 pub use self::behaviour::ProviderBehaviour;
 pub(crate) use self::behaviour::{Arrival, Closing, DeviceCodes, Medium, SignOfLife};
-use self::exports::Exports;
 pub(crate) use self::fabric::{EndpointObjects, Fabric};
 pub use self::faults::ProviderFault;
 pub(crate) use self::object::{Caller, Object};
@@ -76,8 +75,8 @@ const DMABUF_SINCE: sys::Version = sys::Version { major: 1, minor: 20 };
 pub struct Libfabric {
     info: DomainInfo,
     registrar: Registrar,
-    /// `None` unless the provider may take dma-bufs.
-    exports: Option<Exports>,
+    /// Whether the provider may take dma-bufs.
+    tries_dmabuf: bool,
 }
 
 impl Libfabric {
@@ -138,7 +137,7 @@ impl Libfabric {
         let is_offered = device_memory
             && !entry.behaviour().is_software()
             && fabric.offer.library().version() >= DMABUF_SINCE;
-        domain.exports = (is_offered && fabric.wants_dmabuf).then(Exports::default);
+        domain.tries_dmabuf = is_offered && fabric.wants_dmabuf;
         if entry.behaviour().is_software() {
             domain.info.registration_cost = Some(SOFTWARE_COST);
         }
@@ -155,7 +154,7 @@ impl Libfabric {
         if device_memory {
             info.memory_kinds |= MemoryKinds::CUDA | MemoryKinds::HIP;
         }
-        Self { info, registrar, exports: None }
+        Self { info, registrar, tries_dmabuf: false }
     }
 
     /// # Safety
@@ -175,11 +174,14 @@ impl Libfabric {
         let register =
             |dmabuf| unsafe { self.registrar.register(&self.info, span, dmabuf, access) };
         self.registrar.caller().check_process()?;
-        let Some(exports) = &self.exports else { return register(None) };
-        let exported = dmabuf.is_none().then(|| exports.export(span)).flatten();
+        let gpus = &self.registrar.caller().gpus;
+        gpus.add(span.kind())?;
+        let exported = (self.tries_dmabuf && dmabuf.is_none()).then(|| gpus.export(span)).flatten();
+        gpus.sync_memops(span)?;
+        let _gpu = gpus.enter(span.kind())?;
         let exported = exported.as_ref().map(|(fd, offset)| Dmabuf::new(fd.as_fd(), *offset));
         // libfabric has no way to ask whether the provider, the NIC and the kernel all take one.
-        if let Some(dmabuf) = dmabuf.or(exported) {
+        if let Some(dmabuf) = dmabuf.or(exported).filter(|_| self.tries_dmabuf) {
             match register(Some(dmabuf)) {
                 Ok(registration) => return Ok(registration),
                 Err(error) => tracing::debug!(%error, "a dma-buf was refused; trying the address"),
@@ -195,7 +197,7 @@ impl Libfabric {
     /// in a forked child, where pinlane makes no calls on an inherited domain.
     pub fn exclusively<T>(&self, calls: impl FnOnce() -> T) -> T {
         let caller = self.registrar.caller();
-        let _turn = (!caller.is_inherited()).then(|| caller.turn());
+        let _turn = (!caller.is_inherited()).then(|| caller.lock());
         calls()
     }
 
@@ -256,7 +258,13 @@ unsafe impl Domain for Libfabric {
         unsafe { self.register_either_way(span, Some(dmabuf), access) }
     }
 
-    unsafe fn deregister(&self, _: Span, registration: &Registration) -> Result<(), DomainError> {
+    unsafe fn deregister(
+        &self,
+        span: Span,
+        registration: &Registration,
+    ) -> Result<(), DomainError> {
+        self.registrar.caller().check_process()?;
+        let _gpu = self.registrar.caller().enter(span.kind())?;
         // SAFETY: the same contract.
         unsafe { self.registrar.deregister(registration) }
     }

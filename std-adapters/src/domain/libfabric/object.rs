@@ -8,9 +8,10 @@ use std::{fmt, mem};
 use pinlane_libfabric_sys as sys;
 
 use super::Setup;
+use super::gpus::{Entered, Gpus};
 use crate::domain::DomainError;
 use crate::fork::Origin;
-use crate::memory::Retired;
+use crate::memory::{MemoryKind, Retired};
 
 /// What the objects of one domain share: a name for errors, and a lock if the provider needs one.
 #[derive(Debug)]
@@ -21,12 +22,25 @@ pub(crate) struct Caller {
     lock: Option<Mutex<()>>,
     /// It is here because every object holds this, endpoints included, until it has closed.
     retired: Mutex<Vec<Retired>>,
+    pub(super) gpus: Gpus,
+}
+
+/// The right to call into a domain, with a GPU current if it has any's memory.
+pub(crate) struct Turn<'a> {
+    _lock: Option<MutexGuard<'a, ()>>,
+    _gpu: Option<Entered<'a>>,
 }
 
 impl Caller {
     pub(super) fn new(name: String, threading: c_int) -> Arc<Self> {
         let lock = (threading != sys::FI_THREAD_SAFE).then(Mutex::default);
-        Arc::new(Self { name, origin: Origin::current(), lock, retired: Mutex::default() })
+        Arc::new(Self {
+            name,
+            origin: Origin::current(),
+            lock,
+            retired: Mutex::default(),
+            gpus: Gpus::default(),
+        })
     }
 
     /// Keeps `memory` until the domain, and all that was opened on it, has closed.
@@ -56,8 +70,20 @@ impl Caller {
     /// The right to call into the domain, until it is dropped. Rule out a fork first: the
     /// lock may be held by a thread that the child does not have.
     #[inline]
-    pub(crate) fn turn(&self) -> Option<MutexGuard<'_, ()>> {
+    pub(crate) fn turn(&self) -> Turn<'_> {
+        Turn { _gpu: self.gpus.enter_any(), _lock: self.lock() }
+    }
+
+    /// As [`turn`](Self::turn), for the host's own calls, which see to their own context.
+    #[inline]
+    pub(super) fn lock(&self) -> Option<MutexGuard<'_, ()>> {
         self.lock.as_ref().map(|lock| lock.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Makes the GPU that has this memory current, for the turns that follow.
+    #[inline]
+    pub(crate) fn enter(&self, kind: MemoryKind) -> Result<Option<Entered<'_>>, DomainError> {
+        self.gpus.enter(kind)
     }
 
     /// Makes a call in its turn. A negative result is an error that names it.

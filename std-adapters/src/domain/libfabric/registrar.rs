@@ -221,11 +221,19 @@ impl Registrar {
         };
         let mut parents = Vec::<Parent>::from([Arc::clone(&self.domain) as _]);
         parents.extend(self.endpoint.clone().map(|endpoint| endpoint as Parent));
+        // With it, shm copies from GPU to GPU, and not through the host.
+        let is_device_only = matches!(span.kind(), MemoryKind::Device(_));
+        let hint = if is_device_only { sys::FI_HMEM_DEVICE_ONLY } else { 0 };
         // SAFETY: the domain is open, the attributes outlive the call, and the caller keeps the
         // span allocated.
         unsafe {
             Object::open(self.caller(), "fi_mr_regattr", parents, |mr| {
-                sys::fi_mr_regattr(self.domain.as_ptr(), &attr, flags, mr)
+                let register = |flags| sys::fi_mr_regattr(self.domain.as_ptr(), &attr, flags, mr);
+                match register(flags | hint) {
+                    // A provider may refuse the flags that it does not know.
+                    code if is_device_only && code == -sys::FI_EBADFLAGS => register(flags),
+                    code => code,
+                }
             })
         }
     }

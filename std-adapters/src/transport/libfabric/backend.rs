@@ -137,8 +137,10 @@ unsafe impl Backend for LibfabricBackend {
         if !is_receive && open.must_wait_for(request.peer) {
             return Ok(Posted::Again);
         }
+        let gpu = open.caller().enter(request.local.bytes.kind())?;
         // SAFETY: the same contract.
         let (call, code) = unsafe { open.post(request) };
+        drop(gpu);
         match (code, request.action) {
             (0, Action::Read(_)) => open.inbound.count_read(),
             (0, Action::Receive { .. }) => open.inbound.count_receive(),

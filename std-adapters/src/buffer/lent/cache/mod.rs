@@ -226,7 +226,8 @@ impl RegistrationCache {
     /// that hits have ended, but that a domain has failed to deregister some of it, now or earlier.
     pub fn invalidate(&self, span: Span) -> Result<Invalidation, LendError> {
         let range = self.check(span)?;
-        let invalidation = self.invalidate_range(range.clone());
+        let mut invalidation = self.invalidate_range(range.clone());
+        invalidation.is_in_use |= self.misses.leaks.settle(&range);
         if self.misses.leaks.overlap(&range) {
             return Err(LendError::Leaked(span));
         }

@@ -1,0 +1,114 @@
+//! Drops that must happen later, for the layers that know nothing of each other.
+//!
+//! Freeing device memory, unpinning host memory or closing a context may wait for every kernel on
+//! the device. A kernel may in turn be waiting for a message, so a progress thread leaves such drops
+//! here. Any other thread runs them when it next does something that blocks anyway.
+
+use std::cell::Cell;
+use std::mem::{self, ManuallyDrop};
+use std::ops::Deref;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{fmt, thread};
+
+use once_cell::race::OnceBox;
+use pinlane_core::queue::{Node, Queue};
+
+use crate::fork::Origin;
+
+type Deferred = Box<Node<(Origin, Box<dyn Send>)>>;
+
+static DEFERRED: Queue<Deferred> = Queue::new();
+/// Set by the first release in stream order. It takes no lock, which a fork could leave held.
+static POLL_STREAMS: OnceBox<fn() -> bool> = OnceBox::new();
+
+thread_local!(static IS_PROGRESS_THREAD: Cell<bool> = const { Cell::new(false) });
+
+/// Marks the calling thread for the rest of its life.
+pub(crate) fn become_progress_thread() {
+    IS_PROGRESS_THREAD.set(true);
+}
+
+/// Whether an engine made the calling thread. One that drives an inline engine is the caller's own.
+#[inline]
+pub(crate) fn is_progress_thread() -> bool {
+    IS_PROGRESS_THREAD.get()
+}
+
+/// Leaves `value` for [`run`] to drop. Lock-free; allocates.
+#[cold]
+pub(crate) fn push(value: impl Send + 'static) {
+    let pushed = DEFERRED.push(Box::new(Node::new((Origin::current(), Box::new(value)))));
+    debug_assert!(pushed.is_ok(), "the queue is never closed");
+}
+
+/// Drops what has been left, unless this is a progress thread. Blocking.
+pub(crate) fn run() {
+    if is_progress_thread() || thread::panicking() {
+        return;
+    }
+    // A thread that has the consumer is about to take all that there is.
+    let Some(all) = DEFERRED.consumer().map(|mut consumer| consumer.drain()) else { return };
+    for (origin, value) in all.map(|node| node.into_inner()) {
+        if origin.is_inherited() { mem::forget(value) } else { drop_for_another(value) }
+    }
+}
+
+/// Drops what another caller gave up, whose panic is no fault of the present one.
+pub(crate) fn drop_for_another<T>(value: T) {
+    if catch_unwind(AssertUnwindSafe(|| drop(value))).is_err() {
+        tracing::error!("a deferred drop panicked");
+    }
+}
+
+/// Gives [`poll_streams`] its work.
+pub(crate) fn on_poll_streams(poll: fn() -> bool) {
+    POLL_STREAMS.get_or_init(|| Box::new(poll));
+}
+
+/// Drops the buffers whose streams have passed their release, for an allocator that would otherwise
+/// grow or refuse. Says whether some may have come back.
+pub(crate) fn poll_streams() -> bool {
+    POLL_STREAMS.get().is_some_and(|poll| poll())
+}
+
+/// A value that a progress thread does not drop, but leaves for [`run`].
+pub(crate) struct OffProgressThread<T: Send + 'static> {
+    value: ManuallyDrop<T>,
+    may_block: fn(&T) -> bool,
+}
+
+impl<T: Send + 'static> OffProgressThread<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self::only_if(value, |_| mem::needs_drop::<T>())
+    }
+
+    /// As [`new`](Self::new), if `may_block` says so by then.
+    pub(crate) fn only_if(value: T, may_block: fn(&T) -> bool) -> Self {
+        Self { value: ManuallyDrop::new(value), may_block }
+    }
+}
+
+impl<T: Send + 'static> Deref for OffProgressThread<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T: Send + 'static> Drop for OffProgressThread<T> {
+    fn drop(&mut self) {
+        // SAFETY: this is the field's last use.
+        let value = unsafe { ManuallyDrop::take(&mut self.value) };
+        if is_progress_thread() && (self.may_block)(&value) {
+            push(value);
+        }
+    }
+}
+
+impl<T: Send + fmt::Debug> fmt::Debug for OffProgressThread<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.value.fmt(f)
+    }
+}

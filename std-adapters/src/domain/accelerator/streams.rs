@@ -1,0 +1,295 @@
+//! One device's calls on streams and events. None of them waits for the device's work.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use super::driver::{Current, Driver};
+use super::status::{NOT_READY, check};
+use crate::domain::DomainError;
+use crate::domain::loader::{Function, Library};
+use crate::memory::{Span, Vendor};
+
+// Both vendors number these alike.
+/// The stream neither waits for the default stream nor holds it up.
+const STREAM_NON_BLOCKING: c_uint = 1;
+const EVENT_DISABLE_TIMING: c_uint = 2;
+const NOT_CAPTURING: c_int = 0;
+const CAPTURE_MODE_RELAXED: c_int = 2;
+/// `hipMemcpyDefault`: the addresses say which way the copy goes.
+const HIP_COPY_DEFAULT: c_int = 4;
+
+/// A `CUstream` or a `hipStream_t`. It owns nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub(crate) struct RawStream(pub(crate) *mut c_void);
+
+/// A `CUevent` or a `hipEvent_t`. It owns nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub(crate) struct RawEvent(*mut c_void);
+
+// SAFETY: only the driver follows these handles, and it is thread-safe.
+unsafe impl Send for RawStream {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for RawStream {}
+// SAFETY: as for `RawStream`.
+unsafe impl Send for RawEvent {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for RawEvent {}
+
+/// A vendor's names for the [`StreamCalls`].
+pub(super) struct StreamNames {
+    pub(super) create: &'static str,
+    pub(super) destroy: &'static str,
+    pub(super) is_capturing: &'static str,
+    pub(super) exchange_capture_mode: &'static str,
+    pub(super) wait: &'static str,
+    pub(super) copy: &'static str,
+    pub(super) create_event: &'static str,
+    pub(super) destroy_event: &'static str,
+    pub(super) record: &'static str,
+    pub(super) query: &'static str,
+}
+
+#[derive(Debug)]
+pub(super) struct StreamCalls {
+    create: Function<unsafe extern "C" fn(*mut RawStream, c_uint) -> c_int>,
+    destroy: Function<unsafe extern "C" fn(RawStream) -> c_int>,
+    is_capturing: Function<unsafe extern "C" fn(RawStream, *mut c_int) -> c_int>,
+    exchange_capture_mode: Function<unsafe extern "C" fn(*mut c_int) -> c_int>,
+    wait: Function<unsafe extern "C" fn(RawStream, RawEvent, c_uint) -> c_int>,
+    copy: CopyCall,
+    create_event: Function<unsafe extern "C" fn(*mut RawEvent, c_uint) -> c_int>,
+    destroy_event: Function<unsafe extern "C" fn(RawEvent) -> c_int>,
+    record: Function<unsafe extern "C" fn(RawEvent, RawStream) -> c_int>,
+    query: Function<unsafe extern "C" fn(RawEvent) -> c_int>,
+}
+
+/// The one call whose signature differs.
+#[derive(Debug)]
+enum CopyCall {
+    Cuda(Function<unsafe extern "C" fn(*mut u8, *const u8, usize, RawStream) -> c_int>),
+    Hip(Function<unsafe extern "C" fn(*mut u8, *const u8, usize, c_int, RawStream) -> c_int>),
+}
+
+impl StreamCalls {
+    /// # Safety
+    ///
+    /// In `library`, which is `vendor`'s, each of `names` has the signature and the meaning of its
+    /// field.
+    pub(super) unsafe fn load(
+        library: &Library,
+        vendor: Vendor,
+        names: &StreamNames,
+    ) -> Result<Self, DomainError> {
+        // SAFETY: the caller vouches for each signature.
+        unsafe {
+            Ok(Self {
+                create: library.function(names.create)?,
+                destroy: library.function(names.destroy)?,
+                is_capturing: library.function(names.is_capturing)?,
+                exchange_capture_mode: library.function(names.exchange_capture_mode)?,
+                wait: library.function(names.wait)?,
+                copy: match vendor {
+                    Vendor::Cuda => CopyCall::Cuda(library.function(names.copy)?),
+                    Vendor::Hip => CopyCall::Hip(library.function(names.copy)?),
+                },
+                create_event: library.function(names.create_event)?,
+                destroy_event: library.function(names.destroy_event)?,
+                record: library.function(names.record)?,
+                query: library.function(names.query)?,
+            })
+        }
+    }
+}
+
+/// The calls, while their device is current on this thread.
+///
+/// Every handle that a method is given must be live, and of this device unless it says otherwise.
+pub(crate) struct StreamApi<'a> {
+    calls: &'a StreamCalls,
+    /// The thread's own capture mode, once a query has had to relax it.
+    capture_mode: Option<c_int>,
+    current: Current<'a>,
+}
+
+impl<'a> StreamApi<'a> {
+    pub(super) fn enter(driver: &'a Driver) -> Result<Self, DomainError> {
+        let calls = driver.stream_calls.as_ref().map_err(Clone::clone)?;
+        Ok(Self { calls, capture_mode: None, current: driver.enter()? })
+    }
+
+    fn call<F: Copy>(
+        &self,
+        function: Function<F>,
+        call: impl FnOnce(F) -> c_int,
+    ) -> Result<(), DomainError> {
+        check(self.current.driver.device.vendor, function.name, call(function.call))
+    }
+
+    /// Whether work on `stream` would go into a graph, and not run.
+    ///
+    /// # Safety
+    ///
+    /// See [`StreamApi`].
+    pub(crate) unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool, DomainError> {
+        let mut status = NOT_CAPTURING;
+        // SAFETY: the caller vouches for the handle, and the call writes only `status`.
+        self.call(self.calls.is_capturing, |ask| unsafe { ask(stream, &mut status) })?;
+        Ok(status != NOT_CAPTURING)
+    }
+
+    /// Queues a copy of `source` to `target`.
+    ///
+    /// # Safety
+    ///
+    /// See [`StreamApi`]. The ranges do not overlap, and are the device's to read and to write
+    /// until the stream has passed the copy. Host memory is pinned.
+    pub(crate) unsafe fn copy(
+        &self,
+        source: Span,
+        target: *mut u8,
+        stream: RawStream,
+    ) -> Result<(), DomainError> {
+        let (from, len) = (source.address(), source.len());
+        // SAFETY: the caller vouches for the handle and the ranges.
+        unsafe {
+            match self.calls.copy {
+                CopyCall::Cuda(copy) => self.call(copy, |copy| copy(target, from, len, stream)),
+                CopyCall::Hip(copy) => {
+                    self.call(copy, |copy| copy(target, from, len, HIP_COPY_DEFAULT, stream))
+                }
+            }
+        }
+    }
+
+    /// Makes `event` stand for all that is queued on `stream` now.
+    ///
+    /// # Safety
+    ///
+    /// See [`StreamApi`].
+    pub(crate) unsafe fn record(
+        &self,
+        event: RawEvent,
+        stream: RawStream,
+    ) -> Result<(), DomainError> {
+        // SAFETY: the caller vouches for the handles.
+        self.call(self.calls.record, |record| unsafe { record(event, stream) })
+    }
+
+    /// Makes what is queued on `stream` from now on wait for what `event` stands for now.
+    ///
+    /// # Safety
+    ///
+    /// See [`StreamApi`]. The event may be of another of the vendor's devices.
+    pub(crate) unsafe fn wait(
+        &self,
+        stream: RawStream,
+        event: RawEvent,
+    ) -> Result<(), DomainError> {
+        // SAFETY: the caller vouches for the handles.
+        self.call(self.calls.wait, |wait| unsafe { wait(stream, event, 0) })
+    }
+
+    /// Whether the work that `event` stands for has ended.
+    ///
+    /// # Safety
+    ///
+    /// See [`StreamApi`].
+    pub(crate) unsafe fn has_fired(&mut self, event: RawEvent) -> Result<bool, DomainError> {
+        // In the default mode, a query spoils any graph that another thread is capturing.
+        if self.capture_mode.is_none() {
+            self.capture_mode = Some(self.exchange_capture_mode(CAPTURE_MODE_RELAXED)?);
+        }
+        // SAFETY: the caller vouches for the handle.
+        match unsafe { (self.calls.query.call)(event) } {
+            NOT_READY => {
+                self.current.driver.runtime.forget_not_ready();
+                Ok(false)
+            }
+            code => self.call(self.calls.query, |_| code).map(|()| true),
+        }
+    }
+
+    fn exchange_capture_mode(&self, mut mode: c_int) -> Result<c_int, DomainError> {
+        // SAFETY: the call reads and writes only `mode`.
+        self.call(self.calls.exchange_capture_mode, |exchange| unsafe { exchange(&mut mode) })?;
+        Ok(mode)
+    }
+}
+
+impl Drop for StreamApi<'_> {
+    fn drop(&mut self) {
+        if let Some(Err(error)) = self.capture_mode.map(|mode| self.exchange_capture_mode(mode)) {
+            tracing::error!(%error, "cannot restore this thread's stream capture mode");
+        }
+    }
+}
+
+/// Undoes the making of a stream or an event, or says that it could not.
+fn destroy(
+    driver: &Arc<Driver>,
+    what: &str,
+    call: impl FnOnce(&StreamApi<'_>) -> Result<(), DomainError>,
+) {
+    if driver.origin.is_inherited() {
+        return;
+    }
+    if let Err(error) = StreamApi::enter(driver).and_then(|api| call(&api)) {
+        tracing::error!(%error, "{what} is leaked, and keeps its device open");
+        std::mem::forget(Arc::clone(driver));
+    }
+}
+
+/// A non-blocking stream of ours. What is queued on it runs even if it is dropped.
+#[derive(Debug)]
+pub(crate) struct OwnedStream {
+    pub(crate) raw: RawStream,
+    driver: Arc<Driver>,
+}
+
+impl OwnedStream {
+    pub(super) fn new(driver: &Arc<Driver>) -> Result<Self, DomainError> {
+        let (api, mut raw) = (StreamApi::enter(driver)?, RawStream(ptr::null_mut()));
+        // SAFETY: the call writes only `raw`.
+        api.call(api.calls.create, |create| unsafe { create(&mut raw, STREAM_NON_BLOCKING) })?;
+        Ok(Self { raw, driver: Arc::clone(driver) })
+    }
+}
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        destroy(&self.driver, "a stream", |api| {
+            // SAFETY: we made the stream, and this is its last use.
+            api.call(api.calls.destroy, |destroy| unsafe { destroy(self.raw) })
+        });
+    }
+}
+
+/// An event of ours, which keeps no time.
+#[derive(Debug)]
+pub(super) struct OwnedEvent {
+    pub(super) raw: RawEvent,
+    driver: Arc<Driver>,
+}
+
+impl OwnedEvent {
+    pub(super) fn new(driver: &Arc<Driver>) -> Result<Self, DomainError> {
+        let (api, mut raw) = (StreamApi::enter(driver)?, RawEvent(ptr::null_mut()));
+        // SAFETY: the call writes only `raw`.
+        api.call(api.calls.create_event, |create| unsafe {
+            create(&mut raw, EVENT_DISABLE_TIMING)
+        })?;
+        Ok(Self { raw, driver: Arc::clone(driver) })
+    }
+}
+
+impl Drop for OwnedEvent {
+    fn drop(&mut self) {
+        destroy(&self.driver, "an event", |api| {
+            // SAFETY: we made the event, and this is its last use.
+            api.call(api.calls.destroy_event, |destroy| unsafe { destroy(self.raw) })
+        });
+    }
+}
