@@ -4,17 +4,11 @@
 pub(super) const NONE: u32 = u32::MAX;
 
 /// A value that is on at most one list at a time.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Node<T> {
     previous: u32,
     pub(super) next: u32,
     pub(super) value: T,
-}
-
-impl<T> Node<T> {
-    pub(super) fn new(value: T) -> Self {
-        Self { previous: NONE, next: NONE, value }
-    }
 }
 
 /// A list's two ends. `tail` means nothing if it is empty, and the head's `previous` never does.
@@ -22,6 +16,12 @@ impl<T> Node<T> {
 pub(super) struct List {
     pub(super) head: u32,
     tail: u32,
+}
+
+impl Default for List {
+    fn default() -> Self {
+        Self::EMPTY
+    }
 }
 
 impl List {
@@ -49,9 +49,12 @@ impl List {
     }
 
     #[inline(always)]
-    pub(super) fn pop_front<T>(&mut self, nodes: &[Node<T>]) -> Option<u32> {
-        let next = nodes.get(self.head as usize)?.next;
-        Some(core::mem::replace(&mut self.head, next))
+    pub(super) fn pop_front<'a, T>(
+        &mut self,
+        nodes: &'a mut [Node<T>],
+    ) -> Option<(u32, &'a mut T)> {
+        let node = nodes.get_mut(self.head as usize)?;
+        Some((core::mem::replace(&mut self.head, node.next), &mut node.value))
     }
 
     pub(super) fn remove<T>(&mut self, nodes: &mut [Node<T>], index: u32) {
@@ -59,6 +62,27 @@ impl List {
         *(if self.head == index { &mut self.head } else { &mut nodes[previous as usize].next }) =
             next;
         *nodes.get_mut(next as usize).map_or(&mut self.tail, |node| &mut node.previous) = previous;
+    }
+
+    /// Removes a node that is on one of `lists`. Only a node at an end needs to know which.
+    #[cold]
+    pub(super) fn remove_from_any<'a, T>(
+        mut lists: impl Iterator<Item = &'a mut Self>,
+        nodes: &mut [Node<T>],
+        index: u32,
+    ) {
+        let own = lists.find(|list| !list.is_empty() && [list.head, list.tail].contains(&index));
+        own.unwrap_or(&mut { Self::EMPTY }).remove(nodes, index);
+    }
+
+    /// Becomes `other`, and empties that. Word by word, since one wide load of ends that were just
+    /// stored has to wait for them.
+    #[inline(always)]
+    pub(super) fn take_from(&mut self, other: &mut Self) {
+        if !other.is_empty() {
+            self.tail = other.tail;
+            self.head = core::mem::replace(&mut other.head, NONE);
+        }
     }
 
     /// The list's length, or `None` if it loops or its two directions disagree.

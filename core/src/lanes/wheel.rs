@@ -28,7 +28,7 @@ impl WheelNodes {
     /// # Errors
     /// If there is no memory.
     pub fn new(capacity: usize) -> Result<Self, TryReserveError> {
-        crate::try_vec(capacity, || Node::new(0)).map(Self)
+        crate::try_vec(capacity, Node::default).map(Self)
     }
 }
 
@@ -65,11 +65,11 @@ impl Wheel {
         self.now = self.now.max(now);
         for level in 1..=passed {
             let mut list = mem::replace(&mut self.levels[level], List::EMPTY);
-            while let Some(op) = list.pop_front(&nodes.0) {
-                self.levels[self.level_of(nodes.0[op as usize].value)].push_back(&mut nodes.0, op);
+            while let Some((op, &mut key)) = list.pop_front(&mut nodes.0) {
+                self.levels[self.level_of(key)].push_back(&mut nodes.0, op);
             }
         }
-        self.levels[0].pop_front(&nodes.0).inspect(|_| self.len -= 1).map(OpId)
+        self.levels[0].pop_front(&mut nodes.0).inspect(|_| self.len -= 1).map(|(op, _)| OpId(op))
     }
 
     /// One of the ops that are due soonest, and a number before which none is due.

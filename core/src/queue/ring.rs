@@ -280,15 +280,17 @@ impl Ring {
     /// Lock-free; does not allocate. It writes to the ring only after a nudge or a sleep.
     #[inline(always)]
     pub fn drain(&self, cursor: &mut Cursor, mut visit: impl FnMut(u32)) -> Drained {
-        let mut flags = 0;
+        // In locals, since the compiler cannot tell that `visit` leaves them alone.
+        let (slots, mut flags, mut position) = (&*self.slots, 0, cursor.0);
         loop {
-            let slot = self.slot(cursor.0);
+            let slot = &slots[(position & !LAP) as usize];
             // Ordering: Acquire receives items and messages; pairs with the CAS in `try_update`.
             let word = slot.load(Ordering::Acquire);
-            let found = contents(word, cursor.0);
+            let found = contents(word, position);
             flags |= found;
             if found & FILLED != 0 {
-                cursor.0 = self.after(cursor.0);
+                position = self.after(position);
+                cursor.0 = position;
                 match found & BATCH {
                     0 => visit((found & INDEX) as u32),
                     _ => self.visit_batch((found & INDEX) as u32, &mut visit),

@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+use pinlane_core::lanes::Lanes;
+
+use super::driver::OpRecord;
 use super::source::{Source, SourceKey, Sources, Wakeups};
 use super::{OpError, Token};
 
@@ -109,7 +112,21 @@ pub struct Context<'a> {
     pub(super) wakeups: Wakeups<'a>,
 }
 
-impl Context<'_> {
+impl<'a> Context<'a> {
+    /// The driver then fills in what is particular to an op.
+    #[inline]
+    pub(super) fn new(lanes: &'a mut Lanes<OpRecord>, sources: &'a mut Sources) -> Self {
+        let (token, wakeups) = (Token::from_bits(0), Wakeups { lanes, woke: false });
+        Self {
+            token,
+            posted: false,
+            is_lane_independent: false,
+            stop_reason: None,
+            sources,
+            wakeups,
+        }
+    }
+
     /// The token that wakes this op once it has parked. It is the same in every call.
     #[inline]
     pub fn token(&self) -> Token {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use pinlane_core::lanes::Lanes;
 
+use super::driver::OpRecord;
 use super::{OpError, Token};
 
 /// Something that needs progress whether or not any op is running, such as a transport.
@@ -106,7 +107,7 @@ pub enum Sleep<'a> {
 
 /// Wakes parked ops.
 pub struct Wakeups<'a> {
-    pub(super) lanes: &'a mut Lanes,
+    pub(super) lanes: &'a mut Lanes<OpRecord>,
     /// A wake is progress: the engine must not sleep before the woken op has had its turn.
     pub(super) woke: bool,
 }

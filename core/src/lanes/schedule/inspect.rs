@@ -1,10 +1,10 @@
 //! Questions about the schedule, none of which changes it.
 
 use super::{Lanes, Place, Slot};
-use crate::lanes::list::{NONE, Node};
+use crate::lanes::list::{List, NONE, Node};
 use crate::lanes::{Corruption, LaneId, OpId, Phase};
 
-impl Lanes {
+impl<T> Lanes<T> {
     /// How far `op` has got, or `None` if its slot is free.
     #[inline]
     pub fn phase(&self, op: OpId) -> Option<Phase> {
@@ -15,7 +15,7 @@ impl Lanes {
             Place::Waiting if slot.held => Phase::Held,
             Place::Waiting => Phase::Queued,
             Place::Parked => Phase::Parked,
-            Place::Ready(_) | Place::Current | Place::CurrentWoken => Phase::Running,
+            Place::Ready | Place::Current | Place::CurrentWoken => Phase::Running,
         })
     }
 
@@ -50,7 +50,7 @@ impl Lanes {
     /// How many ops `lane` has. Retained ops have left it.
     #[inline]
     pub fn lane_len(&self, lane: LaneId) -> usize {
-        self.lanes.get(lane.0 as usize).map_or(0, |lane| (lane.queued + lane.active) as usize)
+        self.lanes.get(lane.0 as usize).map_or(0, |lane| lane.len as usize)
     }
 
     /// How many slots are in use.
@@ -69,7 +69,12 @@ impl Lanes {
     #[inline]
     pub fn has_turns(&self) -> bool {
         // Word by word, because one wide load of heads that were just stored has to wait for them.
-        self.ready.as_flattened().iter().fold(NONE, |all, list| all & list.head) != NONE
+        self.ready().fold(NONE, |all, list| all & list.head) != NONE
+    }
+
+    #[inline]
+    fn ready(&self) -> impl Iterator<Item = &List> {
+        self.this_round.iter().chain(&self.next_round)
     }
 
     /// Every slot in use. Costs O(capacity).
@@ -83,11 +88,11 @@ impl Lanes {
     /// # Errors
     /// If a list loops, or an op that should be on one is not.
     pub fn audit(&self) -> Result<(), Corruption> {
-        let lists = self.ready.iter().flatten().chain(self.lanes.iter().map(|lane| &lane.waiting));
+        let lists = self.ready().chain(self.lanes.iter().map(|lane| &lane.waiting));
         let found = lists.map(|list| list.checked_len(&self.slots)).sum::<Option<usize>>();
         let found = found.ok_or(Corruption::Looped)?;
         let is_listed =
-            |slot: &&Node<Slot>| matches!(slot.value.place, Place::Waiting | Place::Ready(_));
+            |slot: &&Node<Slot<T>>| matches!(slot.value.place, Place::Waiting | Place::Ready);
         let expected = self.slots.iter().filter(is_listed).count();
         if found == expected { Ok(()) } else { Err(Corruption::Lost { expected, found }) }
     }

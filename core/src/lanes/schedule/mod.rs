@@ -2,6 +2,7 @@ mod inspect;
 
 use alloc::collections::TryReserveError;
 use alloc::vec::Vec;
+use core::ops::{Index, IndexMut};
 
 use super::list::{List, Node};
 use super::{Direction, LaneId, OpId, Placement, Token, Turn};
@@ -12,8 +13,8 @@ enum Place {
     Vacant,
     /// On its lane's waiting list.
     Waiting,
-    /// On a ready list of this round.
-    Ready(bool),
+    /// On a ready list.
+    Ready,
     /// Handed out by `next_turn`, and on no list.
     Current,
     /// As `Current`, and woken meanwhile, so that it must not park.
@@ -22,26 +23,38 @@ enum Place {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Slot {
-    lane: u32,
-    generation: u32,
+#[repr(C)]
+struct Slot<T> {
+    data: T,
     /// The serial number, within the lane, of the op's group. Groups never span a reset.
     group: u64,
     /// How often the lane had been reset when the op was appended.
     epoch: u64,
+    lane: u32,
+    generation: u32,
     place: Place,
     is_send: bool,
-    held: bool,
     started: bool,
     retained: bool,
     /// The op is counted in its lane's `blockers`.
     blocking: bool,
+    held: bool,
     dependent: bool,
     /// An earlier op of its lane and epoch did not succeed. It is kept up only while the op waits.
     follows_failure: bool,
 }
 
-impl Slot {
+/// The ops that have a turn in one round: receives, then sends.
+type Round = [List; 2];
+
+#[inline(always)]
+fn schedule<T>(round: &mut Round, slots: &mut [Node<Slot<T>>], op: OpId) {
+    let slot = &mut slots[op.index()].value;
+    slot.place = Place::Ready;
+    round[usize::from(slot.is_send)].push_back(slots, op.0);
+}
+
+impl<T> Slot<T> {
     /// Whether an op that has not started never will.
     #[inline]
     fn is_doomed(&self, lane: &Lane) -> bool {
@@ -51,43 +64,32 @@ impl Slot {
 
 /// In this order, so that `last_group` and `epoch` are apart: one wide load of both would have to
 /// wait for the store that has just counted the group.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 struct Lane {
     waiting: List,
-    /// How many ops are on `waiting`.
-    queued: u32,
-    /// How many have left it, and have not yet left the lane.
+    /// How many ops are in the lane.
+    len: u32,
+    /// How many of those have left `waiting`.
     active: u32,
     /// Ops whose turn has come and that are not yet posted. The next group waits for them.
     blockers: u32,
+    /// An op of the current epoch did not succeed.
+    has_failure: bool,
+    is_last_group_open: bool,
     running_group: u64,
     last_group: u64,
-    last_group_number: Option<u64>,
+    /// It counts only if `is_last_group_open`.
+    last_group_number: u64,
     epoch: u64,
     /// Ops of earlier epochs than this must not start.
     first_sound_epoch: u64,
-    /// An op of the current epoch did not succeed.
-    has_failure: bool,
 }
 
 impl Lane {
-    const NEW: Self = Self {
-        waiting: List::EMPTY,
-        queued: 0,
-        active: 0,
-        blockers: 0,
-        running_group: 0,
-        last_group: 0,
-        last_group_number: None,
-        epoch: 0,
-        first_sound_epoch: 0,
-        has_failure: false,
-    };
-
     /// Counts the op at the front as active if its turn has come, and says whether it has.
     #[inline(always)]
-    fn activate(&mut self, slot: &mut Slot) -> bool {
+    fn activate<T>(&mut self, slot: &mut Slot<T>) -> bool {
         if !slot.is_doomed(self) {
             let is_behind_group = self.blockers > 0 && slot.group != self.running_group;
             if slot.held || is_behind_group || (slot.dependent && self.active > 0) {
@@ -99,6 +101,17 @@ impl Lane {
         self.active += 1;
         true
     }
+
+    /// Moves every op whose turn has come from the front of the lane to `round`.
+    #[inline(always)]
+    fn advance<T>(&mut self, round: &mut Round, slots: &mut [Node<Slot<T>>]) {
+        while let op = self.waiting.head
+            && slots.get_mut(op as usize).is_some_and(|node| self.activate(&mut node.value))
+        {
+            self.waiting.pop_front(slots);
+            schedule(round, slots, OpId(op));
+        }
+    }
 }
 
 /// Decides which ops may run, and in which order.
@@ -107,7 +120,7 @@ impl Lane {
 /// that it moves, however many ops and lanes there are, unless it says otherwise. Only
 /// [`new`](Self::new), and the first use of a lane number, allocate.
 ///
-/// The caller keeps the ops themselves, and names them by slot. A call that does not fit the op's
+/// The caller names ops by slot, and may keep a `T` in each, which indexing gives. A call that does not fit the op's
 /// phase changes nothing. A slot beyond the capacity panics, except in a [`Token`].
 ///
 /// ```
@@ -125,13 +138,11 @@ impl Lane {
 /// # Ok::<(), std::collections::TryReserveError>(())
 /// ```
 #[derive(Debug)]
-pub struct Lanes {
-    slots: Vec<Node<Slot>>,
+pub struct Lanes<T = ()> {
+    slots: Vec<Node<Slot<T>>>,
     lanes: Vec<Lane>,
-    /// Two rounds, this one and the next, of two lists each: receives, then sends.
-    ready: [[List; 2]; 2],
-    /// Which of those is this round.
-    round: bool,
+    this_round: Round,
+    next_round: Round,
     len: usize,
 }
 
@@ -141,8 +152,19 @@ impl Lanes {
     /// # Errors
     /// If there is no memory for the slots.
     pub fn new(capacity: u32) -> Result<Self, TryReserveError> {
-        let slots = crate::try_vec(capacity as usize, || Node::new(Slot::default()))?;
-        Ok(Self { slots, lanes: Vec::new(), ready: [[List::EMPTY; 2]; 2], round: false, len: 0 })
+        Self::with_data(capacity)
+    }
+}
+
+impl<T: Default> Lanes<T> {
+    /// As [`new`](Lanes::new), with a `T` in each slot.
+    ///
+    /// # Errors
+    /// As for `new`.
+    pub fn with_data(capacity: u32) -> Result<Self, TryReserveError> {
+        let slots = crate::try_vec(capacity as usize, Node::default)?;
+        let (this_round, next_round) = Default::default();
+        Ok(Self { slots, lanes: Vec::new(), this_round, next_round, len: 0 })
     }
 
     /// Puts `op` at the back of `lane`. Give every op of a lane the same direction.
@@ -151,16 +173,35 @@ impl Lanes {
     /// If the slot is in use.
     #[inline(always)]
     pub fn append(&mut self, op: OpId, lane: LaneId, direction: Direction, placement: Placement) {
-        if lane.0 as usize >= self.lanes.len() {
-            self.grow_to(lane);
-        }
-        let (slot, state) = (&mut self.slots[op.index()].value, &mut self.lanes[lane.0 as usize]);
+        self.append_data(op, (lane, direction), placement, T::default());
+    }
+}
+
+impl<T> Lanes<T> {
+    /// `append`, which also sets the slot's data.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn append_data(
+        &mut self,
+        op: OpId,
+        (lane, direction): (LaneId, Direction),
+        placement: Placement,
+        data: T,
+    ) {
+        let state = match self.lanes.get_mut(lane.0 as usize) {
+            Some(state) => state,
+            None => grow_to(&mut self.lanes, lane),
+        };
+        let slots = &mut *self.slots;
+        let slot = &mut slots[op.index()].value;
         assert!(slot.place == Place::Vacant, "the slot is in use");
-        let joins = placement.group.is_some() && placement.group == state.last_group_number;
+        let joins = state.is_last_group_open && placement.group == Some(state.last_group_number);
         state.last_group += u64::from(!joins || placement.dependent);
-        state.last_group_number = placement.group;
-        self.len += 1;
+        state.is_last_group_open =
+            placement.group.inspect(|&it| state.last_group_number = it).is_some();
+        (self.len, state.len) = (self.len + 1, state.len + 1);
         *slot = Slot {
+            data,
             lane: lane.0,
             generation: slot.generation,
             group: state.last_group,
@@ -170,41 +211,19 @@ impl Lanes {
             held: placement.held,
             dependent: placement.dependent,
             follows_failure: state.has_failure,
-            ..Slot::default()
+            started: false,
+            retained: false,
+            blocking: false,
         };
         if state.waiting.is_empty() && state.activate(slot) {
-            self.schedule(op, self.round);
+            schedule(&mut self.this_round, slots, op);
         } else {
-            state.queued += 1;
-            state.waiting.push_back(&mut self.slots, op.0);
+            state.waiting.push_back(slots, op.0);
         }
     }
 
-    #[cold]
-    fn grow_to(&mut self, lane: LaneId) {
-        self.lanes.resize(lane.0 as usize + 1, Lane::NEW);
-    }
-
-    /// Moves every op whose turn has come from the front of `lane` to this round.
-    #[inline(always)]
     fn advance(&mut self, lane: u32) {
-        loop {
-            let state = &mut self.lanes[lane as usize];
-            let op = OpId(state.waiting.head);
-            if !self.slots.get_mut(op.index()).is_some_and(|it| state.activate(&mut it.value)) {
-                return;
-            }
-            state.waiting.pop_front(&self.slots);
-            state.queued -= 1;
-            self.schedule(op, self.round);
-        }
-    }
-
-    #[inline(always)]
-    fn schedule(&mut self, op: OpId, round: bool) {
-        let slot = &mut self.slots[op.index()].value;
-        slot.place = Place::Ready(round);
-        self.ready[usize::from(round)][usize::from(slot.is_send)].push_back(&mut self.slots, op.0);
+        self.lanes[lane as usize].advance(&mut self.this_round, &mut self.slots);
     }
 
     /// Lets a held op start when its turn comes.
@@ -223,7 +242,11 @@ impl Lanes {
     /// stream of new ops keeps that round going, and starves the ops that wait for the next.
     #[inline]
     pub fn begin_round(&mut self) {
-        self.round ^= self.ready[usize::from(self.round)].iter().all(List::is_empty);
+        if self.this_round.iter().all(List::is_empty) {
+            for (this, next) in self.this_round.iter_mut().zip(&mut self.next_round) {
+                this.take_from(next);
+            }
+        }
     }
 
     /// The next op of this round, receives first. Follow it with [`requeue`](Self::requeue),
@@ -232,49 +255,74 @@ impl Lanes {
     /// An op gets at most one turn in a round, so a round always ends.
     #[inline(always)]
     pub fn next_turn(&mut self) -> Option<(OpId, Turn)> {
-        let [receives, sends] = &mut self.ready[usize::from(self.round)];
-        let index = receives.pop_front(&self.slots).or_else(|| sends.pop_front(&self.slots))?;
-        let slot = &mut self.slots[index as usize].value;
+        self.begin_turn().map(|(token, turn, _)| (token.op(), turn))
+    }
+
+    /// `next_turn`, with the op's token and data.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn begin_turn(&mut self) -> Option<(Token, Turn, &mut T)> {
+        let [receives, sends] = &mut self.this_round;
+        let (index, slot) = match receives.is_empty() {
+            true => sends.pop_front(&mut self.slots)?,
+            false => receives.pop_front(&mut self.slots)?,
+        };
         slot.place = Place::Current;
-        let turn = if slot.retained {
-            Turn::Recheck
-        } else if slot.started || !slot.is_doomed(&self.lanes[slot.lane as usize]) {
+        let turn = if slot.started {
+            if slot.retained { Turn::Recheck } else { Turn::Poll }
+        } else if slot.is_doomed(&self.lanes[slot.lane as usize]) {
+            Turn::Reject
+        } else {
             slot.started = true;
             Turn::Poll
-        } else {
-            Turn::Reject
         };
-        Some((OpId(index), turn))
+        Some((Token::new(OpId(index), slot.generation), turn, &mut slot.data))
     }
 
     /// Ends `op`'s turn, and gives it one in the next round.
     #[inline]
     pub fn requeue(&mut self, op: OpId) {
-        if matches!(self.slots[op.index()].value.place, Place::Current | Place::CurrentWoken) {
-            self.schedule(op, !self.round);
-        }
+        self.end_turn(op, (false, false), |_| ());
     }
 
     /// Ends `op`'s turn, and gives it no other until it is woken. A wake during the turn counts.
     #[inline(always)]
     pub fn park(&mut self, op: OpId) {
-        let slot = &mut self.slots[op.index()].value;
-        match slot.place {
-            Place::Current => slot.place = Place::Parked,
-            Place::CurrentWoken => self.schedule(op, !self.round),
-            _ => {}
+        self.end_turn(op, (true, false), |_| ());
+    }
+
+    /// Updates the op's data, parks or requeues it, and marks it posted if it is, with one lookup.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn end_turn(
+        &mut self,
+        op: OpId,
+        (parks, is_posted): (bool, bool),
+        update: impl FnOnce(&mut T),
+    ) {
+        let slots = &mut *self.slots;
+        let slot = &mut slots[op.index()].value;
+        update(&mut slot.data);
+        if parks && slot.place == Place::Current {
+            slot.place = Place::Parked;
+        } else if matches!(slot.place, Place::Current | Place::CurrentWoken) {
+            schedule(&mut self.next_round, slots, op);
+        }
+        if is_posted {
+            unblock(&mut self.lanes, &mut self.this_round, slots, op);
         }
     }
 
     /// Gives a parked op a turn in the next round, and returns whether there was such an op.
     #[inline(always)]
     pub fn wake(&mut self, token: Token) -> bool {
-        let Some(Node { value: slot, .. }) = self.slots.get_mut(token.op().index()) else {
+        let slots = &mut *self.slots;
+        let Some(Node { value: slot, .. }) = slots.get_mut(token.op().index()) else {
             return false;
         };
         match slot.place {
             _ if slot.generation != (token.0 >> 32) as u32 => return false,
-            Place::Parked => self.schedule(token.op(), !self.round),
+            Place::Parked => schedule(&mut self.next_round, slots, token.op()),
             Place::Current => slot.place = Place::CurrentWoken,
             _ => return false,
         }
@@ -284,13 +332,7 @@ impl Lanes {
     /// Stops a started op from holding back the next group of its lane.
     #[inline(always)]
     pub fn mark_posted(&mut self, op: OpId) {
-        let slot = &mut self.slots[op.index()].value;
-        if slot.started && slot.blocking {
-            slot.blocking = false;
-            let lane = slot.lane;
-            self.lanes[lane as usize].blockers -= 1;
-            self.advance(lane);
-        }
+        unblock(&mut self.lanes, &mut self.this_round, &mut self.slots, op);
     }
 
     /// Fails the lane of a started op: each op that has not started gets [`Turn::Reject`], up to
@@ -298,15 +340,15 @@ impl Lanes {
     ///
     /// Returns whether that is news, which it is not if the lane had failed as far already.
     pub fn fail(&mut self, op: OpId) -> bool {
-        let slot = self.slots[op.index()].value;
-        if !slot.started || slot.retained {
+        let Slot { started, retained, lane, epoch, .. } = self.slots[op.index()].value;
+        if !started || retained {
             return false;
         }
-        let state = &mut self.lanes[slot.lane as usize];
-        let is_news = slot.epoch >= state.first_sound_epoch;
+        let state = &mut self.lanes[lane as usize];
+        let is_news = epoch >= state.first_sound_epoch;
         if is_news {
-            state.first_sound_epoch = slot.epoch + 1;
-            self.advance(slot.lane);
+            state.first_sound_epoch = epoch + 1;
+            self.advance(lane);
         }
         is_news
     }
@@ -347,18 +389,18 @@ impl Lanes {
         // A lane that has never been used has nothing to shield against.
         if let Some(state) = self.lanes.get_mut(lane.0 as usize) {
             state.epoch += 1;
-            (state.last_group_number, state.has_failure) = (None, false);
+            (state.is_last_group_open, state.has_failure) = (false, false);
         }
     }
 
     /// Takes a started op out of its lane, but keeps its slot and token, and parks it. Each wake
     /// then gives it [`Turn::Recheck`].
     pub fn retain(&mut self, op: OpId) {
-        let slot = self.slots[op.index()].value;
-        if slot.started && !slot.retained {
-            self.lanes[slot.lane as usize].active -= 1;
+        if let Slot { started: true, retained: false, lane, .. } = self.slots[op.index()].value {
+            let state = &mut self.lanes[lane as usize];
+            (state.len, state.active) = (state.len - 1, state.active - 1);
             self.mark_posted(op);
-            self.advance(slot.lane);
+            self.advance(lane);
             self.slots[op.index()].value.retained = true;
         }
         self.park(op);
@@ -367,33 +409,63 @@ impl Lanes {
     /// Frees `op`'s slot, in any phase, and lets the ops behind it move up.
     #[inline(always)]
     pub fn remove(&mut self, op: OpId) {
-        let slot = &mut self.slots[op.index()].value;
-        let Slot { place, lane, blocking, retained, is_send, .. } = *slot;
+        let slots = &mut *self.slots;
+        let slot = &mut slots[op.index()].value;
+        let Slot { place, lane, blocking, retained, .. } = *slot;
         if place == Place::Vacant {
             return;
         }
         (slot.place, slot.started) = (Place::Vacant, false);
         slot.generation = slot.generation.wrapping_add(1);
         self.len -= 1;
-        let state = &mut self.lanes[lane as usize];
-        if place == Place::Waiting {
-            state.waiting.remove(&mut self.slots, op.0);
-            state.queued -= 1;
-        } else if !retained {
-            state.active -= 1;
+        let lane = &mut self.lanes[lane as usize];
+        if !retained {
+            (lane.len, lane.active) =
+                (lane.len - 1, lane.active - u32::from(place != Place::Waiting));
+            lane.blockers -= u32::from(blocking);
         }
-        if blocking {
-            state.blockers -= 1;
+        if matches!(place, Place::Waiting | Place::Ready) {
+            let ready = self.this_round.iter_mut().chain(&mut self.next_round);
+            List::remove_from_any(ready.chain([&mut lane.waiting]), slots, op.0);
         }
-        if let Place::Ready(round) = place {
-            self.ready[usize::from(round)][usize::from(is_send)].remove(&mut self.slots, op.0);
-        }
-        self.advance(lane);
+        lane.advance(&mut self.this_round, slots);
     }
 
     /// The token that wakes the op now in this slot.
     #[inline]
     pub fn token(&self, op: OpId) -> Token {
-        Token(u64::from(self.slots[op.index()].value.generation) << 32 | u64::from(op.0))
+        Token::new(op, self.slots[op.index()].value.generation)
     }
+}
+
+impl<T> Index<OpId> for Lanes<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, op: OpId) -> &T {
+        &self.slots[op.index()].value.data
+    }
+}
+
+impl<T> IndexMut<OpId> for Lanes<T> {
+    #[inline]
+    fn index_mut(&mut self, op: OpId) -> &mut T {
+        &mut self.slots[op.index()].value.data
+    }
+}
+
+#[inline(always)]
+fn unblock<T>(lanes: &mut [Lane], round: &mut Round, slots: &mut [Node<Slot<T>>], op: OpId) {
+    let slot = &mut slots[op.index()].value;
+    if slot.started && slot.blocking {
+        let lane = &mut lanes[slot.lane as usize];
+        (slot.blocking, lane.blockers) = (false, lane.blockers - 1);
+        lane.advance(round, slots);
+    }
+}
+
+#[cold]
+fn grow_to(lanes: &mut Vec<Lane>, lane: LaneId) -> &mut Lane {
+    lanes.resize(lane.0 as usize + 1, Lane::default());
+    &mut lanes[lane.0 as usize]
 }

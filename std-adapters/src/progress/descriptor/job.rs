@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
+use std::panic::RefUnwindSafe;
 use std::ptr;
 
 use pinlane_core::lanes::OpId;
@@ -11,7 +12,7 @@ use pinlane_core::sync::Ordering;
 use pinlane_core::ticket::Departure;
 
 use super::vtable::{is_small, place};
-use super::{Claim, Polled, Rare, Raw, Vacant, Vtable};
+use super::{Busy, Claim, Polled, Rare, Raw, Vacant, Vtable};
 use crate::progress::clock::Limit;
 use crate::progress::lane::Route;
 use crate::progress::options::Extras;
@@ -21,6 +22,11 @@ use crate::progress::{Context, Lane, Op, OpError, contain};
 
 /// The engine's share of an op. Dropping it leaks the op.
 pub(crate) struct Job(Raw);
+
+// SAFETY: a shared reference reaches only atomics, and cells that nobody writes while there is a job.
+unsafe impl Sync for Job {}
+
+impl RefUnwindSafe for Job {}
 
 /// An op that has had [`Job::try_finish`], whose descriptor may since have been reused.
 pub(crate) struct Finished(Raw);
@@ -130,9 +136,16 @@ impl Job {
     }
 
     #[inline]
-    pub(crate) fn poll(&mut self, cx: &mut Context<'_>, error: &mut Option<OpError>) -> Polled {
+    pub(crate) fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        error: &mut Option<OpError>,
+        busy: &Busy,
+    ) -> Polled {
+        let (vtable, storage) = (self.vtable(), self.0.storage());
+        busy.set(Some(vtable));
         // SAFETY: the storage holds the op that the vtable is for, and it is the job's.
-        unsafe { (self.vtable().poll)(self.0.storage(), cx, error) }
+        unsafe { (vtable.poll)(storage, cx, error) }
     }
 
     pub(crate) fn op(&mut self) -> &mut dyn Op {

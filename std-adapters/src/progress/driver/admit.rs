@@ -3,14 +3,12 @@
 use std::mem;
 use std::sync::{Arc, OnceLock};
 
-use pinlane_core::lanes::{LaneId, OpId, Placement};
+use pinlane_core::lanes::{LaneId, Placement};
 use pinlane_core::queue::Drained;
 
-use super::{Driver, LaneRecord, OpRecord, Timer};
+use super::{Driver, LaneRecord, OpRecord};
 use crate::progress::clock::Time;
 use crate::progress::descriptor::Job;
-use crate::progress::lane::Route;
-use crate::progress::options::Extras;
 use crate::progress::shared::{Shared, Signal, take_all};
 use crate::progress::sleep::Watchlist;
 use crate::progress::{Handle, OpError, contain};
@@ -47,9 +45,7 @@ impl Driver {
         let tick = self.admit_arrivals(shared);
         shared.signals.take(|number| match Signal::from_number(number) {
             Signal::Wake(op) => _ = self.lanes.wake(self.lanes.token(op)),
-            Signal::Check(op)
-                if self.ops[op.index()].job.as_ref().is_some_and(Job::is_cancelled) =>
-            {
+            Signal::Check(op) if self.lanes[op].job.as_ref().is_some_and(Job::is_cancelled) => {
                 self.end_early(op, OpError::Cancelled, shared);
             }
             Signal::Check(op) => self.release_held(self.rare[op.index()].hold.clone()),
@@ -78,48 +74,51 @@ impl Driver {
     }
 
     #[inline(always)]
-    fn admit(&mut self, mut job: Job, tick: Time, shared: &Shared) {
+    fn admit(&mut self, job: Job, tick: Time, shared: &Shared) {
         let (op, route, limit) = (job.id(), job.route(), job.limit());
         // Its signal may have come, and found nothing, before it did.
         let is_cancelled = job.is_cancelled();
-        let extras = limit.has_extras().then(|| job.take_extras()).flatten();
-        let record = &mut self.ops[op.index()];
-        let timer = if limit.is_some() { Timer::Unset } else { Timer::None };
-        *record = OpRecord {
-            job: Some(job),
-            admitted: tick,
-            timer,
-            returns_retained: false,
-            is_resolved: false,
-        };
         if limit.is_some() {
             self.unset_timers.push(op);
         }
-        let epoch = extras.as_ref().map_or(route.epoch.into(), |extras| extras.epoch);
-        let lane = self.lane_record(route.lane());
-        lane.direction = Some(route.direction());
-        // The count wraps, and a submission that raced with a reset may carry an older one.
-        if epoch.wrapping_sub(lane.epoch).cast_signed() > 0 {
-            lane.epoch = epoch;
-            self.lanes.reset(route.lane());
-        }
-        match extras {
-            None => self.lanes.append(op, route.lane(), route.direction(), Placement::default()),
-            Some(extras) => self.append_with(op, route, extras, shared),
+        if limit.has_extras() {
+            self.append_with_extras(job, tick, shared);
+        } else {
+            self.follow_resets(route.lane(), route.epoch.into());
+            let (lane, record) =
+                ((route.lane(), route.direction()), OpRecord::new(job, (route, limit), tick));
+            self.lanes.append_data(op, lane, Placement::default(), record);
         }
         if is_cancelled {
             self.end_early(op, OpError::Cancelled, shared);
         }
     }
 
+    /// Resets `lane` if an op's `epoch` shows that its submitter has.
+    #[inline(always)]
+    fn follow_resets(&mut self, lane: LaneId, epoch: u32) {
+        let known = self.lane_records.get(lane.get() as usize).map_or(0, |lane| lane.epoch);
+        // The count wraps, and a submission that raced with a reset may carry an older one.
+        if epoch.wrapping_sub(known).cast_signed() > 0 {
+            self.lane_record(lane).epoch = epoch;
+            self.lanes.reset(lane);
+        }
+    }
+
     #[inline(never)]
-    fn append_with(&mut self, op: OpId, route: Route, extras: Extras, shared: &Shared) {
+    fn append_with_extras(&mut self, mut job: Job, tick: Time, shared: &Shared) {
+        let (op, route, limit) = (job.id(), job.route(), job.limit());
+        let extras = job.take_extras().expect("its limit says that it has extras");
+        self.follow_resets(route.lane(), extras.epoch);
         let (lane, mut placement) = (route.lane(), Placement::default());
         let counter = extras.counter.filter(|counter| counter.count.get() < extras.count);
         placement.group = extras.has_group.then_some(extras.group);
         (placement.held, placement.dependent) = (counter.is_some(), extras.is_dependent);
-        self.lanes.append(op, lane, route.direction(), placement);
-        self.ops[op.index()].returns_retained = extras.returns_retained;
+        let record = OpRecord {
+            returns_retained: extras.returns_retained,
+            ..OpRecord::new(job, (route, limit), tick)
+        };
+        self.lanes.append_data(op, (lane, route.direction()), placement, record);
         if let Some(counter) = counter {
             self.hold(op, counter, extras.count);
         }
@@ -132,7 +131,7 @@ impl Driver {
         }
     }
 
-    #[inline]
+    #[cold]
     pub(super) fn lane_record(&mut self, lane: LaneId) -> &mut LaneRecord {
         let index = lane.get() as usize;
         if index >= self.lane_records.len() {

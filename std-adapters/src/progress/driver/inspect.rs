@@ -6,13 +6,11 @@ use pinlane_core::lanes::{LaneId, OpId, Phase};
 
 use super::Driver;
 use crate::progress::clock::Time;
-use crate::progress::{
-    AuditError, DescriptorCounts, Direction, LaneSnapshot, OpSnapshot, Snapshot,
-};
+use crate::progress::{AuditError, DescriptorCounts, LaneSnapshot, OpSnapshot, Snapshot};
 
 impl Driver {
     pub(crate) fn has(&self, op: OpId) -> bool {
-        self.ops[op.index()].job.is_some()
+        self.lanes[op].job.is_some()
     }
 
     /// Every op, by lane and then by group.
@@ -23,7 +21,7 @@ impl Driver {
     }
 
     fn describe(&self, op: OpId, now: Time) -> Option<OpSnapshot> {
-        let record = &self.ops[op.index()];
+        let record = &self.lanes[op];
         Some(OpSnapshot {
             kind: (record.job.as_ref()?.vtable().name)(),
             lane: self.lanes.lane_of(op),
@@ -39,27 +37,26 @@ impl Driver {
 
     pub(crate) fn snapshot(&self, descriptors: DescriptorCounts) -> Snapshot {
         let now = Time::now();
-        let describe_lane = |id: LaneId| {
-            let record = &self.lane_records[id.get() as usize];
-            let failure = record.failure.as_deref().filter(|_| self.lanes.has_failed(id)).cloned();
-            LaneSnapshot {
-                id,
-                direction: record.direction.unwrap_or(Direction::Send),
-                failure,
-                groups: Vec::new(),
-            }
-        };
-        let ids = (0..self.lane_records.len() as u32).map(LaneId::new);
-        let failed = ids.filter(|&id| self.lanes.has_failed(id));
-        let mut lanes: BTreeMap<_, _> = failed.map(|id| (id, describe_lane(id))).collect();
+        let failed = self.lane_records.iter().zip(0..).filter_map(|(record, number)| {
+            let id = LaneId::new(number);
+            let (failure, direction) =
+                record.failure.clone().filter(|_| self.lanes.has_failed(id))?;
+            let failure = Some((*failure).clone());
+            Some((id, LaneSnapshot { id, direction, failure, groups: Vec::new() }))
+        });
+        let mut lanes: BTreeMap<_, _> = failed.collect();
         let (mut retained, mut last_group) = (Vec::new(), None);
         for id in self.ops_in_order() {
-            let Some(op) = self.describe(id, now) else { continue };
+            let (Some(op), Some(job)) = (self.describe(id, now), &self.lanes[id].job) else {
+                continue;
+            };
             if op.phase == Phase::Retained {
                 retained.push(op);
                 continue;
             }
-            let groups = &mut lanes.entry(op.lane).or_insert_with(|| describe_lane(op.lane)).groups;
+            let direction = job.route().direction();
+            let sound = LaneSnapshot { id: op.lane, direction, failure: None, groups: Vec::new() };
+            let groups = &mut lanes.entry(op.lane).or_insert(sound).groups;
             let group = Some((op.lane, self.lanes.group_of(id)));
             match groups.last_mut() {
                 Some(ops) if group == last_group => ops.push(op),
