@@ -30,6 +30,7 @@ mod fork;
 pub mod gpu;
 pub mod memory;
 pub mod progress;
+mod signal_mask;
 mod this_thread;
 pub mod transport;
 pub mod window;

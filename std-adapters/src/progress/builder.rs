@@ -9,9 +9,9 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::clock::Time;
 use super::shared::Shared;
-use super::signal_mask::BlockedSignals;
 use super::sleep::Doorbell;
 use super::{BuildError, Engine, Handle, Idle};
+use crate::signal_mask::BlockedSignals;
 
 /// The most that [`EngineBuilder::max_in_flight`] may be.
 pub const MAX_IN_FLIGHT: usize = 1 << 24;

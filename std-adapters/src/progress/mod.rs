@@ -49,7 +49,6 @@ mod lane;
 mod op;
 mod options;
 mod shared;
-mod signal_mask;
 mod sleep;
 mod source;
 mod submitter;
@@ -78,5 +77,3 @@ static_assertions::assert_impl_all!(Engine: Send, Sync);
 static_assertions::assert_impl_all!(Lane: Send, Sync);
 static_assertions::assert_impl_all!(Counter: Send, Sync);
 static_assertions::assert_impl_all!(Ticket<Box<dyn Op>>: Send, Sync, Unpin);
-
-pub(crate) use signal_mask::BlockedSignals;

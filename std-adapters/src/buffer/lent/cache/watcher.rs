@@ -19,7 +19,7 @@ use super::entry::Entry;
 use super::userfaultfd::Userfaultfd;
 use crate::fork::{Origin, PerProcess};
 use crate::memory::{Coverage, Span};
-use crate::progress::BlockedSignals;
+use crate::signal_mask::BlockedSignals;
 
 /// How long a lookup waits for a moment when no watched memory is being unmapped.
 const PATIENCE: Duration = Duration::from_millis(10);
