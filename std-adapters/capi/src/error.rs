@@ -61,8 +61,7 @@ pub(crate) fn guard_value(body: impl FnOnce() -> Result<c_int>) -> c_int {
 #[cold]
 #[inline(never)]
 fn panicked(payload: Box<dyn Any + Send>) -> Failed {
-    let formatted = payload.downcast_ref::<String>().map(String::as_str);
-    let message = formatted.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    let message = panic_message::panic_message(&payload);
     fail(libc::ENOTRECOVERABLE, format_args!("a bug in pinlane: {message}"))
 }
 

@@ -26,12 +26,8 @@ fn log(panic: &OpError) {
 
 #[cold]
 fn describe(payload: Box<dyn Any + Send>) -> OpError {
-    let message = match (payload.downcast_ref::<&str>(), payload.downcast_ref::<String>()) {
-        (Some(message), _) => message,
-        (_, Some(message)) => message.as_str(),
-        _ => "with a value that is not a message",
-    };
-    let error = OpError::Panicked(message.into());
+    let message = panic_message::get_panic_message(&payload);
+    let error = OpError::Panicked(message.unwrap_or("with a value that is not a message").into());
     // Dropping the payload can panic too.
     std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(payload))));
     error

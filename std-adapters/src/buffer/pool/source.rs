@@ -1,6 +1,5 @@
 //! How a pool of buffers grows: map, register, initialise.
 
-use std::any::Any;
 use std::mem::offset_of;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
@@ -8,6 +7,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use panic_message::panic_message;
 use pinlane_core::pool::{self as core_pool, Source};
 use pinlane_core::sync::{AtomicUsize, Ordering};
 
@@ -81,11 +81,6 @@ pub(super) struct ChunkSource<S> {
     pub(super) grower: AtomicUsize,
     /// A forked child neither grows the pool nor runs its hooks.
     pub(super) origin: Origin,
-}
-
-fn panic_message(payload: &(dyn Any + Send)) -> &str {
-    let formatted = payload.downcast_ref::<String>().map(String::as_str);
-    formatted.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }
 
 impl<S: Send + 'static> ChunkSource<S> {
@@ -170,7 +165,7 @@ impl<S: Send + 'static> ChunkSource<S> {
     /// A hook that runs while the pool is going away has nobody to report to but the log.
     fn contain_panic(&self, hook: &str, call: impl FnOnce()) {
         if let Err(payload) = catch_unwind(AssertUnwindSafe(call)) {
-            let message = panic_message(&*payload);
+            let message = panic_message(&payload);
             tracing::error!(pool = &*self.name, hook, message, "a pool's hook panicked");
         }
     }
@@ -224,7 +219,7 @@ impl<S: Send + 'static> Source for ChunkSource<S> {
         extent.mark(Mark::Allowed);
         let view = EntryView::new(index, &mut extent);
         let state = catch_unwind(AssertUnwindSafe(|| (self.init)(view)))
-            .unwrap_or_else(|payload| Err(format!("panicked: {}", panic_message(&*payload)).into()))
+            .unwrap_or_else(|payload| Err(format!("panicked: {}", panic_message(&payload)).into()))
             .map_err(|cause| TakeError::Init { pool: self.name.clone(), index, cause })?;
         extent.mark(Mark::Forbidden);
 
