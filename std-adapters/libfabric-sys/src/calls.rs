@@ -72,6 +72,13 @@ macro_rules! calls_by_position {
 }
 
 calls_by_position! {
+    "fi_cntr"
+    fn fi_cntr_open(
+        domain: *mut fid_domain, attr: *mut fi_cntr_attr, counter: *mut *mut fid_cntr
+    ) -> c_int = domain.ops => fi_ops_domain.cntr_open[5](
+        domain => *mut fid_domain, attr => *mut fi_cntr_attr, counter => *mut *mut fid_cntr,
+        ptr::null_mut() => *mut c_void
+    );
     "fi_eq"
     fn fi_eq_open(fabric: *mut fid_fabric, attr: *mut fi_eq_attr, eq: *mut *mut fid_eq) -> c_int =
         fabric.ops => fi_ops_fabric.eq_open[3](
@@ -158,6 +165,9 @@ calls! {
     "fi_cq"
     fn fi_cq_readerr(cq: *mut fid_cq, entry: *mut fi_cq_err_entry, flags: u64) -> isize =
         cq.ops => readerr(cq, entry, flags);
+
+    "fi_cntr"
+    fn fi_cntr_read(counter: *mut fid_cntr) -> i64 = counter.ops => read(counter);
 
     "fi_eq"
     fn fi_eq_readerr(eq: *mut fid_eq, entry: *mut fi_eq_err_entry, flags: u64) -> isize =

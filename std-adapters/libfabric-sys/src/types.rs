@@ -288,6 +288,21 @@ structures! {
         ..8
     }
 
+    Exact fi_cntr_attr {
+        events: c_int,
+        wait_obj: c_int,
+        wait_set: *mut c_void,
+        flags: u64,
+    }
+    Prefix fid_cntr {
+        fid: fid,
+        ops: *mut fi_ops_cntr,
+    }
+    Prefix fi_ops_cntr {
+        size: usize,
+        read: Option<unsafe extern "C" fn(*mut fid_cntr) -> i64>,
+    }
+
     Prefix fid_eq {
         fid: fid,
         ops: *mut fi_ops_eq,

@@ -2,16 +2,17 @@
 
 use std::ops::Range;
 use std::slice;
+use std::time::{Duration, Instant};
 
 use pinlane::buffer::{Buffer, Frozen, Loan, Local, Registered};
 use pinlane::domain::{Access, LibfabricOptions};
 use pinlane::memory::{MemoryKind, Span};
-use pinlane::progress::{Context, Direction, Op, Step};
+use pinlane::progress::{Context, Direction, Engine, Idle, Op, Options, Step};
 use pinlane::transport::{PageList, PageSide, Tag, Transport, TransportError};
 use pinlane_test_support::{Counting, LibfabricDouble, isolated};
 
 use crate::job::{
-    Fabric, Member, PATIENCE, TAG, contents, done, embedded, inline, join, pattern, threaded,
+    Fabric, Member, PATIENCE, TAG, contents, done, embedded, inline, join, pattern, shm, threaded,
 };
 
 on_transports!({
@@ -26,7 +27,7 @@ on_transports!({
 mod at_scale {
     use super::*;
 
-    on_transports!([embedded, tcp] {
+    on_transports!([embedded, tcp, shm] {
         a_hundred_thousand_pages_go_in_one_op,
         a_warm_paged_op_allocates_nothing,
     });
@@ -178,17 +179,29 @@ fn an_empty_transfer_still_sends_its_notice(fabric: Fabric) {
     assert_eq!(b.receive(&a, TAG, 8), b"");
 }
 
+/// With one thread, because shm before 1.19 takes a round trip for each post of up to 4 KiB.
 fn a_hundred_thousand_pages_go_in_one_op(fabric: Fabric) {
     const COUNT: u32 = 100_000;
-    let [a, b] = fabric.job();
+    let [only] = join(fabric.open(), [inline()]);
     let from = PageList::numbered((0..COUNT).collect(), 8).with_stride(16);
     let (to, len) = (PageList::numbered(scattered(COUNT), 8), 16 * COUNT as usize);
-    let (source, (target, key)) = (pattern(len, 3), b.expose(vec![0; len]));
-    let buffer = a.buffer(source.clone());
-    let write = a.endpoint.write_pages(b.rank(), &key, buffer, from.clone(), to.clone());
-    done(a.sends.submit(write.notice(TAG)).unwrap());
-    b.receive(&a, TAG, 0);
+    let (source, (target, key)) = (pattern(len, 3), only.expose(vec![0; len]));
+    let buffer = only.buffer(source.clone());
+    let write = only.endpoint.write_pages(only.rank(), &key, buffer, from.clone(), to.clone());
+    done(only.sends.submit(write.notice(TAG)).unwrap());
+    only.receive(&only, TAG, 0);
     assert!(contents(&target) == moved(&source, &from, vec![0; len], &to));
+}
+
+/// A target that took itself for idle would nap for longer and longer, once for each write.
+#[test]
+fn an_shm_target_stays_awake_while_its_memory_is_in_use() {
+    let drowsy = Engine::builder().idle(Idle::Sleep { spin: Duration::ZERO }).max_backoff(PATIENCE);
+    let [a, b] = join(shm().open(), [inline(), drowsy.build().unwrap()]);
+    let (pages, (_target, key)) = (PageList::numbered(scattered(4), 8), b.expose(vec![0; 64]));
+    let write = a.endpoint.write_pages(b.rank(), &key, a.buffer([1; 64]), pages.clone(), pages);
+    let options = Options::new().deadline(Instant::now() + PATIENCE / 2);
+    (0..300).fold(write, |write, _| done(a.sends.submit_with(write, options).unwrap()));
 }
 
 fn a_warm_paged_op_allocates_nothing(fabric: Fabric) {

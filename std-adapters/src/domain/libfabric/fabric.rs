@@ -38,6 +38,8 @@ pub(crate) struct EndpointObjects {
     pub(crate) fabric: Arc<Object<sys::fid_fabric>>,
     /// Only where the provider needs one.
     pub(crate) events: Option<Arc<Object<sys::fid_eq>>>,
+    /// Counts the peers' reads and writes, where nothing else would keep the engine awake for them.
+    pub(crate) served: Option<Arc<Object<sys::fid_cntr>>>,
     /// Belongs to `cq`.
     pub(crate) wait_descriptor: Option<RawFd>,
     pub(crate) behaviour: &'static ProviderBehaviour,
@@ -90,6 +92,8 @@ impl Fabric {
         });
         let mut parents = Vec::<Parent>::from([cq.clone() as _, av.clone() as _]);
         parents.extend(events.clone().map(|events| events as Parent));
+        let served = entry.is_shm().then(|| self.open_counter()).transpose()?;
+        parents.extend(served.clone().map(|served| served as Parent));
         let file = entry.is_shm().then(ShmFile::unique);
         // shm installs handlers for SIGINT, SIGTERM, SIGSEGV and SIGBUS here.
         // SAFETY: all the objects are open and of one fabric, and the endpoint holds the others.
@@ -103,6 +107,10 @@ impl Fabric {
             caller.call("fi_ep_bind", || sys::fi_ep_bind(ep, cq.fid(), both_ways))?;
             if let Some(events) = &events {
                 caller.call("fi_ep_bind", || sys::fi_ep_bind(ep, events.fid(), 0))?;
+            }
+            if let Some(served) = &served {
+                let accesses = sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE;
+                caller.call("fi_ep_bind", || sys::fi_ep_bind(ep, served.fid(), accesses))?;
             }
             if let Some(file) = &file {
                 let mut name = file.address().into_bytes_with_nul();
@@ -121,11 +129,23 @@ impl Fabric {
         })?;
         file.map(|file| file.reserve(caller)).transpose()?;
         let fabric = Arc::clone(&self.fabric);
-        let objects = EndpointObjects { ep, cq, av, fabric, events, wait_descriptor, behaviour };
+        let objects =
+            EndpointObjects { ep, cq, av, fabric, events, served, wait_descriptor, behaviour };
         if behaviour.needs_a_connection {
             placeholder::add_connection(&objects, entry.info().addr_format)?;
         }
         Ok(objects)
+    }
+
+    fn open_counter(&self) -> Result<Arc<Object<sys::fid_cntr>>, DomainError> {
+        let mut attr = sys::fi_cntr_attr { wait_obj: sys::FI_WAIT_NONE, ..Default::default() };
+        // SAFETY: the domain is open, and the attributes outlive the call.
+        let counter = unsafe {
+            Object::open(self.domain.caller(), "fi_cntr_open", vec![self.domain.clone()], |raw| {
+                sys::fi_cntr_open(self.domain.as_ptr(), &mut attr, raw)
+            })
+        };
+        counter.map(Arc::new)
     }
 
     fn open_event_queue(&self) -> Result<Arc<Object<sys::fid_eq>>, DomainError> {

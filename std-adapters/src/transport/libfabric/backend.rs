@@ -17,6 +17,7 @@ use super::headroom::Headroom;
 use super::liveness::Whereabouts;
 use super::neighbours::Neighbours;
 use super::scatter;
+use super::served::Served;
 use super::spill::Spill;
 use crate::domain::libfabric::{Caller, EndpointObjects, Entry, is_of_this_process};
 use crate::domain::{Domain, DomainError};
@@ -52,6 +53,7 @@ struct Open {
     headroom: Option<Headroom>,
     address_form: Form,
     events: Option<Events>,
+    served: Served,
     inbound: Inbound,
     whereabouts: BTreeMap<sys::fi_addr_t, Whereabouts>,
 }
@@ -68,6 +70,7 @@ impl LibfabricBackend {
             spill: Spill::for_endpoint(entry, domain)?,
             neighbours: entry.is_shm().then(|| Neighbours::join(address, &objects)),
             events: objects.events.clone().map(Events::new),
+            served: Served::default(),
             inbound: Inbound::default(),
             whereabouts: BTreeMap::new(),
             objects,
@@ -188,7 +191,7 @@ unsafe impl Backend for LibfabricBackend {
         };
         let Ok(count) = usize::try_from(count) else {
             return match count {
-                AGAIN | INTERRUPTED => Ok(false),
+                AGAIN | INTERRUPTED => Ok(open.served.take_progress()),
                 ERROR_AVAILABLE => open.report_failure(report),
                 _ => Err(open.caller().error("fi_cq_read", count as c_int).into()),
             };
@@ -237,6 +240,9 @@ unsafe impl Backend for LibfabricBackend {
 
     fn prepare_sleep(&mut self) -> Rest<'_> {
         let Ok(open) = self.open() else { return Rest::Briefly };
+        if open.served.look(&open.objects) {
+            return Rest::NotYet;
+        }
         let Some(descriptor) = open.objects.wait_descriptor else { return Rest::Briefly };
         let _turn = open.caller().turn();
         // SAFETY: the queue is open, on this fabric, with a wait object.

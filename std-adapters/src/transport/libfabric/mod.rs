@@ -10,6 +10,7 @@ mod liveness;
 mod neighbours;
 mod rxm;
 mod scatter;
+mod served;
 mod spill;
 
 use std::sync::Arc;
