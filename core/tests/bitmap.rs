@@ -166,6 +166,21 @@ fn a_pool_of_67_gives_exactly_0_to_66() {
 }
 
 #[test]
+fn lowest_first_gives_the_lowest_free_id_whatever_was_freed_last() {
+    const CAPACITY: u32 = if cfg!(miri) { 200 } else { 5000 };
+    let ids = inline!(IdPool, CAPACITY as usize).lowest_first();
+    assert!(iter::from_fn(|| ids.take_id()).map(Id::get).eq(0..CAPACITY));
+    for step in [CAPACITY - 1, 33, 7] {
+        let freed = || (0..CAPACITY).step_by(step as usize);
+        freed().for_each(|id| ids.free(Id::new(id)).unwrap());
+        let owned: Vec<_> = iter::from_fn(|| ids.take()).collect();
+        assert!(owned.iter().map(|owned| owned.id().get()).eq(freed()));
+        drop(owned);
+        assert!(iter::from_fn(|| ids.take_id()).map(Id::get).eq(freed()));
+    }
+}
+
+#[test]
 fn a_refused_free_makes_no_id_available() {
     let ids = inline!(IdPool, 2);
     let (owned, id) = (ids.take().unwrap(), ids.take().unwrap().into_id());

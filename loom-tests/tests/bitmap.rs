@@ -215,3 +215,18 @@ fn an_id_freed_behind_the_search_is_found() {
         id.get()
     });
 }
+
+/// A search marks the first word full just as an id in it is freed. If the mark stayed, the last
+/// take would pass over that id.
+#[test]
+fn an_id_freed_under_a_search_is_still_the_lowest_afterwards() {
+    check_outcomes(3, [0, WORD as u32], || {
+        let ids = Arc::new(IdPool::new(WORD + 2).unwrap().lowest_first());
+        (0..WORD).for_each(|_| _ = ids.take_id());
+        let searcher = spawn(&ids, |ids| ids.take_id().unwrap().get());
+        ids.free(Id::new(0)).unwrap();
+        let first = searcher.join().unwrap();
+        assert_eq!(ids.take_id().unwrap().get(), WORD as u32 - first);
+        first
+    });
+}

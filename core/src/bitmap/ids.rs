@@ -60,6 +60,7 @@ pub struct IdPool<S> {
     /// Never above the number of free slots that no take has reserved. It is Relaxed throughout:
     /// it only says that a search will succeed, and the map orders one owner after another.
     available: AtomicUsize,
+    lowest_first: bool,
     map: Bitmap<S>,
 }
 
@@ -68,7 +69,8 @@ impl<const WORDS: usize> IdPool<Inline<WORDS>> {
         /// A pool of `CAPACITY` ids that needs no allocator. Storage that is too small does not
         /// compile.
         pub const fn inline<const CAPACITY: usize>() -> Self {
-            Self { available: AtomicUsize::new(CAPACITY), map: Bitmap::inline::<CAPACITY>() }
+            let available = AtomicUsize::new(CAPACITY);
+            Self { available, lowest_first: false, map: Bitmap::inline::<CAPACITY>() }
         }
     }
 }
@@ -81,11 +83,33 @@ impl IdPool<Heap> {
     ///
     /// The capacity is above [`MAX_SLOTS`](super::MAX_SLOTS), or memory ran out.
     pub fn new(capacity: usize) -> Result<Self, CapacityError> {
-        Ok(Self { available: AtomicUsize::new(capacity), map: Bitmap::new(capacity)? })
+        let available = AtomicUsize::new(capacity);
+        Ok(Self { available, lowest_first: false, map: Bitmap::new(capacity)? })
     }
 }
 
 impl<S: Storage> IdPool<S> {
+    /// Has each take give the lowest free id, as `open` does with descriptors. Without this, a take
+    /// looks where the last one ended, which is faster. A take can pass over an id that is freed
+    /// meanwhile, and reads one word for every 2,048 ids below its own (512 on 32-bit targets).
+    ///
+    /// ```
+    /// use pinlane_core::bitmap::{Id, IdPool, Inline, words_for};
+    ///
+    /// static TAGS: IdPool<Inline<{ words_for(100) }>> = IdPool::inline::<100>().lowest_first();
+    ///
+    /// while TAGS.take_id().is_some() {}
+    /// TAGS.free(Id::new(99))?;
+    /// TAGS.free(Id::new(7))?;
+    /// assert_eq!(TAGS.take_id(), Some(Id::new(7)));
+    /// # Ok::<(), pinlane_core::bitmap::FreeError>(())
+    /// ```
+    #[must_use]
+    pub const fn lowest_first(mut self) -> Self {
+        self.lowest_first = true;
+        self
+    }
+
     /// The number of ids, free or taken. Wait-free.
     #[inline]
     pub fn capacity(&self) -> usize {
@@ -122,14 +146,26 @@ impl<S: Storage> IdPool<S> {
     #[inline]
     pub fn free(&self, id: Id) -> Result<(), FreeError> {
         self.map.free(SlotIndex::new(id.slot()), 1)?;
-        self.available.fetch_add(1, Ordering::Relaxed);
+        self.announce_free(id);
         Ok(())
+    }
+
+    #[inline]
+    fn announce_free(&self, id: Id) {
+        if self.lowest_first {
+            self.map.words().unmark_exactly(id.slot());
+        }
+        self.available.fetch_add(1, Ordering::Relaxed);
     }
 
     #[inline]
     fn take_for(&self, owner: Owner) -> Option<Id> {
         self.reserve()?;
-        let slot = self.map.take_one(owner).unwrap_or_else(|| self.find_reserved(owner));
+        let found = match self.lowest_first {
+            true => self.map.words().take_lowest(owner),
+            false => self.map.take_one(owner),
+        };
+        let slot = found.unwrap_or_else(|| self.find_reserved(owner));
         // `MAX_SLOTS` fits in 32 bits.
         Some(Id(slot as u32))
     }
@@ -200,7 +236,7 @@ impl<S: Storage> Drop for OwnedId<'_, S> {
     #[inline]
     fn drop(&mut self) {
         self.pool.map.words().free_owned(self.id.slot(), 1);
-        self.pool.available.fetch_add(1, Ordering::Relaxed);
+        self.pool.announce_free(self.id);
     }
 }
 

@@ -80,6 +80,37 @@ impl Words<'_> {
         start
     }
 
+    /// Takes the lowest free slot. It trusts the summary, so each free needs [`Self::unmark_exactly`].
+    pub(super) fn take_lowest(self, owner: Owner) -> Option<usize> {
+        self.summary.iter().enumerate().find_map(|(group, marks)| {
+            let mut untried = !marks.load(Ordering::Relaxed);
+            while untried != 0 {
+                let bit = untried.trailing_zeros() as usize;
+                untried &= untried - 1;
+                let position = group * GROUP + bit;
+                let cell = self.slots.get(position)?;
+                if let Some(slot) = self.take_at(position, 0, owner) {
+                    return Some(slot);
+                }
+                // Ordering: Acquire shows us each free that has cleared this mark already, which
+                // would otherwise stay hidden; pairs with the Release in `unmark_exactly`.
+                marks.fetch_or(1 << bit, Ordering::Acquire);
+                if !word::is_full(cell.load(Ordering::Relaxed)) {
+                    marks.fetch_and(!(1 << bit), Ordering::Relaxed);
+                }
+            }
+            None
+        })
+    }
+
+    /// Clears the mark of a slot that was just freed, even against a search that is setting it.
+    pub(super) fn unmark_exactly(self, slot: usize) {
+        let position = slot / word::SLOTS;
+        // Ordering: Release shows the free to a search that marks the word after this; pairs with
+        // the Acquire in `take_lowest`.
+        self.summary[position / GROUP].fetch_and(!(1 << (position % GROUP)), Ordering::Release);
+    }
+
     /// Takes one slot, reading each word with a read-modify-write, which is never stale.
     pub(super) fn sweep(self, owner: Owner) -> Option<usize> {
         self.slots.iter().enumerate().find_map(|(position, cell)| {
