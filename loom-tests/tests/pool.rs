@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use loom::cell::Cell;
 use loom::thread::{self, JoinHandle};
-use pinlane_core::pool::{Config, Entry, Index, Pool, Source, TakeError};
+use pinlane_core::pool::{Config, Entry, HandleCount, Index, Pool, Source, TakeError};
 use pinlane_loom_tests::{check, check_outcomes};
 
 /// Behind `std`'s mutex, which loom does not see, so it orders nothing.
@@ -437,5 +437,30 @@ fn caches_that_race_for_the_last_room_stay_within_the_bound() {
         let parked = (park(ours), other.join().unwrap());
         assert_eq!((pool.parking_claimed(), pool.available()), (Some(1), 1));
         parked
+    });
+}
+
+/// What a thread with an implicit cache does: it parks an entry only while it sees a handle.
+/// Whichever it saw, the pool goes once, after every use of the entry.
+#[test]
+fn one_of_two_handles_is_the_last_and_a_stale_count_loses_no_entry() {
+    check_outcomes(3, [(true, false), (false, true)], || {
+        let ((pool, ledger), handles) = (pool(2, 2, 1), Arc::new(HandleCount::new(1)));
+        let (entry, mut cache, seen) = (pool.take().unwrap(), pool.cache(), handles.clone());
+        let dropper = thread::spawn(move || {
+            use_once(&entry);
+            if seen.any() { cache.put(entry) } else { drop(entry) }
+        });
+        handles.add();
+        let (clone, counted) = (pool.clone(), handles.clone());
+        let other = thread::spawn(move || (counted.remove(), drop(clone)).0);
+        let ours = handles.remove();
+        assert!(!(ours && handles.any()));
+        drop(pool);
+        let outcome = (ours, other.join().unwrap());
+        dropper.join().unwrap();
+        let ledger = ledger.lock().unwrap();
+        assert_eq!((ledger.teardowns, ledger.retired, ledger.uses), (1, 2, 1));
+        outcome
     });
 }

@@ -8,6 +8,7 @@ mod isolate;
 mod libfabric_double;
 mod provider;
 mod stand_in;
+mod steps;
 mod streams;
 mod subscriber;
 
@@ -18,5 +19,6 @@ pub use isolate::{isolated, isolated_rounds, library_path};
 pub use libfabric_double::LibfabricDouble;
 pub use provider::network_provider;
 pub use stand_in::StandIn;
+pub use steps::instructions_in;
 pub use streams::ApplicationStream;
 pub use subscriber::{error_log, listener, with_a_panicking_subscriber};

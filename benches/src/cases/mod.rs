@@ -10,6 +10,7 @@ mod footprint;
 mod freelist;
 mod pingpong;
 mod pool;
+mod pools;
 mod progress;
 mod queue;
 mod regcache;
@@ -20,6 +21,7 @@ use crate::harness::Suite;
 
 pub(crate) fn run_all(suite: &mut Suite<'_>) {
     pool::run(suite);
+    pools::run(suite);
     freelist::run(suite);
     queue::run(suite);
     bitmap::run(suite);

@@ -69,7 +69,7 @@ pub(super) fn registered(entries: usize) -> PoolBuilder {
 impl Singles for Cache {
     type Entry = Entry;
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, word: u64) -> Entry {
         let mut entry = Self::take(self).expect("a free entry");
         write_word(&mut entry, word);
@@ -85,7 +85,7 @@ impl Singles for Cache {
 impl Singles for Pool {
     type Entry = Entry;
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, word: u64) -> Entry {
         let mut entry = Self::take(self).expect("a free entry");
         write_word(&mut entry, word);
@@ -138,10 +138,10 @@ pub(super) fn mutex_list(case: &mut Case<'_>, shape: Shape) {
     });
 }
 
-struct Mimalloc;
+pub(super) struct Mimalloc;
 
 /// Owns one allocation of `MI_LAYOUT`.
-struct MiEntry(NonNull<u64>);
+pub(super) struct MiEntry(NonNull<u64>);
 
 /// Its size and alignment take mimalloc's fastest path, for small blocks.
 const MI_LAYOUT: Layout = Layout::new::<[u64; ENTRY_BYTES / 8]>();
@@ -160,7 +160,7 @@ impl Drop for MiEntry {
 impl Singles for Mimalloc {
     type Entry = MiEntry;
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, word: u64) -> MiEntry {
         // SAFETY: the layout is not empty.
         let block = NonNull::new(unsafe { MiMalloc.alloc(MI_LAYOUT) }).expect("memory").cast();
@@ -181,7 +181,7 @@ pub(crate) struct Payload([u8; ENTRY_BYTES]);
 impl Singles for Arc<ArrayQueue<Box<Payload>>> {
     type Entry = Box<Payload>;
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, word: u64) -> Self::Entry {
         let mut entry = self.pop().expect("a free entry");
         write_word(&mut entry.0, word);
@@ -197,7 +197,7 @@ impl Singles for Arc<ArrayQueue<Box<Payload>>> {
 impl Singles for Arc<Mutex<Stock<[u8; ENTRY_BYTES]>>> {
     type Entry = Box<Node<[u8; ENTRY_BYTES]>>;
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, word: u64) -> Self::Entry {
         let mut entry = self.lock().pop().expect("a free entry");
         write_word(&mut entry.value, word);

@@ -42,7 +42,8 @@ impl Shape {
 pub(crate) trait Singles {
     type Entry: Send + 'static;
 
-    /// Takes an entry and writes `word` at its start.
+    /// Takes an entry and writes `word` at its start. It is always inlined, since a user's loop
+    /// would call the pool itself.
     fn take(&mut self, word: u64) -> Self::Entry;
 
     fn put(&mut self, entry: Self::Entry);

@@ -88,8 +88,10 @@ impl<S: Source> Cache<S> {
             .map_or(0, |parking| parking.offer(parking.claimed(), full))
     }
 
+    /// Takes a parked entry, and never visits the pool. Wait-free.
     #[inline]
-    fn pop(&mut self) -> Option<Entry<S>> {
+    #[doc(hidden)]
+    pub fn take_parked(&mut self) -> Option<Entry<S>> {
         // SAFETY: the cache owned the node until this pop.
         self.nodes.pop().map(|node| unsafe { Entry::new(node) })
     }
@@ -98,7 +100,7 @@ impl<S: Source> Cache<S> {
     #[inline]
     #[must_use = "dropping the entry returns it"]
     pub fn try_take(&mut self) -> Option<Entry<S>> {
-        self.pop().or_else(|| self.refill_and_take())
+        self.take_parked().or_else(|| self.refill_and_take())
     }
 
     /// Takes an entry. Lock-free, without allocating, while the pool has a free one; otherwise as
@@ -224,7 +226,7 @@ impl<S: Source> Cache<S> {
             // The top of the list is the likeliest to be in the processor's cache.
             nodes.reverse();
         }
-        let entry = self.pop().or_else(|| self.pool.take_elsewhere());
+        let entry = self.take_parked().or_else(|| self.pool.take_elsewhere());
         if entry.is_none() {
             self.release_room();
         }

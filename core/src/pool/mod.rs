@@ -50,6 +50,7 @@ mod config;
 mod depot;
 mod entry;
 mod growth;
+mod handles;
 mod parking;
 mod shared;
 mod trim;
@@ -63,6 +64,8 @@ pub use self::config::{
     Config, ConfigError, MAX_ENTRIES, MAX_MAGAZINE_SIZE, ReclaimError, TakeError,
 };
 pub use self::entry::Entry;
+#[doc(hidden)]
+pub use self::handles::HandleCount;
 use self::shared::Shared;
 use crate::sync::Ordering;
 

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use pinlane_core::pool::{Config, MAX_ENTRIES};
 
 use super::chunk::{EntryView, Geometry, Supplied};
-use super::implicit::Switch;
+use super::implicit::Implicit;
 use super::poison::{self, GRANULE, RED_ZONE};
 use super::source::{ChunkSource, CorePool, FiniHook, InitHook, LeakHook, Supply};
+use super::thread_table::MAX_POOLS;
 use super::{LeakReport, Pool};
 use crate::buffer::build_error::BuildCause;
 use crate::buffer::{BuildError, Device, Exposed, Exposure, Local, Region};
@@ -176,7 +177,8 @@ impl<E: Exposure, S: Send + 'static> PoolBuilder<E, S> {
     ///
     /// The price: entries are parked wherever they were dropped, and after the last handle has
     /// gone the pool lives until each other thread that used it exits or calls
-    /// [`flush_implicit_caches`](super::flush_implicit_caches).
+    /// [`flush_implicit_caches`](super::flush_implicit_caches). Up to 2<sup>18</sup> pools at once
+    /// can have it.
     pub fn implicit_cache(mut self, on: bool) -> Self {
         self.settings.implicit_cache = on;
         self
@@ -232,8 +234,13 @@ impl<E: Exposure, S: Send + 'static> PoolBuilder<E, S> {
 
     fn start(self, plan: Plan, supplied: Option<Supplied>) -> Result<Pool<E, S>, BuildCause> {
         let Self { settings, init, fini, exposure } = self;
+        let implicit = Implicit::new(settings.implicit_cache).ok_or_else(|| {
+            let fault = format!("is on, but no more than {MAX_POOLS} pools at once can have it");
+            settings.wrong("implicit_cache", fault)
+        })?;
+        let number = implicit.number;
         let source = ChunkSource {
-            implicit: Switch::new(settings.implicit_cache),
+            implicit,
             name: settings.name.clone(),
             geometry: plan.geometry,
             supply: supplied.map_or(Supply::Source(settings.source), Supply::Caller),
@@ -252,7 +259,7 @@ impl<E: Exposure, S: Send + 'static> PoolBuilder<E, S> {
             field: error.field,
             fault: format!("is {}, but must be from {} to {}", error.value, error.min, error.max),
         })?;
-        let pool = Pool { core, exposure };
+        let pool = Pool { core, number, exposure };
         pool.grow(plan.initial)?;
         Ok(pool)
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::mem::ManuallyDrop;
-use std::ptr::NonNull;
+use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use super::EntryIndex;
@@ -94,7 +94,7 @@ impl Chunk {
     /// # Safety
     ///
     /// It is asked once for each position, and the result is not used after the chunk has gone.
-    pub(super) unsafe fn extent(&self, position: usize) -> Extent {
+    pub(super) unsafe fn extent(&self, position: usize, has_implicit_cache: bool) -> Extent {
         assert!(position < self.entries);
         let (start, Geometry { entry_size, stride, .. }) = (self.region.address(), self.geometry);
         // Memory that others can write is copied in whole words.
@@ -104,7 +104,8 @@ impl Chunk {
         Extent {
             address: start.wrapping_add(self.geometry.first_offset(start) + position * stride),
             len: entry_size,
-            region: NonNull::from(self.region()),
+            region: ptr::from_ref(self.region())
+                .map_addr(|at| at | usize::from(has_implicit_cache)),
             reach: [if self.poisoned { reach } else { 0 }; poison::ENABLED as usize],
         }
     }
@@ -129,7 +130,8 @@ impl Drop for Chunk {
 pub(super) struct Extent {
     pub(super) address: *mut u8,
     pub(super) len: usize,
-    region: NonNull<Region>,
+    /// Its lowest bit says that the pool has implicit caches, so that a return need not read the pool.
+    region: *const Region,
     /// The bytes to open to the sanitizer while the entry is out. It takes no room when unused.
     reach: [usize; poison::ENABLED as usize],
 }
@@ -143,7 +145,13 @@ impl Extent {
     #[inline]
     pub(super) fn region(&self) -> &Region {
         // SAFETY: whoever called `Chunk::extent` keeps the chunk for longer than this.
-        unsafe { self.region.as_ref() }
+        unsafe { &*self.region.map_addr(|at| at & !1) }
+    }
+
+    #[inline]
+    pub(super) fn has_implicit_cache(&self) -> bool {
+        const { assert!(align_of::<Region>() > 1) };
+        self.region.addr() & 1 != 0
     }
 
     #[inline]

@@ -1,155 +1,262 @@
 //! The caches behind plain `take` and `drop`: one for each thread and pool, made on first use.
 //!
-//! `OWNED` keeps a thread's caches, and `LAST` points at the one that it used last. `LAST` has no
-//! destructor, so reaching it costs no check of whether it is alive. A table indexed by the pool
-//! measured twice as slow: the address of the cache then waits for the entry's loads.
+//! `OWNED` keeps a thread's caches, and the warm path reaches them through [`LOOKUP`].
 
 use std::cell::{Cell, RefCell};
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 
-use pinlane_core::sync::{AtomicU8, AtomicUsize, Ordering};
+use pinlane_core::bitmap::{Heap, OwnedId};
+use pinlane_core::pool::HandleCount;
 
 use super::source::{ChunkSource, CoreCache, CoreEntry, CorePool};
+use super::thread_table::{LOOKUP, PoolNumber, Slot, Table, Top};
 
-/// On for as long as a pool has the option and a handle. Its address names the pool.
-///
-/// All of it is Relaxed: a stale value only parks an entry in a cache that is yet to be released.
-pub(super) struct Switch {
-    on: AtomicU8,
-    handles: AtomicUsize,
+/// What a pool keeps for its implicit caches.
+pub(super) struct Implicit {
+    /// After the last handle no cache is made, and each thread releases its own.
+    pub(super) handles: HandleCount,
+    pub(super) number: PoolNumber,
+    _number_owner: Option<OwnedId<'static, Heap>>,
 }
 
-impl Switch {
-    /// For a pool with one handle.
-    pub(super) fn new(on: bool) -> Self {
-        Self { on: AtomicU8::new(on.into()), handles: AtomicUsize::new(1) }
+impl Implicit {
+    /// For a pool with one handle, or `None` if it wants caches and there is no number for it.
+    pub(super) fn new(wanted: bool) -> Option<Self> {
+        let taken = if wanted { Some(PoolNumber::take()?) } else { None };
+        let (number, _number_owner) = taken.unzip();
+        let number = number.unwrap_or(PoolNumber::NONE);
+        Some(Self { handles: HandleCount::new(wanted.into()), number, _number_owner })
     }
 
     #[inline]
-    pub(super) fn is_on(&self) -> bool {
-        self.on.load(Ordering::Relaxed) != 0
-    }
-
-    pub(super) fn add_handle(&self) {
-        self.handles.fetch_add(1, Ordering::Relaxed);
-    }
-
-    /// After the last handle, entries bypass the caches, and each thread releases its own.
-    pub(super) fn drop_handle(&self) {
-        if self.handles.fetch_sub(1, Ordering::Relaxed) == 1 && self.is_on() {
-            self.on.store(0, Ordering::Relaxed);
-            release_orphans();
-        }
+    fn address(&self) -> *const () {
+        ptr::from_ref(self).cast()
     }
 }
 
 thread_local! {
-    /// A pool and its cache, which keeps that address from naming any other pool.
-    static LAST: Cell<(*const Switch, NonNull<()>)> = const { Cell::new(NO_CACHE) };
-    static OWNED: RefCell<Vec<Owned>> = const { RefCell::new(Vec::new()) };
+    static OWNED: RefCell<Caches> =
+        const { RefCell::new(Caches { table: Table::new(), list: Vec::new() }) };
     /// Whether `OWNED` has been used. Its first use registers a destructor, which may allocate.
     static STARTED: Cell<bool> = const { Cell::new(false) };
 }
 
-const NO_CACHE: (*const Switch, NonNull<()>) = (ptr::null(), NonNull::dangling());
-
-/// Runs `work` on this thread's caches, unless it never had one or is exiting.
-fn with_owned<R>(work: impl FnOnce(&mut Vec<Owned>) -> Option<R>) -> Option<R> {
-    STARTED.get().then(|| OWNED.try_with(|owned| work(&mut owned.borrow_mut())).ok()?)?
+struct Caches {
+    /// Dropped first, so that hooks which run while the thread exits find no cache that has gone.
+    table: Table,
+    list: Vec<Owned>,
 }
 
-trait Flush {
-    fn flush(&mut self);
-}
+impl Caches {
+    fn add(&mut self, owned: Owned) {
+        let (number, cache) = (owned.pool().number, owned.cache.cast());
+        self.list.push(owned);
+        self.table.insert(number, cache);
+    }
 
-impl<S: Send + 'static> Flush for CoreCache<S> {
-    fn flush(&mut self) {
-        CoreCache::flush(self);
+    /// Takes out the last cache before position `end` whose pool has no handle, with its position.
+    fn remove_orphan(&mut self, end: usize) -> Option<(usize, Owned)> {
+        let position = self.list.iter().take(end).rposition(|each| !each.pool().handles.any())?;
+        let orphan = self.list.swap_remove(position);
+        orphan.flush();
+        self.table.remove(orphan.pool().number);
+        Some((position, orphan))
     }
 }
 
-/// A leaked box, since `LAST` points into it too.
+impl Drop for Caches {
+    fn drop(&mut self) {
+        self.list.iter().for_each(Owned::flush);
+    }
+}
+
+/// Runs `work` on this thread's caches, unless it never had one or is exiting.
+fn with_owned<R>(work: impl FnOnce(&mut Caches) -> Option<R>) -> Option<R> {
+    STARTED.get().then(|| OWNED.try_with(|owned| work(&mut owned.borrow_mut())).ok()?)?
+}
+
+/// A leaked box, since the table points into it too.
 struct Owned {
-    pool: *const Switch,
-    cache: NonNull<dyn Flush>,
+    pool: *const Implicit,
+    cache: NonNull<dyn Send>,
+    /// [`ThreadCache::flush`], for the pool's type.
+    flush: unsafe fn(NonNull<Slot>),
 }
 
 impl Owned {
-    fn is_orphan(&self) -> bool {
-        // SAFETY: our cache keeps the pool, and so its switch, alive.
-        !unsafe { &*self.pool }.is_on()
+    fn pool(&self) -> &Implicit {
+        // SAFETY: our cache keeps the pool alive.
+        unsafe { &*self.pool }
+    }
+
+    /// Only for one that is in the table.
+    fn flush(&self) {
+        if let Some(slot) = LOOKUP.with(|lookup| lookup.slot(self.pool().number)) {
+            // SAFETY: the slot has our cache, and we have only just found it.
+            unsafe { (self.flush)(slot) };
+        }
     }
 }
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        LAST.set(NO_CACHE);
-        // SAFETY: `adopt` leaked this box, and the only other pointer to it has just been cleared.
+        // SAFETY: `adopt` leaked this box, and no table has it any more.
         drop(unsafe { Box::from_raw(self.cache.as_ptr()) });
     }
 }
 
-#[cold]
-#[inline(never)]
-fn search(pool: *const Switch) -> Option<NonNull<()>> {
-    let cache =
-        with_owned(|owned| Some(owned.iter().find(|each| each.pool == pool)?.cache.cast()))?;
-    LAST.set((pool, cache));
-    Some(cache)
-}
-
-/// This thread's cache for one pool. Users' code can reach or release the cache, so whoever has
-/// one of these runs none until done with it.
-pub(super) struct ThreadCache<S: Send + 'static>(NonNull<CoreCache<S>>);
+/// This thread's slot for one pool, which has a cache. Users' code can reach or release the cache,
+/// so whoever has one of these runs none until done with it.
+pub(super) struct ThreadCache<S: Send + 'static>(NonNull<Slot>, PhantomData<CoreCache<S>>);
 
 impl<S: Send + 'static> ThreadCache<S> {
-    /// The cache, if it was the last to be used. The same address is the same pool, and the same `S`.
-    #[inline]
-    fn last(source: &ChunkSource<S>) -> Option<Self> {
-        let (pool, cache) = LAST.get();
-        ptr::eq(pool, &source.implicit).then(|| Self(cache.cast()))
-    }
-
     /// The cache, if there is one.
     #[inline]
     pub(super) fn find(source: &ChunkSource<S>) -> Option<Self> {
-        Self::last(source).or_else(|| search(&source.implicit).map(|cache| Self(cache.cast())))
+        LOOKUP.with(|lookup| {
+            let slot = lookup.slot(source.implicit.number)?;
+            // SAFETY: we have only just found the slot.
+            unsafe { slot.as_ref() }.cache.get()?;
+            lookup.note_use(source.implicit.address(), slot);
+            Some(Self(slot, PhantomData))
+        })
     }
 
-    /// The cache, made now if need be, unless the thread is exiting or the switch is off.
+    /// Takes a parked entry. `number` is the pool's, from its handle, so that the pool is not read.
+    #[inline]
+    pub(super) fn take_parked(source: &ChunkSource<S>, number: PoolNumber) -> Option<CoreEntry<S>> {
+        // SAFETY: it has no destructor, so it lasts as long as this thread.
+        let lookup = unsafe { &*LOOKUP.with(ptr::from_ref) };
+        let found = lookup.slot(number)?;
+        // SAFETY: we have only just found the slot, and run no user's code. What it holds is of the
+        // pool with this number, so of this `S`, and a top is what `put` got from `into_raw`.
+        unsafe {
+            let slot = found.as_ref();
+            let entry = match slot.top.get().entry() {
+                Some(top) => CoreEntry::from_raw(top.cast()),
+                None => slot.cache.get()?.cast::<CoreCache<S>>().as_mut().take_parked()?,
+            };
+            slot.top.set(Top::VACANT);
+            lookup.note_use(source.implicit.address(), found);
+            Some(entry)
+        }
+    }
+
+    /// The cache, made now if need be, unless the thread is exiting or the pool has no handle. A
+    /// new one goes to `prepare` first, with the count of those that the thread has already.
     #[cold]
     #[inline(never)]
     pub(super) fn adopt(
         source: &ChunkSource<S>,
         pool: impl FnOnce() -> Option<CorePool<S>>,
+        prepare: impl FnOnce(&mut CoreCache<S>, usize),
     ) -> Option<Self> {
-        if !source.implicit.is_on() {
+        if !source.implicit.handles.any() {
             return None;
         }
-        if Self::find(source).is_none() {
-            // Hooks may run in here and use this pool, so we look again afterwards.
-            release_orphans();
-        }
+        // Hooks may run in here and use this pool, so we look again afterwards.
+        release_orphans();
         Self::find(source).or_else(|| {
-            let cache = Box::new(pool()?.cache());
+            let mut cache = Box::new(pool()?.cache());
+            prepare(&mut cache, with_owned(|owned| Some(owned.list.len())).unwrap_or(0));
             let pool = &raw const cache.pool().source().implicit;
-            let mut adopted = Some(Owned { pool, cache: NonNull::from(Box::leak(cache)) });
+            // SAFETY: `Owned::flush` has only just found this pool's slot.
+            let flush = |slot| unsafe { Self(slot, PhantomData).flush() };
+            let mut adopted = Some(Owned { pool, cache: NonNull::from(Box::leak(cache)), flush });
             STARTED.set(true);
             crate::this_thread::on_idle(flush_implicit_caches);
-            with_owned(|owned| adopted.take().map(|adopted| owned.push(adopted)))?;
+            with_owned(|owned| adopted.take().map(|adopted| owned.add(adopted)))?;
             Self::find(source)
         })
     }
 
     /// # Safety
     ///
-    /// No code of a user has run since `self` was made, and `work` runs none.
+    /// No code of a user has run since `self` was made, or runs while the result is in use.
     #[inline]
-    pub(super) unsafe fn with<R>(mut self, work: impl FnOnce(&mut CoreCache<S>) -> R) -> R {
-        // SAFETY: only this thread reaches the cache, and the caller rules out that it re-enters.
-        work(unsafe { self.0.as_mut() })
+    unsafe fn cache<'call>(self) -> &'call mut CoreCache<S> {
+        // SAFETY: our slot has a cache. Only this thread reaches them, and the caller rules out that
+        // it re-enters or changes the table.
+        unsafe { self.0.as_ref().cache.get().unwrap_unchecked().cast().as_mut() }
     }
+
+    /// Moves any top entry into the cache, which can then be used directly.
+    ///
+    /// # Safety
+    ///
+    /// As for `cache`.
+    unsafe fn close_top<'call>(self) -> &'call mut CoreCache<S> {
+        // SAFETY: the caller's promise, and a top is what `put` got from `into_raw`.
+        unsafe {
+            let (top, cache) = (self.0.as_ref().top.replace(Top::CLOSED), self.cache());
+            if let Some(top) = top.entry() {
+                cache.put(CoreEntry::from_raw(top.cast()));
+            }
+            cache
+        }
+    }
+
+    /// Takes an entry without growing the pool.
+    ///
+    /// # Safety
+    ///
+    /// No code of a user has run since `self` was made.
+    pub(super) unsafe fn try_take(self) -> Option<CoreEntry<S>> {
+        // SAFETY: the caller's promise, and a take that does not grow the pool runs no hook.
+        unsafe { self.close_top() }.try_take()
+    }
+
+    /// # Safety
+    ///
+    /// As for `try_take`.
+    pub(super) unsafe fn flush(self) {
+        // SAFETY: the caller's promise, and a flush runs no hook.
+        unsafe { self.close_top() }.flush();
+    }
+
+    /// # Safety
+    ///
+    /// As for `try_take`, and the entry is of this cache's pool, so its return tears nothing down.
+    #[inline(always)]
+    unsafe fn put(self, entry: CoreEntry<S>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let top = &self.0.as_ref().top;
+            match top.get() {
+                Top::VACANT => top.set(Top::holding(CoreEntry::into_raw(entry).cast())),
+                Top::CLOSED => self.cache().put(entry),
+                _ => self.put_above_top(entry),
+            }
+        }
+    }
+
+    /// Apart, so that the other returns need no stack frame.
+    ///
+    /// # Safety
+    ///
+    /// As for `put`.
+    #[cold]
+    #[inline(never)]
+    unsafe fn put_above_top(self, entry: CoreEntry<S>) {
+        // SAFETY: the caller's promise.
+        unsafe { self.close_top() }.put(entry);
+    }
+}
+
+/// Has a thread's `nth` cache start `nth` entries in, after Bonwick's slab colouring (1994).
+///
+/// Chunks are page-aligned, so the first entries of all pools share one set of the processor's
+/// cache, and a thread that used them in turn would miss it every time; see `pools/plain-100`.
+pub(super) fn colour<S: Send + 'static>(cache: &mut CoreCache<S>, nth: usize) {
+    /// Enough to cover a page with entries of one cache line.
+    const COLOURS: usize = 64;
+    let mut skipped = [const { None }; COLOURS];
+    skipped[0] = cache.try_take();
+    let count = nth % (cache.parked() + 1).min(COLOURS);
+    skipped[1..=count].fill_with(|| cache.take_parked());
+    cache.put_many(skipped.into_iter().flatten());
 }
 
 /// Returns an entry the way that dropping it should.
@@ -160,14 +267,15 @@ impl<S: Send + 'static> ThreadCache<S> {
 pub(super) fn give_back<S: Send + 'static>(entry: CoreEntry<S>) {
     // Nothing here unwinds, and a landing pad would cost a stack frame.
     let entry = ManuallyDrop::new(entry);
-    if !CoreEntry::source(&entry).implicit.is_on() {
+    if !entry.extent.has_implicit_cache() {
         return give_to_pool(ManuallyDrop::into_inner(entry));
     }
-    let cache = ThreadCache::last(CoreEntry::source(&entry));
+    let slot = LOOKUP.with(|lookup| lookup.last(CoreEntry::source(&entry).implicit.address()));
     let entry = ManuallyDrop::into_inner(entry);
-    match cache {
-        // SAFETY: the cache is of the entry's pool, so the return tears nothing down.
-        Some(cache) => unsafe { cache.with(|cache| cache.put(entry)) },
+    match slot {
+        // SAFETY: we have only just found the slot. The same address is the same pool, since the
+        // slot's cache keeps that alive.
+        Some(slot) => unsafe { ThreadCache(slot, PhantomData).put(entry) },
         None => find_and_give_back(entry),
     }
 }
@@ -183,20 +291,19 @@ fn give_to_pool<S: Send + 'static>(entry: CoreEntry<S>) {
 #[inline(never)]
 fn find_and_give_back<S: Send + 'static>(entry: CoreEntry<S>) {
     let source = CoreEntry::source(&entry);
-    let adopt = || ThreadCache::adopt(source, || CoreEntry::pool(&entry));
+    let adopt = || ThreadCache::adopt(source, || CoreEntry::pool(&entry), |_, _| ());
     if let Some(cache) = ThreadCache::find(source).or_else(adopt) {
-        // SAFETY: the cache is of the entry's pool, so the return tears nothing down.
-        unsafe { cache.with(|cache| cache.put(entry)) };
+        // SAFETY: we have only just found the cache, which is of the entry's pool.
+        unsafe { cache.put(entry) };
     }
 }
 
 /// Drops this thread's caches of pools that have no handle left.
-fn release_orphans() {
-    let take_one = |owned: &mut Vec<Owned>| {
-        owned.iter().position(Owned::is_orphan).map(|position| owned.swap_remove(position))
-    };
+pub(super) fn release_orphans() {
+    let mut end = usize::MAX;
     // Each is dropped outside the borrow, because it may tear its pool down and run hooks.
-    while let Some(orphan) = with_owned(take_one) {
+    while let Some((position, orphan)) = with_owned(|owned| owned.remove_orphan(end)) {
+        end = position;
         drop(orphan);
     }
 }
@@ -209,8 +316,7 @@ fn release_orphans() {
 /// [implicit caches]: super::PoolBuilder::implicit_cache
 pub fn flush_implicit_caches() {
     with_owned(|owned| {
-        // SAFETY: users' code never runs while a `ThreadCache` is in use, so none is.
-        owned.iter_mut().for_each(|each| unsafe { each.cache.as_mut() }.flush());
+        owned.list.iter().for_each(Owned::flush);
         Some(())
     });
     release_orphans();

@@ -9,6 +9,7 @@ mod implicit;
 mod poison;
 mod source;
 mod stats;
+mod thread_table;
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -24,8 +25,9 @@ pub use self::entry::Entry;
 pub use self::error::TakeError;
 use self::implicit::ThreadCache;
 pub use self::implicit::flush_implicit_caches;
-use self::source::{ChunkSource, CoreCache, CorePool, Descriptor};
+use self::source::{ChunkSource, CoreEntry, CorePool, Descriptor};
 pub use self::stats::{LeakReport, PoolStats};
+use self::thread_table::PoolNumber;
 use super::{Exposure, Local, Region};
 use crate::deferred;
 
@@ -62,6 +64,8 @@ use crate::deferred;
 /// the pool, and trimming or dropping it there releases nothing and runs no hook.
 pub struct Pool<E: Exposure = Local, S: Send + 'static = ()> {
     core: CorePool<S>,
+    /// A copy of the pool's, so that a take from an implicit cache need not read the pool.
+    number: PoolNumber,
     exposure: PhantomData<E>,
 }
 
@@ -86,12 +90,10 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
     /// # Errors
     ///
     /// Says why the pool could not grow.
-    #[inline]
+    #[inline(always)]
     pub fn take(&self) -> Result<Entry<E, S>, TakeError> {
-        let source = self.core.source();
-        let entry = if source.implicit.is_on() {
-            // SAFETY: a take that does not grow the pool runs no hook.
-            ThreadCache::find(source).and_then(|cache| unsafe { cache.with(CoreCache::try_take) })
+        let entry = if self.has_implicit_caches() {
+            ThreadCache::take_parked(self.core.source(), self.number)
         } else {
             self.core.try_take()
         };
@@ -104,9 +106,10 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
     #[cold]
     #[inline(never)]
     fn take_slowly(&self) -> Result<Entry<E, S>, TakeError> {
-        // SAFETY: a take that does not grow the pool runs no hook.
-        let take = |cache: ThreadCache<S>| unsafe { cache.with(CoreCache::try_take) };
-        match ThreadCache::adopt(self.core.source(), || Some(self.core.clone())).and_then(take) {
+        let pool = || Some(self.core.clone());
+        let adopt = || ThreadCache::adopt(self.core.source(), pool, implicit::colour);
+        // SAFETY: we have only just found the cache.
+        match self.thread_cache().or_else(adopt).and_then(|cache| unsafe { cache.try_take() }) {
             Some(entry) => Ok(Entry::taken(entry)),
             None => match deferred::poll_streams().then(|| self.try_take()).flatten() {
                 Some(released) => Ok(released),
@@ -115,11 +118,14 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
         }
     }
 
-    /// This thread's implicit cache, if it has one already.
     #[inline]
+    fn has_implicit_caches(&self) -> bool {
+        self.number != PoolNumber::NONE
+    }
+
+    /// This thread's implicit cache, if it has one already.
     fn thread_cache(&self) -> Option<ThreadCache<S>> {
-        let source = self.core.source();
-        source.implicit.is_on().then(|| ThreadCache::find(source))?
+        ThreadCache::find(self.core.source())
     }
 
     /// Takes an entry if one is free, for callers with deadlines: it never grows the pool, waits or
@@ -130,12 +136,23 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
     #[inline]
     #[must_use = "dropping the entry returns it"]
     pub fn try_take(&self) -> Option<Entry<E, S>> {
-        let entry = match self.thread_cache() {
-            // SAFETY: a take that does not grow the pool runs no hook.
-            Some(cache) => unsafe { cache.with(CoreCache::try_take) },
-            None => self.core.try_take(),
+        let entry = if self.has_implicit_caches() {
+            ThreadCache::take_parked(self.core.source(), self.number).or_else(|| self.refill())
+        } else {
+            self.core.try_take()
         };
         entry.map(Entry::taken)
+    }
+
+    /// Takes from the pool, through this thread's implicit cache if it has one already.
+    #[cold]
+    #[inline(never)]
+    fn refill(&self) -> Option<CoreEntry<S>> {
+        match self.thread_cache() {
+            // SAFETY: we have only just found the cache.
+            Some(cache) => unsafe { cache.try_take() },
+            None => self.core.try_take(),
+        }
     }
 
     /// Appends `count` entries to `out`, or none, with the guarantees of [`take`](Self::take).
@@ -225,8 +242,8 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
     fn trim_if(&self, may_release: impl FnMut(&Region) -> bool) -> usize {
         deferred::poll_streams();
         if let Some(cache) = self.thread_cache() {
-            // SAFETY: a flush runs no hook.
-            unsafe { cache.with(CoreCache::flush) };
+            // SAFETY: we have only just found the cache.
+            unsafe { cache.flush() };
         }
         ChunkSource::trim(&self.core, may_release)
     }
@@ -306,8 +323,10 @@ fn check_bulk<S: Send + 'static, T>(
 impl<E: Exposure, S: Send + 'static> Clone for Pool<E, S> {
     fn clone(&self) -> Self {
         let core = self.core.clone();
-        core.source().implicit.add_handle();
-        Self { core, exposure: PhantomData }
+        if self.has_implicit_caches() {
+            core.source().implicit.handles.add();
+        }
+        Self { core, number: self.number, exposure: PhantomData }
     }
 }
 
@@ -317,7 +336,9 @@ impl<E: Exposure, S: Send + 'static> Drop for Pool<E, S> {
             // Never torn down: a thread that the child lacks may have left it half grown.
             std::mem::forget(self.core.clone());
         }
-        self.core.source().implicit.drop_handle();
+        if self.has_implicit_caches() && self.core.source().implicit.handles.remove() {
+            implicit::release_orphans();
+        }
     }
 }
 

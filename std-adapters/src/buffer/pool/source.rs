@@ -13,9 +13,10 @@ use pinlane_core::sync::{AtomicUsize, Ordering};
 
 use super::chunk::{Chunk, EntryView, Extent, Geometry, Supplied};
 use super::error::HookError;
-use super::implicit::Switch;
+use super::implicit::Implicit;
 use super::poison::Mark;
 use super::stats::Counters;
+use super::thread_table::PoolNumber;
 use super::{EntryIndex, LeakReport, TakeError};
 use crate::buffer::reentry::this_thread;
 use crate::buffer::{Refusal, Region, RegisterError};
@@ -65,7 +66,7 @@ pub(super) enum Supply {
 }
 
 pub(super) struct ChunkSource<S> {
-    pub(super) implicit: Switch,
+    pub(super) implicit: Implicit,
     pub(super) name: Arc<str>,
     pub(super) geometry: Geometry,
     pub(super) supply: Supply,
@@ -215,7 +216,8 @@ impl<S: Send + 'static> Source for ChunkSource<S> {
         index: EntryIndex,
     ) -> Result<Descriptor<S>, TakeError> {
         // SAFETY: the core pool asks once for each position, and retires items before their chunk.
-        let mut extent = unsafe { chunk.extent(position) };
+        let mut extent =
+            unsafe { chunk.extent(position, self.implicit.number != PoolNumber::NONE) };
         extent.mark(Mark::Allowed);
         let view = EntryView::new(index, &mut extent);
         let state = catch_unwind(AssertUnwindSafe(|| (self.init)(view)))
