@@ -56,12 +56,6 @@ impl OpId {
 pub struct Token(pub(super) u64);
 
 impl Token {
-    #[cfg(feature = "alloc")]
-    #[inline]
-    pub(super) fn new(op: OpId, generation: u32) -> Self {
-        Self(u64::from(generation) << 32 | u64::from(op.0))
-    }
-
     /// The slot of the op that this token was made for.
     #[inline]
     pub const fn op(self) -> OpId {

@@ -12,24 +12,7 @@ use super::{BuildError, EngineBuilder, Handle, Report};
 /// most. A thread that is still blocked then is detached: it owns all that it touches, and finishes
 /// the abort if it ever returns. Dropped by one of its own ops or callbacks, it never waits.
 ///
-/// ```
-/// use std::time::Duration;
-/// use pinlane::progress::{Context, Direction, Engine, Op, Refusal, Step};
-///
-/// struct Nothing;
-/// impl Op for Nothing {
-///     fn poll(&mut self, _: &mut Context<'_>) -> Step { Step::Done }
-/// }
-///
-/// let engine = Engine::spawn()?;
-/// let lane = engine.lane(Direction::Send);
-/// let ticket = lane.submit(Nothing)?;
-/// engine.shutdown(Duration::from_secs(60))?;
-///
-/// assert!(ticket.is_resolved());
-/// assert!(matches!(lane.submit(Nothing).unwrap_err().reason, Refusal::Stopped(_)));
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
+/// The [module](super) has an example.
 #[derive(Debug)]
 pub struct Engine {
     pub(super) handle: Handle,

@@ -2,9 +2,8 @@
 
 use std::fmt;
 
-use pinlane_core::lanes::Lanes;
+use pinlane_core::lanes::{Lanes, OpId};
 
-use super::driver::OpRecord;
 use super::source::{Source, SourceKey, Sources, Wakeups};
 use super::{OpError, Token};
 
@@ -19,19 +18,7 @@ pub const MAX_OP_ALIGN: usize = 16;
 /// An op owns its buffers. It moves into the engine on submission and comes back in the outcome,
 /// carrying its results. Its methods must not block, because every lane shares their thread.
 /// Ops compose: one may hold others, and call their `poll` and `stop` with its own context.
-///
-/// ```
-/// use pinlane::progress::{Context, Op, Step};
-///
-/// struct Countdown(u32);
-///
-/// impl Op for Countdown {
-///     fn poll(&mut self, _: &mut Context<'_>) -> Step {
-///         self.0 = self.0.saturating_sub(1);
-///         if self.0 == 0 { Step::Done } else { Step::Progressed }
-///     }
-/// }
-/// ```
+/// The [module](super) has an example.
 pub trait Op: Send + 'static {
     /// Does what can be done without waiting. The first call *starts* the op.
     ///
@@ -113,18 +100,15 @@ pub struct Context<'a> {
 }
 
 impl<'a> Context<'a> {
-    /// The driver then fills in what is particular to an op.
-    #[inline]
-    pub(super) fn new(lanes: &'a mut Lanes<OpRecord>, sources: &'a mut Sources) -> Self {
-        let (token, wakeups) = (Token::from_bits(0), Wakeups { lanes, woke: false });
-        Self {
-            token,
-            posted: false,
-            is_lane_independent: false,
-            stop_reason: None,
-            sources,
-            wakeups,
-        }
+    #[inline(always)]
+    pub(super) fn new(
+        lanes: &'a mut Lanes,
+        sources: &'a mut Sources,
+        op: OpId,
+        is_lane_independent: bool,
+    ) -> Self {
+        let (token, wakeups) = (lanes.token(op), Wakeups { lanes, woke: false });
+        Self { token, posted: false, is_lane_independent, stop_reason: None, sources, wakeups }
     }
 
     /// The token that wakes this op once it has parked. It is the same in every call.

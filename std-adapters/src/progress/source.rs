@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use pinlane_core::lanes::Lanes;
 
-use super::driver::OpRecord;
 use super::{OpError, Token};
 
 /// Something that needs progress whether or not any op is running, such as a transport.
@@ -107,7 +106,7 @@ pub enum Sleep<'a> {
 
 /// Wakes parked ops.
 pub struct Wakeups<'a> {
-    pub(super) lanes: &'a mut Lanes<OpRecord>,
+    pub(super) lanes: &'a mut Lanes,
     /// A wake is progress: the engine must not sleep before the woken op has had its turn.
     pub(super) woke: bool,
 }

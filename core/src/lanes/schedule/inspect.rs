@@ -4,7 +4,7 @@ use super::{Lanes, Place, Slot};
 use crate::lanes::list::{List, NONE, Node};
 use crate::lanes::{Corruption, LaneId, OpId, Phase};
 
-impl<T> Lanes<T> {
+impl Lanes {
     /// How far `op` has got, or `None` if its slot is free.
     #[inline]
     pub fn phase(&self, op: OpId) -> Option<Phase> {
@@ -92,7 +92,7 @@ impl<T> Lanes<T> {
         let found = lists.map(|list| list.checked_len(&self.slots)).sum::<Option<usize>>();
         let found = found.ok_or(Corruption::Looped)?;
         let is_listed =
-            |slot: &&Node<Slot<T>>| matches!(slot.value.place, Place::Waiting | Place::Ready);
+            |slot: &&Node<Slot>| matches!(slot.value.place, Place::Waiting | Place::Ready);
         let expected = self.slots.iter().filter(is_listed).count();
         if found == expected { Ok(()) } else { Err(Corruption::Lost { expected, found }) }
     }

@@ -2,7 +2,6 @@ mod inspect;
 
 use alloc::collections::TryReserveError;
 use alloc::vec::Vec;
-use core::ops::{Index, IndexMut};
 
 use super::list::{List, Node};
 use super::{Direction, LaneId, OpId, Placement, Token, Turn};
@@ -24,8 +23,7 @@ enum Place {
 
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-struct Slot<T> {
-    data: T,
+struct Slot {
     /// The serial number, within the lane, of the op's group. Groups never span a reset.
     group: u64,
     /// How often the lane had been reset when the op was appended.
@@ -48,13 +46,13 @@ struct Slot<T> {
 type Round = [List; 2];
 
 #[inline(always)]
-fn schedule<T>(round: &mut Round, slots: &mut [Node<Slot<T>>], op: OpId) {
+fn schedule(round: &mut Round, slots: &mut [Node<Slot>], op: OpId) {
     let slot = &mut slots[op.index()].value;
     slot.place = Place::Ready;
     round[usize::from(slot.is_send)].push_back(slots, op.0);
 }
 
-impl<T> Slot<T> {
+impl Slot {
     /// Whether an op that has not started never will.
     #[inline]
     fn is_doomed(&self, lane: &Lane) -> bool {
@@ -76,11 +74,9 @@ struct Lane {
     blockers: u32,
     /// An op of the current epoch did not succeed.
     has_failure: bool,
-    is_last_group_open: bool,
     running_group: u64,
     last_group: u64,
-    /// It counts only if `is_last_group_open`.
-    last_group_number: u64,
+    last_group_number: Option<u64>,
     epoch: u64,
     /// Ops of earlier epochs than this must not start.
     first_sound_epoch: u64,
@@ -89,7 +85,7 @@ struct Lane {
 impl Lane {
     /// Counts the op at the front as active if its turn has come, and says whether it has.
     #[inline(always)]
-    fn activate<T>(&mut self, slot: &mut Slot<T>) -> bool {
+    fn activate(&mut self, slot: &mut Slot) -> bool {
         if !slot.is_doomed(self) {
             let is_behind_group = self.blockers > 0 && slot.group != self.running_group;
             if slot.held || is_behind_group || (slot.dependent && self.active > 0) {
@@ -104,7 +100,7 @@ impl Lane {
 
     /// Moves every op whose turn has come from the front of the lane to `round`.
     #[inline(always)]
-    fn advance<T>(&mut self, round: &mut Round, slots: &mut [Node<Slot<T>>]) {
+    fn advance(&mut self, round: &mut Round, slots: &mut [Node<Slot>]) {
         while let op = self.waiting.head
             && slots.get_mut(op as usize).is_some_and(|node| self.activate(&mut node.value))
         {
@@ -120,7 +116,7 @@ impl Lane {
 /// that it moves, however many ops and lanes there are, unless it says otherwise. Only
 /// [`new`](Self::new), and the first use of a lane number, allocate.
 ///
-/// The caller names ops by slot, and may keep a `T` in each, which indexing gives. A call that does not fit the op's
+/// The caller keeps the ops themselves, and names them by slot. A call that does not fit the op's
 /// phase changes nothing. A slot beyond the capacity panics, except in a [`Token`].
 ///
 /// ```
@@ -138,8 +134,8 @@ impl Lane {
 /// # Ok::<(), std::collections::TryReserveError>(())
 /// ```
 #[derive(Debug)]
-pub struct Lanes<T = ()> {
-    slots: Vec<Node<Slot<T>>>,
+pub struct Lanes {
+    slots: Vec<Node<Slot>>,
     lanes: Vec<Lane>,
     this_round: Round,
     next_round: Round,
@@ -152,16 +148,6 @@ impl Lanes {
     /// # Errors
     /// If there is no memory for the slots.
     pub fn new(capacity: u32) -> Result<Self, TryReserveError> {
-        Self::with_data(capacity)
-    }
-}
-
-impl<T: Default> Lanes<T> {
-    /// As [`new`](Lanes::new), with a `T` in each slot.
-    ///
-    /// # Errors
-    /// As for `new`.
-    pub fn with_data(capacity: u32) -> Result<Self, TryReserveError> {
         let slots = crate::try_vec(capacity as usize, Node::default)?;
         let (this_round, next_round) = Default::default();
         Ok(Self { slots, lanes: Vec::new(), this_round, next_round, len: 0 })
@@ -173,21 +159,6 @@ impl<T: Default> Lanes<T> {
     /// If the slot is in use.
     #[inline(always)]
     pub fn append(&mut self, op: OpId, lane: LaneId, direction: Direction, placement: Placement) {
-        self.append_data(op, (lane, direction), placement, T::default());
-    }
-}
-
-impl<T> Lanes<T> {
-    /// `append`, which also sets the slot's data.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn append_data(
-        &mut self,
-        op: OpId,
-        (lane, direction): (LaneId, Direction),
-        placement: Placement,
-        data: T,
-    ) {
         let state = match self.lanes.get_mut(lane.0 as usize) {
             Some(state) => state,
             None => grow_to(&mut self.lanes, lane),
@@ -195,13 +166,11 @@ impl<T> Lanes<T> {
         let slots = &mut *self.slots;
         let slot = &mut slots[op.index()].value;
         assert!(slot.place == Place::Vacant, "the slot is in use");
-        let joins = state.is_last_group_open && placement.group == Some(state.last_group_number);
+        let joins = placement.group.is_some() && placement.group == state.last_group_number;
         state.last_group += u64::from(!joins || placement.dependent);
-        state.is_last_group_open =
-            placement.group.inspect(|&it| state.last_group_number = it).is_some();
+        state.last_group_number = placement.group;
         (self.len, state.len) = (self.len + 1, state.len + 1);
         *slot = Slot {
-            data,
             lane: lane.0,
             generation: slot.generation,
             group: state.last_group,
@@ -211,9 +180,7 @@ impl<T> Lanes<T> {
             held: placement.held,
             dependent: placement.dependent,
             follows_failure: state.has_failure,
-            started: false,
-            retained: false,
-            blocking: false,
+            ..Slot::default()
         };
         if state.waiting.is_empty() && state.activate(slot) {
             schedule(&mut self.this_round, slots, op);
@@ -255,13 +222,6 @@ impl<T> Lanes<T> {
     /// An op gets at most one turn in a round, so a round always ends.
     #[inline(always)]
     pub fn next_turn(&mut self) -> Option<(OpId, Turn)> {
-        self.begin_turn().map(|(token, turn, _)| (token.op(), turn))
-    }
-
-    /// `next_turn`, with the op's token and data.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn begin_turn(&mut self) -> Option<(Token, Turn, &mut T)> {
         let [receives, sends] = &mut self.this_round;
         let (index, slot) = match receives.is_empty() {
             true => sends.pop_front(&mut self.slots)?,
@@ -276,40 +236,23 @@ impl<T> Lanes<T> {
             slot.started = true;
             Turn::Poll
         };
-        Some((Token::new(OpId(index), slot.generation), turn, &mut slot.data))
+        Some((OpId(index), turn))
     }
 
     /// Ends `op`'s turn, and gives it one in the next round.
     #[inline]
     pub fn requeue(&mut self, op: OpId) {
-        self.end_turn(op, (false, false), |_| ());
+        if matches!(self.slots[op.index()].value.place, Place::Current | Place::CurrentWoken) {
+            schedule(&mut self.next_round, &mut self.slots, op);
+        }
     }
 
     /// Ends `op`'s turn, and gives it no other until it is woken. A wake during the turn counts.
     #[inline(always)]
     pub fn park(&mut self, op: OpId) {
-        self.end_turn(op, (true, false), |_| ());
-    }
-
-    /// Updates the op's data, parks or requeues it, and marks it posted if it is, with one lookup.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn end_turn(
-        &mut self,
-        op: OpId,
-        (parks, is_posted): (bool, bool),
-        update: impl FnOnce(&mut T),
-    ) {
-        let slots = &mut *self.slots;
-        let slot = &mut slots[op.index()].value;
-        update(&mut slot.data);
-        if parks && slot.place == Place::Current {
-            slot.place = Place::Parked;
-        } else if matches!(slot.place, Place::Current | Place::CurrentWoken) {
-            schedule(&mut self.next_round, slots, op);
-        }
-        if is_posted {
-            unblock(&mut self.lanes, &mut self.this_round, slots, op);
+        match &mut self.slots[op.index()].value.place {
+            place @ Place::Current => *place = Place::Parked,
+            _ => self.requeue(op),
         }
     }
 
@@ -332,7 +275,13 @@ impl<T> Lanes<T> {
     /// Stops a started op from holding back the next group of its lane.
     #[inline(always)]
     pub fn mark_posted(&mut self, op: OpId) {
-        unblock(&mut self.lanes, &mut self.this_round, &mut self.slots, op);
+        let slots = &mut *self.slots;
+        let slot = &mut slots[op.index()].value;
+        if slot.started && slot.blocking {
+            let lane = &mut self.lanes[slot.lane as usize];
+            (slot.blocking, lane.blockers) = (false, lane.blockers - 1);
+            lane.advance(&mut self.this_round, slots);
+        }
     }
 
     /// Fails the lane of a started op: each op that has not started gets [`Turn::Reject`], up to
@@ -389,7 +338,7 @@ impl<T> Lanes<T> {
         // A lane that has never been used has nothing to shield against.
         if let Some(state) = self.lanes.get_mut(lane.0 as usize) {
             state.epoch += 1;
-            (state.is_last_group_open, state.has_failure) = (false, false);
+            (state.last_group_number, state.has_failure) = (None, false);
         }
     }
 
@@ -434,33 +383,7 @@ impl<T> Lanes<T> {
     /// The token that wakes the op now in this slot.
     #[inline]
     pub fn token(&self, op: OpId) -> Token {
-        Token::new(op, self.slots[op.index()].value.generation)
-    }
-}
-
-impl<T> Index<OpId> for Lanes<T> {
-    type Output = T;
-
-    #[inline]
-    fn index(&self, op: OpId) -> &T {
-        &self.slots[op.index()].value.data
-    }
-}
-
-impl<T> IndexMut<OpId> for Lanes<T> {
-    #[inline]
-    fn index_mut(&mut self, op: OpId) -> &mut T {
-        &mut self.slots[op.index()].value.data
-    }
-}
-
-#[inline(always)]
-fn unblock<T>(lanes: &mut [Lane], round: &mut Round, slots: &mut [Node<Slot<T>>], op: OpId) {
-    let slot = &mut slots[op.index()].value;
-    if slot.started && slot.blocking {
-        let lane = &mut lanes[slot.lane as usize];
-        (slot.blocking, lane.blockers) = (false, lane.blockers - 1);
-        lane.advance(round, slots);
+        Token(u64::from(self.slots[op.index()].value.generation) << 32 | u64::from(op.0))
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::panic::RefUnwindSafe;
 use std::ptr;
 
 use pinlane_core::lanes::OpId;
@@ -22,11 +21,6 @@ use crate::progress::{Context, Lane, Op, OpError, contain};
 
 /// The engine's share of an op. Dropping it leaks the op.
 pub(crate) struct Job(Raw);
-
-// SAFETY: a shared reference reaches only atomics, and cells that nobody writes while there is a job.
-unsafe impl Sync for Job {}
-
-impl RefUnwindSafe for Job {}
 
 /// An op that has had [`Job::try_finish`], whose descriptor may since have been reused.
 pub(crate) struct Finished(Raw);

@@ -3,12 +3,13 @@
 use std::mem;
 use std::sync::{Arc, OnceLock};
 
-use pinlane_core::lanes::{LaneId, Placement};
+use pinlane_core::lanes::{LaneId, OpId, Placement};
 use pinlane_core::queue::Drained;
 
-use super::{Driver, LaneRecord, OpRecord};
+use super::{Driver, LaneRecord, OpRecord, Timer};
 use crate::progress::clock::Time;
 use crate::progress::descriptor::Job;
+use crate::progress::lane::Route;
 use crate::progress::shared::{Shared, Signal, take_all};
 use crate::progress::sleep::Watchlist;
 use crate::progress::{Handle, OpError, contain};
@@ -45,7 +46,9 @@ impl Driver {
         let tick = self.admit_arrivals(shared);
         shared.signals.take(|number| match Signal::from_number(number) {
             Signal::Wake(op) => _ = self.lanes.wake(self.lanes.token(op)),
-            Signal::Check(op) if self.lanes[op].job.as_ref().is_some_and(Job::is_cancelled) => {
+            Signal::Check(op)
+                if self.ops[op.index()].job.as_ref().is_some_and(Job::is_cancelled) =>
+            {
                 self.end_early(op, OpError::Cancelled, shared);
             }
             Signal::Check(op) => self.release_held(self.rare[op.index()].hold.clone()),
@@ -78,16 +81,23 @@ impl Driver {
         let (op, route, limit) = (job.id(), job.route(), job.limit());
         // Its signal may have come, and found nothing, before it did.
         let is_cancelled = job.is_cancelled();
+        let (timer, is_independent) =
+            (if limit.is_some() { Timer::Unset } else { Timer::None }, route.is_independent());
+        self.ops[op.index()] = OpRecord {
+            job: Some(job),
+            admitted: tick,
+            timer,
+            is_independent,
+            ..OpRecord::default()
+        };
         if limit.is_some() {
             self.unset_timers.push(op);
         }
         if limit.has_extras() {
-            self.append_with_extras(job, tick, shared);
+            self.append_with_extras(op, route, shared);
         } else {
             self.follow_resets(route.lane(), route.epoch.into());
-            let (lane, record) =
-                ((route.lane(), route.direction()), OpRecord::new(job, (route, limit), tick));
-            self.lanes.append_data(op, lane, Placement::default(), record);
+            self.lanes.append(op, route.lane(), route.direction(), Placement::default());
         }
         if is_cancelled {
             self.end_early(op, OpError::Cancelled, shared);
@@ -106,19 +116,16 @@ impl Driver {
     }
 
     #[inline(never)]
-    fn append_with_extras(&mut self, mut job: Job, tick: Time, shared: &Shared) {
-        let (op, route, limit) = (job.id(), job.route(), job.limit());
-        let extras = job.take_extras().expect("its limit says that it has extras");
+    fn append_with_extras(&mut self, op: OpId, route: Route, shared: &Shared) {
+        let extras = self.ops[op.index()].job.as_mut().and_then(Job::take_extras);
+        let extras = extras.expect("its limit says that it has extras");
         self.follow_resets(route.lane(), extras.epoch);
         let (lane, mut placement) = (route.lane(), Placement::default());
         let counter = extras.counter.filter(|counter| counter.count.get() < extras.count);
         placement.group = extras.has_group.then_some(extras.group);
         (placement.held, placement.dependent) = (counter.is_some(), extras.is_dependent);
-        let record = OpRecord {
-            returns_retained: extras.returns_retained,
-            ..OpRecord::new(job, (route, limit), tick)
-        };
-        self.lanes.append_data(op, (lane, route.direction()), placement, record);
+        self.lanes.append(op, lane, route.direction(), placement);
+        self.ops[op.index()].returns_retained = extras.returns_retained;
         if let Some(counter) = counter {
             self.hold(op, counter, extras.count);
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pinlane_core::lanes::{OpId, Phase};
 
-use super::{Driver, OpRecord, Timer};
+use super::{Driver, Timer};
 use crate::progress::clock::Time;
 use crate::progress::descriptor::Job;
 use crate::progress::shared::{ANSWER, Shared, take_all};
@@ -18,8 +18,9 @@ const LATEST_RECHECK: Duration = Duration::from_secs(1);
 
 impl Driver {
     /// Takes an op that is not held out of everything that knows of it.
-    pub(super) fn vacate(&mut self, op: OpId, shared: &Shared) -> Job {
-        let record = &mut self.lanes[op];
+    #[inline(always)]
+    fn vacate(&mut self, op: OpId, shared: &Shared) -> Job {
+        let record = &mut self.ops[op.index()];
         let job = record.job.take().expect("an op in the lanes has a job");
         if mem::take(&mut record.timer) == Timer::Set {
             self.timers.remove(&mut self.timer_nodes, op);
@@ -31,10 +32,19 @@ impl Driver {
         job
     }
 
+    #[inline(always)]
+    pub(super) fn succeed(&mut self, op: OpId, shared: &Shared) {
+        match self.vacate(op, shared).try_finish() {
+            Ok(finished) => self.finished.push(finished),
+            // SAFETY: an op that is polled is not retained.
+            Err(job) => unsafe { job.resolve(None, shared) },
+        }
+    }
+
     /// Ends, with `error`, an op that has not finished. One that has ended early already is left.
     #[cold]
     pub(super) fn end_early(&mut self, op: OpId, error: OpError, shared: &Shared) {
-        let Some(job) = &self.lanes[op].job else { return };
+        let Some(job) = &self.ops[op.index()].job else { return };
         if self.lanes.phase(op) == Some(Phase::Retained) {
             return;
         }
@@ -55,7 +65,7 @@ impl Driver {
         if self.stop(op, Some(&error), shared) {
             self.retain(op);
             self.recycle_if_retired(route.lane(), shared);
-            if !self.lanes[op].returns_retained {
+            if !self.ops[op.index()].returns_retained {
                 self.resolve_retained(op, shared);
             }
             contain(|| tracing::debug!(%engine, op = name, "retained an op"));
@@ -71,22 +81,20 @@ impl Driver {
     /// whether it is. Its outcome has the first `reason` that it was given.
     fn stop(&mut self, op: OpId, reason: Option<&OpError>, shared: &Shared) -> bool {
         self.clear_hold(op);
-        let (has_started, token) = (self.lanes.has_started(op), self.lanes.token(op));
-        let OpRecord { is_independent, is_resolved, .. } = self.lanes[op];
-        let Some(mut job) = self.lanes[op].job.take() else { return false };
-        if let (error @ None, false) = (&mut self.rare[op.index()].error, is_resolved) {
+        let (has_started, record) = (self.lanes.has_started(op), &mut self.ops[op.index()]);
+        let Some(job) = &mut record.job else { return false };
+        if let (error @ None, false) = (&mut self.rare[op.index()].error, record.is_resolved) {
             *error = reason.cloned().map(Box::new);
         }
         shared.busy.set(Some(job.vtable()));
-        let mut cx = Context::new(&mut self.lanes, &mut self.sources);
-        (cx.token, cx.is_lane_independent, cx.stop_reason) = (token, is_independent, reason);
+        let mut cx = Context::new(&mut self.lanes, &mut self.sources, op, record.is_independent);
+        cx.stop_reason = reason;
         let custody = if has_started {
             attempt(|| job.op().stop(&mut cx))
         } else {
             contain(|| job.op().abandon(&mut cx));
             Ok(Custody::Released)
         };
-        self.lanes[op].job = Some(job);
         match custody {
             Ok(Custody::Retained) => return true,
             Ok(Custody::Released) => self.release(op, shared),
@@ -100,7 +108,7 @@ impl Driver {
         let (job, error) = (self.vacate(op, shared), self.rare[op.index()].error.take());
         // SAFETY: `is_resolved` says whether the job has had `resolve_retained`.
         unsafe {
-            match self.lanes[op].is_resolved {
+            match self.ops[op.index()].is_resolved {
                 true => job.give_up(true, shared),
                 false => job.resolve(error.map(|error| *error), shared),
             }
@@ -109,7 +117,7 @@ impl Driver {
 
     /// Gives the outcome of an op that has stopped, without the op, unless that has been done.
     fn resolve_retained(&mut self, op: OpId, shared: &Shared) {
-        let record = &mut self.lanes[op];
+        let record = &mut self.ops[op.index()];
         if let (Some(job), Some(error)) = (&mut record.job, self.rare[op.index()].error.take()) {
             record.is_resolved = true;
             // SAFETY: a record has an error only until its op is resolved.
@@ -131,7 +139,7 @@ impl Driver {
     fn retain(&mut self, op: OpId) {
         self.lanes.retain(op);
         let now = Time::now();
-        let age = now.since(self.lanes[op].admitted);
+        let age = now.since(self.ops[op.index()].admitted);
         self.set_timer(op, now.plus((age / 8).clamp(SOONEST_RECHECK, LATEST_RECHECK)));
     }
 

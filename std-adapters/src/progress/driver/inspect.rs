@@ -10,7 +10,7 @@ use crate::progress::{AuditError, DescriptorCounts, LaneSnapshot, OpSnapshot, Sn
 
 impl Driver {
     pub(crate) fn has(&self, op: OpId) -> bool {
-        self.lanes[op].job.is_some()
+        self.ops[op.index()].job.is_some()
     }
 
     /// Every op, by lane and then by group.
@@ -21,7 +21,7 @@ impl Driver {
     }
 
     fn describe(&self, op: OpId, now: Time) -> Option<OpSnapshot> {
-        let record = &self.lanes[op];
+        let record = &self.ops[op.index()];
         Some(OpSnapshot {
             kind: (record.job.as_ref()?.vtable().name)(),
             lane: self.lanes.lane_of(op),
@@ -47,7 +47,7 @@ impl Driver {
         let mut lanes: BTreeMap<_, _> = failed.collect();
         let (mut retained, mut last_group) = (Vec::new(), None);
         for id in self.ops_in_order() {
-            let (Some(op), Some(job)) = (self.describe(id, now), &self.lanes[id].job) else {
+            let (Some(op), Some(job)) = (self.describe(id, now), &self.ops[id.index()].job) else {
                 continue;
             };
             if op.phase == Phase::Retained {

@@ -15,10 +15,9 @@ use pinlane_core::queue::Cursor;
 use pinlane_core::try_vec;
 
 use self::timers::Timer;
-use super::clock::{LazyClock, Limit, Time};
+use super::clock::{LazyClock, Time};
 use super::counter::CounterState;
 use super::descriptor::{Finished, Job, Polled};
-use super::lane::Route;
 use super::shared::{ANSWER, Shared};
 use super::sleep::Watchlist;
 use super::source::{Sources, number_of};
@@ -36,8 +35,9 @@ pub(crate) struct Driver {
     finished: Vec<Finished>,
     watchers_seen: usize,
 
-    lanes: Lanes<OpRecord>,
+    lanes: Lanes,
     /// By op id, as are the nodes of the wheels.
+    ops: Vec<OpRecord>,
     rare: Vec<RareRecord>,
     lane_records: Vec<LaneRecord>,
     /// How many lanes have no handle left, but still have ops.
@@ -57,10 +57,8 @@ pub(crate) struct Driver {
     leaked: usize,
 }
 
-/// With the lanes' own part of its slot it fills a cache line.
 #[derive(Default)]
-pub(super) struct OpRecord {
-    /// It is out during the op's own calls.
+struct OpRecord {
     job: Option<Job>,
     admitted: Time,
     timer: Timer,
@@ -68,15 +66,6 @@ pub(super) struct OpRecord {
     returns_retained: bool,
     /// It is retained, and its outcome has been given without it.
     is_resolved: bool,
-}
-
-impl OpRecord {
-    #[inline(always)]
-    fn new(job: Job, (route, limit): (Route, Limit), admitted: Time) -> Self {
-        let timer = if limit.is_some() { Timer::Unset } else { Timer::None };
-        let is_independent = route.is_independent();
-        Self { job: Some(job), admitted, timer, is_independent, ..Self::default() }
-    }
 }
 
 /// What few ops need. It is back at its default when the op has gone.
@@ -113,7 +102,8 @@ impl Driver {
             arrivals: with_room(capacity)?,
             finished: with_room(capacity)?,
             watchers_seen: 0,
-            lanes: Lanes::with_data(capacity as u32)?,
+            lanes: Lanes::new(capacity as u32)?,
+            ops: try_vec(capacity, OpRecord::default)?,
             rare: try_vec(capacity, RareRecord::default)?,
             lane_records: Vec::new(),
             retiring: 0,
@@ -160,52 +150,40 @@ impl Driver {
     fn run_round(&mut self, shared: &Shared) -> bool {
         let (mut progressed, mut error) = (false, None);
         self.lanes.begin_round();
-        loop {
-            // One context serves every op, up to one that needs the rest of the driver.
-            let mut cx = Context::new(&mut self.lanes, &mut self.sources);
-            let exception = loop {
-                let Some((token, turn, record)) = cx.wakeups.lanes.begin_turn() else { break None };
-                let (op, timer) = (token.op(), record.timer);
-                if turn != Turn::Poll {
-                    break Some((op, turn));
-                }
-                let mut job = record.job.take().expect("an op that has a turn has a job");
-                (cx.token, cx.posted, cx.is_lane_independent) =
-                    (token, false, record.is_independent);
-                let polled = job.poll(&mut cx, &mut error, &shared.busy);
-                let lanes = &mut *cx.wakeups.lanes;
-                if polled == Polled::Done && self.retiring == 0 {
-                    lanes.remove(op);
-                    if timer == Timer::Set {
-                        self.timers.remove(&mut self.timer_nodes, op);
-                    }
-                    succeed(job, &mut self.finished, shared);
-                } else if polled == Polled::Parked {
-                    lanes.end_turn(op, (true, cx.posted), |record| record.job = Some(job));
-                } else if matches!(polled, Polled::Done | Polled::Failed) {
-                    (lanes[op].job, progressed) = (Some(job), true);
-                    break Some((op, turn));
-                } else {
-                    lanes.end_turn(op, (false, cx.posted), |record| record.job = Some(job));
-                    if polled == Polled::Idle {
-                        continue;
-                    }
-                }
-                progressed = true;
+        while let Some((op, turn)) = self.lanes.next_turn() {
+            progressed |= match turn {
+                Turn::Poll => self.poll_op(op, &mut error, shared),
+                Turn::Reject => self.reject(op, shared),
+                Turn::Recheck => self.recheck(op, shared),
             };
-            progressed |= cx.wakeups.woke;
-            match (exception, error.take()) {
-                (None, _) => break,
-                (Some((op, Turn::Poll)), None) => {
-                    succeed(self.vacate(op, shared), &mut self.finished, shared)
-                }
-                (Some((op, Turn::Poll)), Some(error)) => self.end_early(op, error, shared),
-                (Some((op, Turn::Reject)), _) => progressed |= self.reject(op, shared),
-                (Some((op, Turn::Recheck)), _) => progressed |= self.recheck(op, shared),
-            }
         }
         shared.busy.set(None);
         progressed
+    }
+
+    /// Gives an op its turn, and returns whether that was progress. `error` is scratch space.
+    #[inline(always)]
+    fn poll_op(&mut self, op: OpId, error: &mut Option<OpError>, shared: &Shared) -> bool {
+        let OpRecord { job, is_independent, .. } = &mut self.ops[op.index()];
+        let job = job.as_mut().expect("an op that has a turn has a job");
+        let mut cx = Context::new(&mut self.lanes, &mut self.sources, op, *is_independent);
+        let polled = job.poll(&mut cx, error, &shared.busy);
+        if polled == Polled::Done {
+            self.succeed(op, shared);
+            return true;
+        }
+        let (posted, woke) = (cx.posted, cx.wakeups.woke);
+        if polled == Polled::Parked {
+            self.lanes.park(op);
+        } else if let Some(error) = error.take() {
+            self.end_early(op, error, shared);
+        } else {
+            self.lanes.requeue(op);
+        }
+        if posted {
+            self.lanes.mark_posted(op);
+        }
+        polled != Polled::Idle || woke
     }
 
     /// The one fence of a pass, which finds the tickets that raced with its plain stores.
@@ -301,14 +279,5 @@ impl Driver {
             Err(panic) => _ = self.fail(panic, shared),
         }
         self.must_stop
-    }
-}
-
-#[inline(always)]
-fn succeed(job: Job, finished: &mut Vec<Finished>, shared: &Shared) {
-    match job.try_finish() {
-        Ok(op) => finished.push(op),
-        // SAFETY: an op that is polled is not retained.
-        Err(job) => unsafe { job.resolve(None, shared) },
     }
 }

@@ -29,7 +29,7 @@ impl Driver {
     pub(super) fn check_timers(&mut self, tick: Option<Time>, shared: &Shared) -> bool {
         if self.unset_timers.is_empty() && self.timers.is_empty() {
             return false;
-        } else if self.unset_timers.len() > self.rare.len() {
+        } else if self.unset_timers.len() > self.ops.len() {
             // The list must have room for the next pass.
             self.clock = LazyClock::DUE;
         }
@@ -41,7 +41,7 @@ impl Driver {
         self.set_unset_timers(now);
         let mut any_timed_out = false;
         while let Some(op) = self.timers.pop_due(&mut self.timer_nodes, now.0) {
-            self.lanes[op].timer = Timer::None;
+            self.ops[op.index()].timer = Timer::None;
             if self.lanes.phase(op) == Some(Phase::Retained) {
                 self.lanes.wake(self.lanes.token(op));
             } else {
@@ -54,7 +54,7 @@ impl Driver {
 
     fn set_unset_timers(&mut self, now: Time) {
         for op in self.unset_timers.drain(..) {
-            let record = &mut self.lanes[op];
+            let record = &mut self.ops[op.index()];
             if let (Timer::Unset, Some(job)) = (record.timer, &record.job) {
                 record.timer = Timer::Set;
                 self.timers.insert(&mut self.timer_nodes, op, job.limit().deadline(now).0);
@@ -70,7 +70,7 @@ impl Driver {
     }
 
     pub(super) fn set_timer(&mut self, op: OpId, due: Time) {
-        if mem::replace(&mut self.lanes[op].timer, Timer::Set) == Timer::Set {
+        if mem::replace(&mut self.ops[op.index()].timer, Timer::Set) == Timer::Set {
             self.timers.remove(&mut self.timer_nodes, op);
         }
         self.timers.insert(&mut self.timer_nodes, op, due.0);
