@@ -74,6 +74,11 @@ fn outward_interface(table: &str) -> Option<&str> {
     routes.min_by_key(|&(_, destination)| destination != "00000000").map(|(interface, _)| interface)
 }
 
+/// Removes the files that the shm provider made for a process, and leaves if it is killed.
+pub(crate) fn remove_files_of(process: u32) {
+    let _ = Libfabric::remove_files_of(process);
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

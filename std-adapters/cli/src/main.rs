@@ -20,6 +20,7 @@ mod output;
 mod rank;
 mod report;
 mod run;
+mod session;
 mod settings;
 mod signals;
 mod size;

@@ -16,9 +16,9 @@ use serde::Serialize;
 
 use crate::args::{CheckArgs, DomainName, word};
 use crate::exit::{Exit, ensure_usage};
-use crate::fabric::Fabric;
+use crate::fabric::{self, Fabric};
 use crate::size::Bytes;
-use crate::{output, rank, tracing_errors};
+use crate::{output, tracing_errors};
 
 // Small enough for the lowest locked-memory limit in common use, 64 KiB.
 const ENTRY_BYTES: usize = 4096;
@@ -64,7 +64,7 @@ pub(crate) fn run(args: &CheckArgs) -> Result<Exit> {
         DomainName::Hip => steps.accelerator(Accelerator::open(Vendor::Hip, 0)?),
     });
     // An endpoint that was stuck is still open.
-    outcome.inspect_err(|_| rank::remove_files_of(process::id()))?;
+    outcome.inspect_err(|_| fabric::remove_files_of(process::id()))?;
 
     let Steps { domain: steps, transfers } = steps;
     let passed = Passed { domain: word(args.domain), passed: true, steps, transfers };

@@ -13,7 +13,7 @@ use pinlane::Rank;
 use super::lines;
 use crate::control::Mailbox;
 use crate::exit::{Exit, ensure_usage};
-use crate::fabric::Fabric;
+use crate::fabric::{self, Fabric};
 use crate::rank::{self, Link};
 use crate::settings::Settings;
 use crate::signals::Signals;
@@ -58,6 +58,6 @@ pub(crate) fn run(rank: Rank) -> Result<Exit> {
         }
         thread::park_timeout(settings.heartbeat());
     };
-    rank::remove_files_of(process::id());
+    fabric::remove_files_of(process::id());
     Ok(exit)
 }

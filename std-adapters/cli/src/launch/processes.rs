@@ -16,8 +16,7 @@ use pinlane::Rank;
 
 use super::lines;
 use crate::control::{Status, Verdict, Watch, all_ranks};
-use crate::fabric::Fabric;
-use crate::rank;
+use crate::fabric::{self, Fabric};
 use crate::settings::Settings;
 use crate::signals::Signals;
 
@@ -110,7 +109,7 @@ impl Drop for Ranks {
         }
         for process in &mut self.0 {
             let _ = process.child.wait();
-            rank::remove_files_of(process.child.id());
+            fabric::remove_files_of(process.child.id());
         }
     }
 }

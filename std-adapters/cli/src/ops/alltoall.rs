@@ -12,10 +12,11 @@ use pinlane::memory::Memory;
 use pinlane::pattern::Plan;
 use pinlane::progress::Direction;
 
+use super::exercise::Exercise;
+use super::pipeline::{DEPTH, PIECE};
 use super::series::{Salt, Series};
-use super::{DEPTH, Exercise, PIECE};
 use crate::control::all_ranks;
-use crate::rank::{Receiving, Sending, Session};
+use crate::session::{Receiving, Sending, Session};
 
 const CHANNELS: usize = 2;
 const SLOTS_PER_PIECE: usize = 8;

@@ -4,11 +4,12 @@ use anyhow::Result;
 use pinlane::Rank;
 use pinlane::pattern::{Plan, Ring, Tree};
 
+use super::exercise::Exercise;
 use super::relay::{Arrival, Relay};
+use super::ring;
 use super::series::{Salt, Series};
 use super::vector::Vector;
-use super::{Exercise, ring};
-use crate::rank::Session;
+use crate::session::Session;
 
 const ROOT: Rank = Rank::new(0);
 

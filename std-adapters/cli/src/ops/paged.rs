@@ -10,9 +10,10 @@ use pinlane::domain::RemoteKey;
 use pinlane::memory::{HugePages, MemorySource};
 use pinlane::transport::PageList;
 
+use super::exercise::Exercise;
+use super::pipeline::PIECE;
 use super::series::{POISON, Salt, Series};
-use super::{Exercise, PIECE};
-use crate::rank::{Session, step_tag};
+use crate::session::{Session, step_tag};
 use crate::settings::Settings;
 
 const KEY_STEP: usize = 0;

@@ -12,7 +12,7 @@ use pinlane::buffer::{Buffer, Entry, Pool, Slice};
 
 use super::series::{Salt, Series};
 use crate::control::Measurement;
-use crate::rank::Session;
+use crate::session::Session;
 
 /// The buffer for sends, and the one for receives.
 type Buffers = (Slice<Entry>, Slice<Entry>);

@@ -6,9 +6,10 @@ use std::collections::VecDeque;
 use anyhow::Result;
 use pinlane::pattern::Plan;
 
+use super::pipeline::DEPTH;
+use super::series;
 use super::vector::{Piece, Vector};
-use super::{DEPTH, series};
-use crate::rank::{Sending, Session};
+use crate::session::{Sending, Session};
 
 /// What a rank does with a piece that arrives.
 #[derive(Clone, Copy)]

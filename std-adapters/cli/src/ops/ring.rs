@@ -9,9 +9,10 @@ use std::collections::VecDeque;
 use anyhow::Result;
 use pinlane::pattern::Plan;
 
+use super::pipeline::DEPTH;
+use super::series;
 use super::vector::{Piece, Vector};
-use super::{DEPTH, series};
-use crate::rank::{Receiving, Sending, Session};
+use crate::session::{Receiving, Sending, Session};
 
 /// How many spare buffers the vector needs.
 pub(super) const SPARES: usize = DEPTH;

@@ -12,11 +12,12 @@ use pinlane::memory::Memory;
 use pinlane::pattern::Ring;
 use pinlane::window::{RmaOp, Window, WindowBuilder};
 
+use super::exercise::Exercise;
+use super::pipeline::{DEPTH, PIECE};
 use super::series::{Salt, Series};
 use super::vector::{Piece, Vector};
-use super::{DEPTH, Exercise, PIECE};
 use crate::control::Measurement;
-use crate::rank::{Pending, Session};
+use crate::session::{Pending, Session};
 
 const BLOCKS: usize = 3;
 

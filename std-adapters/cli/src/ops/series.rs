@@ -2,7 +2,7 @@
 
 use std::{error, fmt};
 
-use super::PIECE;
+use super::pipeline::PIECE;
 use crate::control::Mailbox;
 
 /// The bytes of one element: a little-endian `u64`.

@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use pinlane::buffer::{Buffer, Entry, Pool, Slice};
 use pinlane::pattern::Plan;
 
-use super::PIECE;
+use super::pipeline::PIECE;
 use super::series::{ELEMENT, POISON, Series};
-use crate::rank::Session;
+use crate::session::Session;
 
 pub(super) type Piece = Slice<Entry>;
 

@@ -1,8 +1,6 @@
 //! The life of one rank, on a thread of its own: connect, run the op, tear down.
 
-mod bootstrap;
 mod placement;
-mod session;
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
@@ -10,16 +8,14 @@ use std::thread;
 
 use anyhow::{Context, Result, anyhow};
 use pinlane::Rank;
-use pinlane::domain::Libfabric;
 use pinlane::transport::{Endpoint, Transport, embedded};
 
-use self::bootstrap::Bootstrap;
 use self::placement::Placement;
-pub(crate) use self::session::{Pending, Receiving, Sending, Session, step_tag};
 use crate::capacity;
-use crate::control::{Mailbox, Measurement};
+use crate::control::{Bootstrap, Mailbox, Measurement};
 use crate::fabric::Fabric;
 use crate::ops;
+use crate::session::Session;
 use crate::settings::Settings;
 
 /// How a rank reaches the others.
@@ -89,9 +85,4 @@ fn settle(link: &mut Link, settings: &Settings, bootstrap: Bootstrap<'_>) -> Res
         fabric.leave_loopback()?;
     }
     Ok(placement)
-}
-
-/// Removes the files that the shm provider made for a process, and leaves if it is killed.
-pub(crate) fn remove_files_of(process: u32) {
-    let _ = Libfabric::remove_files_of(process);
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use pinlane::progress::{Engine, Idle};
 use serde::{Deserialize, Serialize};
 
-use super::bootstrap::Bootstrap;
+use crate::control::Bootstrap;
 use crate::settings::{Progress, Settings};
 
 /// How long an idle thread stays awake if it shares its processor, and if it has one to itself. The

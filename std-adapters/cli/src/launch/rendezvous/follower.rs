@@ -7,7 +7,8 @@ use anyhow::{Context, Result, anyhow};
 use nix::sys::signal::Signal;
 
 use super::directory::{JobFile, Nonce, RankFile};
-use super::{DEPUTY, FAREWELL, LEADER, Member, Place};
+use super::environment::Place;
+use super::member::{DEPUTY, FAREWELL, LEADER, Member};
 use crate::control::{Stopwatch, never_joined, unresponsive};
 use crate::exit::Exit;
 use crate::output;

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use pinlane::Rank;
 
 use super::directory::{JobFile, Nonce, RankFile};
-use super::{DEPUTY, EAGER_POLL, FAREWELL, LEADER, Member};
+use super::member::{DEPUTY, EAGER_POLL, FAREWELL, LEADER, Member};
 use crate::control::{Verdict, Watch, all_ranks, names};
 use crate::exit::Exit;
 use crate::output;

@@ -12,46 +12,23 @@ mod directory;
 mod environment;
 mod follower;
 mod leader;
+mod member;
 
 use std::path::Path;
-use std::sync::Arc;
-use std::time::Duration;
 use std::{process, thread};
 
 use anyhow::Result;
-use pinlane::Rank;
 
 use self::directory::{Directory, Nonce};
 pub(crate) use self::environment::Place;
+use self::member::{LEADER, Member};
 use crate::args::word;
-use crate::control::{Mailbox, Status, Verdict, all_ranks};
+use crate::control::{Mailbox, Verdict};
 use crate::exit::Exit;
-use crate::fabric::Fabric;
+use crate::fabric::{self, Fabric};
 use crate::rank::{self, Link};
 use crate::settings::Settings;
 use crate::signals::Signals;
-
-const LEADER: Rank = Rank::new(0);
-
-/// Speaks and tidies up for a leader that has died.
-const DEPUTY: Rank = Rank::new(1);
-
-/// How long a failed job's ranks wait to tell each other.
-const FAREWELL: Duration = Duration::from_millis(500);
-
-/// How often the files are read while a rank is waiting for something in them.
-const EAGER_POLL: Duration = Duration::from_millis(5);
-
-/// What the leader and a follower both have.
-struct Member<'a> {
-    place: Place,
-    settings: &'a Settings,
-    signals: &'a Signals,
-    directory: Directory,
-    nonce: Nonce,
-    flags: String,
-    mailbox: Arc<Mailbox>,
-}
 
 /// Runs this process's rank. On rank 0, `announce` prints the verdict.
 pub(crate) fn run(
@@ -78,35 +55,8 @@ pub(crate) fn run(
         _ => follower::run(&member),
     };
     member.directory.remove(place.rank);
-    rank::remove_files_of(process::id());
+    fabric::remove_files_of(process::id());
     exit
-}
-
-impl Member<'_> {
-    /// Removes this rank's file, and those of the dead if it is a rank that tidies up.
-    fn remove_files(&self) {
-        let tidied = match self.place.rank {
-            LEADER => all_ranks(self.place.ranks).collect(),
-            DEPUTY => vec![LEADER, DEPUTY],
-            rank => vec![rank],
-        };
-        tidied.into_iter().for_each(|rank| self.directory.remove(rank));
-    }
-
-    /// Leaves a job that its launcher is ending. mpirun kills every rank as soon as one has exited,
-    /// so each cleans up first, and then gives the others time to.
-    fn evacuate(&self) {
-        self.remove_files();
-        rank::remove_files_of(process::id());
-        thread::sleep(FAREWELL / 2);
-    }
-
-    /// Sleeps until it is worth looking at the files again.
-    fn pause(&self, status: &Status) {
-        let is_waiting = status.part.is_some() || matches!(status.end, Some(Ok(_)));
-        let heartbeat = self.settings.heartbeat();
-        thread::park_timeout(if is_waiting { EAGER_POLL.min(heartbeat) } else { heartbeat });
-    }
 }
 
 fn shared_flags(settings: &Settings, fabric: &Fabric) -> String {

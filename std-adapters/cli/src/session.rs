@@ -14,8 +14,8 @@ use pinlane::pattern::Plan;
 use pinlane::progress::{Direction, Handle, Lane, Op, Submitter, Ticket, WaitError};
 use pinlane::transport::{Endpoint, RecvOp, SendOp, Tag};
 
-use super::bootstrap::Bootstrap;
-use crate::control::Mailbox;
+use crate::control::{Bootstrap, Mailbox};
+use crate::fabric;
 use crate::settings::Settings;
 
 /// How long a wait lasts before the supervisor is told whom it is for.
@@ -70,7 +70,7 @@ pub(crate) struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub(super) fn new(
+    pub(crate) fn new(
         settings: &'a Settings,
         mailbox: &'a Arc<Mailbox>,
         engine: &'a Handle,
@@ -170,7 +170,7 @@ impl<'a> Session<'a> {
         // The barrier has peers of its own to meet.
         self.barrier()?;
         Bootstrap::new(self.mailbox).driving(self.engine).barrier()?;
-        super::remove_files_of(process::id());
+        fabric::remove_files_of(process::id());
         self.barrier()
     }
 

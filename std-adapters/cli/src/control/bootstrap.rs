@@ -5,31 +5,31 @@ use std::time::Duration;
 use anyhow::Result;
 use pinlane::progress::Handle;
 
-use crate::control::Mailbox;
+use super::Mailbox;
 
 /// An inline engine with nothing to do is polled at intervals that double between these.
 const SHORTEST_NAP: Duration = Duration::from_micros(100);
 const LONGEST_NAP: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy)]
-pub(super) struct Bootstrap<'a> {
+pub(crate) struct Bootstrap<'a> {
     mailbox: &'a Mailbox,
     engine: Option<&'a Handle>,
 }
 
 impl<'a> Bootstrap<'a> {
-    pub(super) fn new(mailbox: &'a Mailbox) -> Self {
+    pub(crate) fn new(mailbox: &'a Mailbox) -> Self {
         Self { mailbox, engine: None }
     }
 
     /// Polls `engine` while waiting, if it is inline: a rank that has not arrived may be unable to
     /// until this one has made progress.
-    pub(super) fn driving(self, engine: &'a Handle) -> Self {
+    pub(crate) fn driving(self, engine: &'a Handle) -> Self {
         Self { engine: Some(engine), ..self }
     }
 
     /// Every rank's `part`, in rank order.
-    pub(super) fn all_gather(self, part: &[u8]) -> Result<Vec<Vec<u8>>> {
+    pub(crate) fn all_gather(self, part: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.mailbox.offer(part);
         let mut nap = Duration::ZERO;
         loop {
@@ -44,7 +44,7 @@ impl<'a> Bootstrap<'a> {
         }
     }
 
-    pub(super) fn barrier(self) -> Result<()> {
+    pub(crate) fn barrier(self) -> Result<()> {
         self.all_gather(&[]).map(drop)
     }
 }
