@@ -91,6 +91,11 @@ calls_by_position! {
     ) -> c_int = ep.ops => fi_ops_ep.setopt[3](
         ep.cast() => *mut fid, level => c_int, option => c_int, value => *const c_void, len => usize
     );
+    "fi_av"
+    fn fi_av_remove(av: *mut fid_av, addresses: *mut fi_addr_t, count: usize) -> c_int =
+        av.ops => fi_ops_av.remove[4](
+            av => *mut fid_av, addresses => *mut fi_addr_t, count => usize, 0 => u64
+        );
     "fi_cm"
     fn fi_setname(ep: *mut fid_ep, name: *mut c_void, len: usize) -> c_int =
         ep.cm => fi_ops_cm.setname[1](ep.cast() => *mut fid, name => *mut c_void, len => usize);

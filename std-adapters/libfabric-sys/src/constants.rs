@@ -98,6 +98,7 @@ constants! {
     "A completion queue attribute; see `fi_cq(3)`." c_int {
         FI_CQ_FORMAT_MSG = 2,
         FI_CQ_FORMAT_DATA = 3,
+        FI_CQ_FORMAT_TAGGED = 4,
         FI_WAIT_NONE = 0,
         FI_WAIT_FD = 3,
     }

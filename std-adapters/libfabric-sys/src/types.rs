@@ -273,6 +273,14 @@ structures! {
         buf: *mut c_void,
         data: u64,
     }
+    Exact fi_cq_tagged_entry {
+        op_context: *mut c_void,
+        flags: u64,
+        len: usize,
+        buf: *mut c_void,
+        data: u64,
+        tag: u64,
+    }
     Padded fi_cq_err_entry {
         op_context: *mut c_void,
         flags: u64,

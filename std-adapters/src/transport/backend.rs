@@ -14,7 +14,7 @@ use crate::domain::Domain;
 use crate::memory::{MemoryKind, Span};
 
 /// An open transport that does not know its peers yet. Give it to
-/// [`Endpoint::connect`](super::Endpoint::connect).
+/// [`Endpoint::connect`](super::Endpoint::connect) or [`Endpoint::open`](super::Endpoint::open).
 pub struct Transport {
     pub(super) backend: Box<dyn Backend>,
     pub(super) domain: Arc<dyn Domain>,
@@ -26,9 +26,24 @@ pub struct Transport {
     /// shared memory the same host.
     pub(super) network: Vec<u8>,
     pub(super) limits: Limits,
+    pub(super) siblings: Siblings,
 }
 
+/// Opens more transports on one domain.
+pub(super) type Siblings = Arc<dyn Fn() -> Result<Transport, TransportError> + Send + Sync>;
+
 impl Transport {
+    /// Opens another transport on this one's domain. Buffers, pools and keys serve both, and either
+    /// may close first. Blocking; allocates.
+    ///
+    /// # Errors
+    ///
+    /// If the provider binds each registration to one endpoint (`FI_MR_ENDPOINT`), as cxi does, or
+    /// cannot open another.
+    pub fn sibling(&self) -> Result<Self, TransportError> {
+        (self.siblings)()
+    }
+
     /// The domain that its buffers must be registered with.
     pub fn domain(&self) -> &Arc<dyn Domain> {
         &self.domain
@@ -66,6 +81,18 @@ pub(super) struct Limits {
     pub(super) receive_queue: usize,
     /// Whether a failed transfer's context can be reported again, and so must never be reused.
     pub(super) repeats_errors: bool,
+    /// Whether a receive may ignore tag bits.
+    pub(super) has_wildcards: bool,
+    pub(super) parting: Parting,
+}
+
+/// What an open endpoint must look out for when it or a peer goes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Parting {
+    /// A message whose sender has gone, or is just going, can crash its receiver.
+    pub(super) is_hazardous: bool,
+    /// Closing before a peer has answered our first transmit can crash that peer.
+    pub(super) needs_handshake: bool,
 }
 
 /// Which messages are sent in fragments. Each fragment takes an entry of the transmit queue.
@@ -123,6 +150,15 @@ impl FragmentMark {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct PeerAddress(pub(super) u64);
 
+impl PeerAddress {
+    /// That of a peer which the backend refused. Only receives, which ignore it, are posted with it.
+    pub(super) const NONE: Self = Self(u64::MAX);
+
+    pub(super) fn is_none(self) -> bool {
+        self == Self::NONE
+    }
+}
+
 /// The provider's scratch for one transfer. It neither moves nor is reused until the transfer's
 /// completion has been reported or the backend has closed.
 #[repr(C)]
@@ -138,8 +174,8 @@ pub(super) struct ProviderContext {
 pub(super) enum Action {
     /// The tag holds the source rank, so matching on it alone is enough.
     Send { tag: u64 },
-    /// From any address, with no tag bits ignored.
-    Receive { tag: u64 },
+    /// From any address, with the tag's `ignore` bits left out of the match.
+    Receive { tag: u64, ignore: u64 },
     /// As many bytes as the local ones, or as the segments hold. That is not 0.
     Read(Remote),
     /// As `Read`. It asks for completion only once the bytes have been delivered.
@@ -254,6 +290,8 @@ pub(super) struct Completion {
     pub(super) result: Result<usize, TransportError>,
     /// For a receive, the [`Request::mark`] of the send that it matched.
     pub(super) mark: Option<FragmentMark>,
+    /// For a receive that has a message, even a truncated one, the message's tag.
+    pub(super) tag: u64,
 }
 
 #[derive(Debug)]
@@ -281,9 +319,22 @@ pub(super) unsafe trait Backend: Send + 'static {
     /// Called once all of those have been entered.
     fn greet_early_peers(&mut self) {}
 
-    /// Enters a peer in the address vector. Called once per peer, on first use, with bytes that
-    /// came from that peer.
+    /// Prepares for peers that come and go, and adds to `network` whatever they must share too.
+    fn become_open(&mut self, _network: &mut Vec<u8>) {}
+
+    /// Enters a peer in the address vector, with bytes that came from that peer. An open endpoint
+    /// may enter one address several times.
     fn add_peer(&mut self, address: &[u8]) -> Result<PeerAddress, TransportError>;
+
+    /// Ends, through `poll`, those of a peer's transfers that the device can let go of.
+    fn abandon_transfers(&mut self, _peer: PeerAddress) {}
+
+    /// Undoes one `add_peer`, whose transfers have all been reported. `is_dead` says that the
+    /// peer's endpoint has gone.
+    fn remove_peer(&mut self, peer: PeerAddress, is_dead: bool);
+
+    /// Has `close` leave whatever peers need in order to find this endpoint.
+    fn outlive_close(&mut self) {}
 
     /// Starts a transfer. After an error, nothing was queued, and only this transfer has failed.
     ///

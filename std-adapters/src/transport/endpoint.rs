@@ -5,8 +5,12 @@ use std::sync::{Arc, Mutex, Weak};
 
 use pinlane_core::sync::{AtomicU32, Ordering};
 
-use super::driver::Driver;
+use super::address::{Contact, Identity};
+use super::backend::Siblings;
+use super::directory::Directory;
+use super::driver::{Driver, Membership};
 use super::paged::{PageList, PagedOp, Way};
+use super::rank_map::RankMap;
 use super::roster::Roster;
 use super::tag::TagLayout;
 use super::transfer::Transfer;
@@ -14,9 +18,10 @@ use super::{ReadOp, RecvOp, SendOp, Tag, Transport, TransportError, WriteOp};
 use crate::Rank;
 use crate::buffer::{Readable, Writable};
 use crate::domain::{Domain, RemoteKey};
+use crate::fork::Origin;
 use crate::progress::{Handle, SourceKey};
 
-/// One rank's connection to its job.
+/// One rank's connection to its job, or to [peers that come and go](Self::open).
 ///
 /// Making an op is wait-free, allocates nothing and cannot fail, and the same goes for each getter.
 /// The op checks its rank, tag, key, bounds and buffer when it starts, and fails with a
@@ -27,8 +32,8 @@ use crate::progress::{Handle, SourceKey};
 /// waits for one peer holds up no other's.
 ///
 /// Ops for a peer that is known to be dead fail with [`TransportError::PeerLost`]. A stopped peer
-/// is not, and nor is a dead one from which there are only receives. So wait with a timeout, or give
-/// the op a [deadline](crate::progress::Options::timeout).
+/// is not, and in a fixed job nor is a dead one from which there are only receives. So wait with a
+/// timeout, or give the op a [deadline](crate::progress::Options::timeout).
 ///
 /// Clones are the same endpoint. It closes when the last is dropped or its engine stops, and ops
 /// that have not finished by then fail.
@@ -60,14 +65,24 @@ use crate::progress::{Handle, SourceKey};
 pub struct Endpoint(Arc<Inner>);
 
 struct Inner {
-    roster: Arc<Roster>,
+    roster: Roster,
     driver: SourceKey<Driver>,
     engine: Handle,
+    siblings: Siblings,
     /// The driver closes when this has gone.
     in_use: Option<Arc<()>>,
     windows: AtomicU32,
     /// Weak, because what is kept holds this endpoint.
     kept: Mutex<Weak<KeptMemory>>,
+}
+
+/// Where a new endpoint stands among its peers.
+struct Place {
+    rank: Rank,
+    tags: TagLayout,
+    contacts: Arc<[Option<Contact>]>,
+    address: Vec<u8>,
+    identity: Option<Identity>,
 }
 
 /// The memory of an endpoint's windows that were never closed.
@@ -133,20 +148,72 @@ impl Endpoint {
             contacts.map(|(peer, record)| transport.contact(Rank::new(peer), record.as_ref()));
         let contacts = contacts.collect::<Result<_, _>>()?;
 
-        let Transport { backend, domain, name, limits, .. } = transport;
-        let roster = Arc::new(Roster { name, rank, domain, limits, tags, contacts });
+        let address = transport.address();
+        Self::start(engine, transport, Place { rank, tags, contacts, address, identity: None })
+    }
+
+    pub(super) fn start_open(
+        engine: &Handle,
+        mut transport: Transport,
+    ) -> Result<Self, TransportError> {
+        let tags = TagLayout::open(transport.limits.tag_bits).ok_or_else(|| {
+            let (name, bits) = (transport.name(), transport.limits.tag_bits);
+            TransportError::Bootstrap(format!(
+                "{name} has {bits} tag bits, and peers that come and go need 40"
+            ))
+        })?;
+        transport.backend.become_open(&mut transport.network);
+        if !transport.limits.has_wildcards {
+            transport = transport.with_announcements(tags);
+        }
+        let (identity, address) = transport.open_address()?;
+        let contacts = Arc::from([Some(identity.read_address(&address)?.contact)]);
+        let (rank, identity) = (Rank::new(0), Some(identity));
+        Self::start(engine, transport, Place { rank, tags, contacts, address, identity })
+    }
+
+    fn start(engine: &Handle, transport: Transport, place: Place) -> Result<Self, TransportError> {
+        let Place { rank, tags, contacts, address, identity } = place;
+        let Transport { backend, domain, name, limits, siblings, .. } = transport;
+        let max_rank = tags.max_source() / 2;
+        let (membership, salt) = match identity {
+            Some(Identity { incarnation, .. }) => {
+                (Membership::open(&domain)?, incarnation.0 as u32 & max_rank | (max_rank + 1))
+            }
+            None => (Membership::default(), 0),
+        };
+        let roster = Roster {
+            name,
+            rank,
+            domain,
+            limits,
+            tags,
+            contacts,
+            guests: RankMap::new(1),
+            directory: Arc::new(Directory::new(max_rank)),
+            address: address.into(),
+            identity,
+            salt,
+            origin: Origin::current(),
+        };
         let in_use = Arc::new(());
-        let driver = Driver::new(backend, Arc::clone(&roster), Arc::downgrade(&in_use));
+        let driver = Driver::new(backend, roster.clone(), membership, Arc::downgrade(&in_use));
         let driver = engine.attach(driver).map_err(|_| TransportError::EngineStopped)?;
         let (engine, windows) = (engine.clone(), AtomicU32::new(0));
         Ok(Self(Arc::new(Inner {
             roster,
             driver,
             engine,
+            siblings,
             in_use: Some(in_use),
             windows,
             kept: Mutex::default(),
         })))
+    }
+
+    /// Opens another transport on this endpoint's domain, as [`Transport::sibling`] does.
+    pub fn sibling_transport(&self) -> Result<Transport, TransportError> {
+        (self.0.siblings)()
     }
 
     /// Sends all of `buffer` to rank `to`.
@@ -244,13 +311,13 @@ impl Endpoint {
         &self.0.engine
     }
 
-    /// This endpoint's rank.
+    /// This endpoint's rank. An open endpoint's is 0.
     #[inline]
     pub fn rank(&self) -> Rank {
         self.0.roster.rank
     }
 
-    /// How many ranks the job has.
+    /// How many ranks the job has. For an open endpoint that is 1: see [`peers`](Self::peers).
     #[inline]
     pub fn ranks(&self) -> u32 {
         self.0.roster.contacts.len() as u32
@@ -262,8 +329,10 @@ impl Endpoint {
     }
 
     /// Whether `rank` is on this endpoint's network. It says nothing of whether it is alive.
+    /// An open endpoint reaches its [`peers`](Self::peers), and takes a short lock to tell.
     pub fn reaches(&self, rank: Rank) -> bool {
-        self.0.roster.contact(rank).is_ok()
+        let is_guest = || self.look(|listing| listing.address_of(rank).is_some()) == Ok(true);
+        self.0.roster.contact(rank).is_ok() || self.0.roster.identity.is_some() && is_guest()
     }
 
     /// The longest message, in bytes. Reads and writes have no limit.
@@ -272,9 +341,19 @@ impl Endpoint {
     }
 
     /// The largest tag: at least 65,535, and `u32::MAX` in a job of up to 32,768 ranks on a
-    /// provider with 48 tag bits or more.
+    /// provider with 48 tag bits or more. An open endpoint has 24 bits of those 48, and all 32 of 56.
     pub fn max_tag(&self) -> Tag {
         Tag::new(self.0.roster.tags.max())
+    }
+
+    #[inline]
+    pub(super) fn roster(&self) -> &Roster {
+        &self.0.roster
+    }
+
+    #[inline]
+    pub(super) fn driver(&self) -> SourceKey<Driver> {
+        self.0.driver
     }
 
     pub(crate) fn kept_memory(&self) -> &Mutex<Weak<KeptMemory>> {

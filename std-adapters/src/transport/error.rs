@@ -112,6 +112,21 @@ pub enum TransportError {
         /// The bytes of the remote list.
         remote: usize,
     },
+    /// An open endpoint has no such peer, or no longer.
+    #[error("rank {0} is not a peer of this endpoint: it was removed, or never added")]
+    NoSuchPeer(Rank),
+    /// An address cannot be added as a peer, for this reason.
+    #[error("the peer's address {0}")]
+    BadAddress(&'static str),
+    /// An open endpoint has as many peers as it can.
+    #[error("the endpoint has its limit of {limit} peers; remove those that have left")]
+    TooManyPeers {
+        /// The most that it can have.
+        limit: usize,
+    },
+    /// Only an [open](super::Endpoint::open) endpoint can do this.
+    #[error("the peers of a fixed job do not come and go; use `Endpoint::open`")]
+    FixedJob,
 }
 
 impl From<DomainError> for TransportError {

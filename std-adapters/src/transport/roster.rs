@@ -1,19 +1,24 @@
 //! What an endpoint knows about its job, and the checks that a transfer must pass.
 
 use std::ffi::c_void;
+use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::address::Contact;
+use super::address::{Contact, Identity};
 use super::backend::{Action, Limits, Local, Remote};
+use super::directory::Directory;
+use super::rank_map::RankMap;
+use super::record::Alias;
 use super::tag::TagLayout;
-use super::{Tag, TransportError};
+use super::{Tag, Tags, TransportError};
 use crate::Rank;
 use crate::buffer::{Extent, Region};
-use crate::domain::{Access, Domain, RemoteKey};
+use crate::domain::{Access, Domain, DomainError, RemoteKey};
+use crate::fork::Origin;
 
-/// It never changes.
-#[derive(Debug)]
+/// An open endpoint is a job of one rank, with guests. The driver has a copy of its own.
+#[derive(Clone, Debug)]
 pub(super) struct Roster {
     pub(super) name: String,
     pub(super) rank: Rank,
@@ -21,7 +26,17 @@ pub(super) struct Roster {
     pub(super) limits: Limits,
     pub(super) tags: TagLayout,
     /// One for each rank; `None` where it is unreachable.
-    pub(super) contacts: Box<[Option<Contact>]>,
+    pub(super) contacts: Arc<[Option<Contact>]>,
+    /// The peers that have been added and not removed. Only the driver's copy has any.
+    pub(super) guests: RankMap<Contact>,
+    pub(super) directory: Arc<Directory>,
+    pub(super) address: Arc<[u8]>,
+    /// `None` in a fixed job.
+    pub(super) identity: Option<Identity>,
+    /// A peer's alias is its rank XOR this. It is random, so that an endpoint which gets its
+    /// predecessor's port matches none of its predecessor's messages. In a fixed job it is 0.
+    pub(super) salt: u32,
+    pub(super) origin: Origin,
 }
 
 /// What an op wants done with its buffer.
@@ -29,6 +44,7 @@ pub(super) struct Roster {
 pub(super) enum Intent<'a> {
     Send(Tag),
     Receive(Tag),
+    ReceiveAny(Tags),
     Read(&'a RemoteKey),
     Write(&'a RemoteKey),
 }
@@ -39,8 +55,44 @@ impl Roster {
         match self.contacts.get(rank.index()) {
             Some(Some(contact)) => Ok(contact),
             Some(None) => Err(TransportError::Unreachable(rank)),
-            None => Err(TransportError::NoSuchRank { rank, ranks: self.contacts.len() as u32 }),
+            None => self.guests.get(rank).ok_or_else(|| self.no_such(rank)),
         }
+    }
+
+    #[cold]
+    fn no_such(&self, rank: Rank) -> TransportError {
+        match self.identity {
+            Some(_) => TransportError::NoSuchPeer(rank),
+            None => TransportError::NoSuchRank { rank, ranks: self.contacts.len() as u32 },
+        }
+    }
+
+    #[cold]
+    fn no_wildcards(&self) -> TransportError {
+        let request =
+            "receiving from anyone in a fixed job; use `Endpoint::open`, or a newer libfabric";
+        DomainError::Unsupported { domain: self.name.clone(), request: request.into() }.into()
+    }
+
+    /// What turns the source in a received tag from an alias into a rank, and back.
+    #[inline]
+    pub(super) fn salt(&self) -> u64 {
+        self.tags.source_bits(self.salt)
+    }
+
+    /// An open endpoint's salt is above all its ranks, so no alias is 0.
+    pub(super) fn alias_of(&self, rank: Rank) -> Option<Alias> {
+        NonZeroU32::new(rank.get() ^ self.salt).map(Alias)
+    }
+
+    pub(super) fn rank_of(&self, alias: Alias) -> Rank {
+        Rank::new(alias.0.get() ^ self.salt)
+    }
+
+    /// The tag of every membership record, as it is on the wire.
+    pub(super) fn record_tag(&self) -> u64 {
+        let tag = self.tags.pack(Rank::new(0), Tag::probe(self.tags));
+        tag.expect("it has the largest number that fits")
     }
 
     /// Checks a transfer of `range`, and describes the piece that starts `done` bytes into it.
@@ -62,7 +114,13 @@ impl Roster {
             }
             Intent::Send(tag) => (Action::Send { tag: self.tags.pack(self.rank, tag)? }, len),
             Intent::Receive(tag) => {
-                (Action::Receive { tag: self.tags.pack(peer, tag)? }, len.min(limits.max_message))
+                let action = Action::Receive { tag: self.tags.pack(peer, tag)?, ignore: 0 };
+                (action, len.min(limits.max_message))
+            }
+            Intent::ReceiveAny(_) if !limits.has_wildcards => return Err(self.no_wildcards()),
+            Intent::ReceiveAny(tags) => {
+                let (tag, ignore) = self.tags.pattern(None, tags)?;
+                (Action::Receive { tag, ignore }, len.min(limits.max_message))
             }
             Intent::Read(key) => {
                 (Action::Read(remote(key, Access::REMOTE_READ)?), limits.max_rma.min(len - done))
@@ -85,7 +143,7 @@ fn check_local(
     let registration = region.registration(domain).ok_or(TransportError::NotRegistered)?;
     let needed = match intent {
         Intent::Send(_) | Intent::Write(_) => Access::LOCAL_READ,
-        Intent::Receive(_) | Intent::Read(_) => Access::LOCAL_WRITE,
+        Intent::Receive(_) | Intent::ReceiveAny(_) | Intent::Read(_) => Access::LOCAL_WRITE,
     };
     if !access.contains(needed) {
         return Err(TransportError::AccessDenied(needed));

@@ -62,6 +62,36 @@ impl fmt::Display for Tag {
     }
 }
 
+/// The tags that a [receive from anyone](super::Endpoint::recv_any) matches. A [`Tag`] converts into
+/// the set of itself alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tags {
+    number: u32,
+    ignored: u32,
+}
+
+impl Tags {
+    /// Every tag.
+    pub const ANY: Self = Self::masked(Tag::new(0), u32::MAX);
+
+    /// The tags that differ from `tag` only in the bits that are set in `ignored`.
+    #[inline]
+    pub const fn masked(tag: Tag, ignored: u32) -> Self {
+        Self { number: tag.number & !ignored, ignored }
+    }
+}
+
+impl From<Tag> for Tags {
+    #[inline]
+    fn from(tag: Tag) -> Self {
+        Self::masked(tag, 0)
+    }
+}
+
+/// Keeps the line of a receive that ignores some bits apart from that of any one source and tag. It
+/// never reaches a provider.
+pub(super) const WILDCARD: u64 = 1 << (u64::BITS - 1);
+
 /// From the high bits down: source rank, "internal", tag number.
 ///
 /// Matching on the source's address instead would fail for a message that arrives before its sender
@@ -69,16 +99,67 @@ impl fmt::Display for Tag {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct TagLayout {
     number_bits: u32,
+    /// They stop short of [`WILDCARD`].
+    source_bits: u32,
 }
 
 impl TagLayout {
     const MIN_NUMBER_BITS: u32 = 16;
 
+    /// An open endpoint's ranks take the lower half of what these can count. That is 4 million
+    /// joins before a rank comes round again.
+    const OPEN_RANKS: u32 = 1 << 23;
+
     /// `None` if so many ranks leave too few bits for the number.
     pub(super) fn new(tag_bits: u32, ranks: u32) -> Option<Self> {
         let rank_bits = u32::BITS - ranks.saturating_sub(1).leading_zeros();
         let number_bits = tag_bits.min(u64::BITS).checked_sub(rank_bits + 1)?.min(u32::BITS);
-        (number_bits >= Self::MIN_NUMBER_BITS).then_some(Self { number_bits })
+        let source_bits = (tag_bits.min(u64::BITS - 1) - number_bits - 1).min(u32::BITS - 1);
+        (number_bits >= Self::MIN_NUMBER_BITS).then_some(Self { number_bits, source_bits })
+    }
+
+    /// `None` if the provider has too few bits.
+    pub(super) fn open(tag_bits: u32) -> Option<Self> {
+        Self::new(tag_bits, Self::OPEN_RANKS)
+    }
+
+    pub(super) fn max_source(self) -> u32 {
+        (1 << self.source_bits) - 1
+    }
+
+    pub(super) fn has_source(self, source: u32) -> bool {
+        source <= self.max_source()
+    }
+
+    pub(super) fn internal_bit(self) -> u64 {
+        1 << self.number_bits
+    }
+
+    /// `source`, in its place in a tag.
+    #[inline]
+    pub(super) fn source_bits(self, source: u32) -> u64 {
+        u64::from(source) << (self.number_bits + 1)
+    }
+
+    /// The tag and the ignored bits that match `tags` from `source`, or from anyone. Both have
+    /// [`WILDCARD`] set.
+    #[inline]
+    pub(super) fn pattern(
+        self,
+        source: Option<Rank>,
+        tags: Tags,
+    ) -> Result<(u64, u64), TransportError> {
+        let any_source = self.source_bits(if source.is_none() { self.max_source() } else { 0 });
+        let ignore = any_source | u64::from(tags.ignored & self.max());
+        let tag = self.pack(source.unwrap_or_default(), Tag::new(tags.number))?;
+        Ok((tag | ignore | WILDCARD, ignore | WILDCARD))
+    }
+
+    /// The source and the number in a user's tag.
+    #[inline]
+    pub(super) fn unpack(self, tag: u64) -> (Rank, Tag) {
+        let source = (tag >> (self.number_bits + 1)) as u32 & self.max_source();
+        (Rank::new(source), Tag::new(tag as u32 & self.max()))
     }
 
     pub(super) fn max(self) -> u32 {

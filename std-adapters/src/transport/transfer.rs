@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use super::TransportError;
 use super::backend::Action;
 use super::driver::{Claim, Driver, Progress};
 use super::roster::Intent;
+use super::{Tag, TransportError};
 use crate::Rank;
 use crate::buffer::Readable;
 use crate::progress::{Context, Custody, OpError, SourceKey, Step};
@@ -40,6 +40,16 @@ impl<B> Transfer<B> {
     #[inline]
     pub(super) fn moved(&self) -> usize {
         self.moved
+    }
+
+    #[inline]
+    pub(super) fn is_in_flight(&self) -> bool {
+        self.flight.is_some()
+    }
+
+    /// The source and tag of the message that a receive in flight has, or is sure to get.
+    pub(super) fn envelope(&self, cx: &mut Context<'_>) -> Option<(Rank, Tag)> {
+        cx.source(self.endpoint)?.envelope(self.flight.as_ref()?)
     }
 
     #[inline]
@@ -91,12 +101,14 @@ impl<B: Readable> Transfer<B> {
         let token = cx.token();
         let driver = cx.source(self.endpoint).ok_or(TransportError::Closed)?;
         let buffer = self.buffer.as_mut().ok_or(TransportError::Closed)?;
-        let (len, is_receive) = (buffer.extent().range.len(), matches!(intent, Intent::Receive(_)));
+        let len = buffer.extent().range.len();
+        let is_receive = matches!(intent, Intent::Receive(_) | Intent::ReceiveAny(_));
         let progress = if let Some(claim) = self.flight.take() {
             driver.collect(claim, token, buffer)
         } else if driver.is_closed() {
             return Err(TransportError::Closed);
         } else {
+            driver.catch_up();
             // An op that holds this one may have swapped the buffer between pieces.
             let (done, bytes) = (self.submitted.min(len), buffer.extent());
             let (action, local) = driver.roster.check(intent, self.peer, bytes, done)?;
@@ -142,12 +154,21 @@ impl<B: Readable> Transfer<B> {
     }
 
     pub(super) fn stop(&mut self, cx: &mut Context<'_>) -> Custody {
+        self.stop_noting(&mut None, cx)
+    }
+
+    /// As `stop`. If a receive is to report a message, `envelope` gets its source and tag.
+    pub(super) fn stop_noting(
+        &mut self,
+        envelope: &mut Option<(Rank, Tag)>,
+        cx: &mut Context<'_>,
+    ) -> Custody {
         self.submitted = 0;
         let token = cx.token();
         if let (Some(driver), Some(buffer)) = (cx.source(self.endpoint), &self.buffer)
             && let Some(claim) = self.flight.take()
         {
-            match driver.withdraw(claim, token, buffer) {
+            match driver.withdraw_noting(claim, token, buffer, envelope) {
                 Ok(received) => self.moved = received,
                 Err(claim) => self.flight = Some(claim),
             }

@@ -53,7 +53,7 @@ impl HostRuntime {
         let (mut av, mut cq, mut ep) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
         let mut av_attr = sys::fi_av_attr { r#type: sys::FI_AV_TABLE, ..Default::default() };
         let mut cq_attr =
-            sys::fi_cq_attr { size: 128, format: sys::FI_CQ_FORMAT_MSG, ..Default::default() };
+            sys::fi_cq_attr { size: 128, format: sys::FI_CQ_FORMAT_TAGGED, ..Default::default() };
         // SAFETY: the sequence of `fi_endpoint(3)`, with each result checked.
         unsafe {
             assert_eq!(sys::fi_av_open(self.domain, &mut av_attr, &mut av), 0);

@@ -95,7 +95,7 @@ struct av {
     struct fid_av fid;
     struct object object;
     struct domain *domain;
-    uint64_t peers[AV_CAPACITY];
+    uint64_t peers[AV_CAPACITY]; /* 0 where one was removed. */
     size_t count;
 };
 
@@ -181,5 +181,6 @@ extern struct fi_ops_ep ep_calls;
 extern struct fi_ops_rma rma_calls;
 extern struct fi_ops_tagged tagged_calls;
 void make_progress(struct ep *ep);
+bool has_transmits(const struct av *from, uint64_t to);
 void drop_operations(struct ep *ep);
 int repeat_errors(void);

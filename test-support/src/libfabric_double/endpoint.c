@@ -27,16 +27,30 @@ static int insert(struct fid_av *fid, const void *name, size_t count, fi_addr_t 
     }
     for (size_t i = 0; i < av->count; i++)
         REQUIRE(av->peers[i] != words[0], "inserted twice");
-    if (av->count == AV_CAPACITY)
+    size_t place = 0;
+    while (place < av->count && av->peers[place])
+        place++;
+    if (place == AV_CAPACITY)
         return -FI_ENOSPC;
-    av->peers[av->count] = words[0];
-    *out = av->count++;
+    av->peers[place] = words[0];
+    av->count += place == av->count;
+    *out = place;
     return 1;
+}
+
+static int remove_peer(struct fid_av *fid, fi_addr_t *peer, size_t count, uint64_t flags) {
+    struct av *av = (struct av *)fid;
+    ENTER_OR_FAIL("fi_av_remove", av->domain);
+    REQUIRE(is_open(av, "av") && count == 1 && !flags, "closed, or wrong arguments");
+    REQUIRE(*peer < av->count && av->peers[*peer], "address %#lx is not in use", *peer);
+    REQUIRE(!has_transmits(av, av->peers[*peer]), "a transfer to that peer is pending");
+    av->peers[*peer] = 0;
+    return 0;
 }
 
 int open_av(struct fid_domain *fid, struct fi_av_attr *attr, struct fid_av **out, void *context) {
     static struct fi_ops calls = {sizeof calls, .close = close_av};
-    static struct fi_ops_av av_calls = {sizeof av_calls, .insert = insert};
+    static struct fi_ops_av av_calls = {sizeof av_calls, .insert = insert, .remove = remove_peer};
     struct domain *domain = (struct domain *)fid;
     ENTER_OR_FAIL("fi_av_open", domain);
     REQUIRE(is_open(domain, "domain"), "the domain is closed");
@@ -74,7 +88,7 @@ int open_cq(struct fid_domain *fid, struct fi_cq_attr *attr, struct fid_cq **out
     struct domain *domain = (struct domain *)fid;
     ENTER_OR_FAIL("fi_cq_open", domain);
     REQUIRE(is_open(domain, "domain"), "the domain is closed");
-    REQUIRE(attr->format == FI_CQ_FORMAT_MSG && !attr->flags, "wrong attributes");
+    REQUIRE(attr->format == FI_CQ_FORMAT_TAGGED && !attr->flags, "wrong attributes");
     if (domain->profile->traits & OWN_QUEUE_SIZES)
         hardware_events = attr->size = attr->size ?: 131072;
     REQUIRE(attr->size >= TX_DEPTH + RX_DEPTH, "%zu entries could overrun", attr->size);

@@ -14,7 +14,7 @@ struct op {
     bool injected, copied;
     struct mr *mr;
     void *context;
-    uint64_t tag, address, key;
+    uint64_t tag, ignore, address, key;
     struct error error;
     struct iovec ranges[MOST_IOVS]; /* A read or write that has any: its `len` local bytes. */
     size_t range_count;
@@ -118,12 +118,13 @@ static void refuse_key(struct ep *target, struct op *op) {
 
 static bool deliver(struct ep *target, struct op *send) {
     struct op **link = &target->receives.first;
-    while (*link && (*link)->tag != send->tag)
+    while (*link && ((*link)->tag ^ send->tag) & ~(*link)->ignore)
         link = &(*link)->next;
     if (!*link)
         return false;
     struct op *receive = unlink_op(link);
     check_polling_context(receive->mr);
+    receive->tag = send->tag;
     if (send->len > receive->len)
         receive->overflow = send->len - receive->len;
     if (receive->overflow && send->len > EAGER_LEN && target->inner_shm)
@@ -159,6 +160,18 @@ void make_progress(struct ep *ep) {
             link = &op->next;
         }
     }
+}
+
+bool has_transmits(const struct av *from, uint64_t to) {
+    for (struct object *object = objects; object; object = object->next) {
+        struct ep *target = (struct ep *)object->fid;
+        if (strcmp(object->kind, "ep") || target->id != to)
+            continue;
+        for (struct op *op = target->inbox.first; op; op = op->next)
+            if (op->owner && op->owner->av == from && !op->injected)
+                return true;
+    }
+    return false;
 }
 
 void drop_operations(struct ep *ep) {
@@ -208,9 +221,11 @@ static ssize_t post(const char *name, struct fid_ep *fid, fi_addr_t peer, struct
     ENTER_OR_FAIL(name, ep->domain);
     REQUIRE(is_open(ep, "ep") && ep->enabled, "the endpoint is closed or not enabled");
     REQUIRE(wanted.len <= profile->max_msg_size, "%zu bytes are over max_msg_size", wanted.len);
-    REQUIRE(!wanted.tag || __builtin_clzll(wanted.tag) >= __builtin_clzll(profile->tag_format),
-            "tag %#lx is wider than mem_tag_format", wanted.tag);
-    REQUIRE(receive ? peer == FI_ADDR_UNSPEC : peer < ep->av->count, "address %#lx", peer);
+    uint64_t tag_bits = wanted.tag | wanted.ignore;
+    REQUIRE(!tag_bits || __builtin_clzll(tag_bits) >= __builtin_clzll(profile->tag_format),
+            "tag %#lx is wider than mem_tag_format", tag_bits);
+    REQUIRE(receive ? peer == FI_ADDR_UNSPEC : peer < ep->av->count && ep->av->peers[peer],
+            "address %#lx", peer);
     REQUIRE(wanted.range_count <= (profile->traits & GATHERS ? MOST_IOVS : 1), "over iov_limit");
     for (size_t i = 0; i < (wanted.range_count ?: 1); i++) {
         struct op part = wanted;
@@ -276,11 +291,9 @@ static ssize_t refuse(const char *name, const char *why) {
 
 static ssize_t tagged_receive(struct fid_ep *ep, void *bytes, size_t len, void *desc,
                               fi_addr_t peer, uint64_t tag, uint64_t ignore, void *context) {
-    if (ignore)
-        return refuse("fi_trecv", "the double matches whole tags only");
     return post("fi_trecv", ep, peer,
                 (struct op){.kind = FI_RECV, .bytes = bytes, .len = len, .mr = desc, .tag = tag,
-                            .context = context});
+                            .ignore = ignore, .context = context});
 }
 
 static ssize_t rma_read(struct fid_ep *ep, void *bytes, size_t len, void *desc, fi_addr_t peer,
@@ -369,7 +382,7 @@ int repeat_errors(void) {
 
 static ssize_t read_cq(struct fid_cq *fid, void *out, size_t room) {
     struct cq *cq = (struct cq *)fid;
-    struct fi_cq_msg_entry *entries = out;
+    struct fi_cq_tagged_entry *entries = out;
     ENTER_OR_FAIL("fi_cq_read", cq->domain);
     REQUIRE(is_open(cq, "cq"), "the queue is closed");
     if (cq->ep)
@@ -377,9 +390,10 @@ static ssize_t read_cq(struct fid_cq *fid, void *out, size_t room) {
     size_t count = 0;
     while (count < room && cq->done.first && !cq->done.first->error.code) {
         struct op *op = unlink_op(&cq->done.first);
-        /* Only a receive's length means anything. */
-        entries[count++] = (struct fi_cq_msg_entry){op->context, op->kind,
-                                                    op->kind == FI_RECV ? op->len : 0xbad};
+        /* Only a receive's length and tag mean anything. */
+        bool receive = op->kind == FI_RECV;
+        entries[count++] = (struct fi_cq_tagged_entry){op->context, op->kind, receive ? op->len : 0xbad,
+                                                       .data = 0xbad, .tag = receive ? op->tag : 0xbad};
         release(op);
     }
     return count ? (ssize_t)count : cq->done.first && room ? -FI_EAVAIL : -FI_EAGAIN;
@@ -395,7 +409,7 @@ static ssize_t read_cq_error(struct fid_cq *fid, struct fi_cq_err_entry *entry, 
     struct op *op = unlink_op(&cq->done.first);
     memset(entry, 0xff, 88); /* Its size since 1.20, whatever the caller was compiled against. */
     *entry = (struct fi_cq_err_entry){.op_context = op->context, .flags = op->kind, .len = op->len,
-                                      .olen = op->overflow, .err = op->error.code,
+                                      .tag = op->tag, .olen = op->overflow, .err = op->error.code,
                                       .prov_errno = op->error.device_code};
     plan_repeat(op);
     release(op);

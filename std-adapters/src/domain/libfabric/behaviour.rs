@@ -54,6 +54,12 @@ pub struct ProviderBehaviour {
     pub(crate) needs_a_connection: bool,
     /// Whether it crashes on a handshake from a peer whose file has gone before we mapped it.
     pub(crate) needs_peers_early: bool,
+    /// Whether both ends of a pair keep state in their address vectors, so that removing a live peer
+    /// from one would break the pair for good.
+    pub(crate) remembers_peers: bool,
+    /// Whether a receive may ignore tag bits. Where not, an early message is matched with the ignored
+    /// bits of some earlier receive, so one such receive spoils the matching of all that follow.
+    pub(crate) has_wildcards: bool,
     pub(crate) device_codes: DeviceCodes,
     pub(crate) finished_write: FinishedWrite,
     pub(crate) closing: Closing,
@@ -144,6 +150,8 @@ pub(super) const OTHER: ProviderBehaviour = ProviderBehaviour {
     needs_offsets: false,
     needs_a_connection: false,
     needs_peers_early: false,
+    remembers_peers: false,
+    has_wildcards: true,
     device_codes: DeviceCodes::Unknown,
     finished_write: FinishedWrite::Visible,
     closing: Closing::Withdraws,
@@ -173,6 +181,7 @@ const SHM: ProviderBehaviour = ProviderBehaviour {
     full_queue_is_enomem: true,
     wakes_sleepers: false,
     needs_offsets: true,
+    remembers_peers: true,
     closing: Closing::PeersKeepCopying,
     ..OTHER
 };
@@ -201,6 +210,7 @@ const EFA: ProviderBehaviour = ProviderBehaviour {
     names: &["efa"],
     needs_event_queue: true,
     optional_inner_shm: true,
+    remembers_peers: true,
     device_codes: DeviceCodes::Efa,
     ..OTHER
 };
@@ -242,9 +252,16 @@ pub(super) const TABLE: &[ProviderBehaviour] = &[
     ProviderBehaviour { names: &["net", "udp"], ..OVER_IP },
     // It works through queued injects one poll at a time, and an engine that sees no completions
     // naps between polls.
-    ProviderBehaviour { names: &["sockets"], longest_inject: 0, wakes_sleepers: false, ..OVER_IP },
+    ProviderBehaviour {
+        names: &["sockets"],
+        longest_inject: 0,
+        wakes_sleepers: false,
+        remembers_peers: true,
+        ..OVER_IP
+    },
     ProviderBehaviour {
         before: before(1, 19),
+        has_wildcards: false,
         needs_peers_early: true,
         faults: &[
             faults::SHARED_SPIN_LOCK,
@@ -334,6 +351,13 @@ impl ProviderBehaviour {
     /// About how many bytes a process with one endpoint takes before it has any data.
     pub fn footprint(&self) -> u64 {
         u64::from(self.footprint_mib) << 20
+    }
+
+    /// Whether receiving a message can crash because its sender has gone.
+    pub(crate) fn crashes_over_lost_senders(&self) -> bool {
+        [faults::LOST_SENDER_CRASH, faults::LOST_EARLY_MESSAGE_CRASH]
+            .iter()
+            .any(|fault| self.faults().any(|own| own == fault))
     }
 
     /// Whether the processor, and no device, moves the bytes.

@@ -77,6 +77,19 @@ impl Fabric {
         })
     }
 
+    /// Fails unless one registration can serve several endpoints.
+    pub(crate) fn check_sharing(&self) -> Result<(), DomainError> {
+        let caller = self.domain.caller();
+        caller.check_process()?;
+        match self.offer.entry().domain_attr().mr_mode & sys::FI_MR_ENDPOINT {
+            0 => Ok(()),
+            _ => Err(caller.unsupported(
+                "a second endpoint on one domain: FI_MR_ENDPOINT binds each registration to the \
+                 first; open another transport, and give pools both domains",
+            )),
+        }
+    }
+
     pub(crate) fn open_endpoint(&self) -> Result<EndpointObjects, DomainError> {
         let (caller, domain) = (self.domain.caller(), self.domain.as_ptr());
         let (entry, behaviour) = (self.offer.entry(), self.offer.entry().behaviour());
@@ -191,8 +204,7 @@ impl Fabric {
         } else {
             entry.tx_attr().size.saturating_add(entry.rx_attr().size).min(MAX_COMPLETIONS)
         };
-        let has_data = entry.behaviour().needs_fragments;
-        let format = if has_data { sys::FI_CQ_FORMAT_DATA } else { sys::FI_CQ_FORMAT_MSG };
+        let format = sys::FI_CQ_FORMAT_TAGGED;
         let mut attr = sys::fi_cq_attr { size, format, wait_obj, ..Default::default() };
         // SAFETY: the domain is open, and the attributes outlive the call.
         let cq = unsafe {

@@ -35,7 +35,8 @@ impl Keys {
             first: range.start,
             rounds: count / ids,
             ids: IdPool::new(ids as usize)?,
-            issued: AtomicUsize::new(0),
+            // So that a process which restarts on the same port refuses its predecessor's keys.
+            issued: AtomicUsize::new(crate::wire::unique_id() as usize),
         })
     }
 

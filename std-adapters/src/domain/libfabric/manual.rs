@@ -51,6 +51,8 @@ fn measures(row: &ProviderBehaviour) -> String {
         (row.needs_offsets, "offsets"),
         (row.needs_a_connection, "placeholder"),
         (row.needs_peers_early, "early peers"),
+        (row.remembers_peers, "kept addresses"),
+        (!row.has_wildcards, "announcements"),
         (row.registers_rxm_pools, "headroom"),
         (row.needs_event_queue, "event queue"),
         (row.optional_inner_shm, "no inner shm"),

@@ -258,7 +258,8 @@ impl Driver {
             return None;
         }
         // SAFETY: the caller of `Driver::submit` keeps the bytes.
-        let offer = unsafe { self.backend.as_mut()?.inject(peer.address, tag, *bytes) };
+        let offer =
+            unsafe { self.backend.as_mut()?.inject(peer.address, tag ^ peer.alias, *bytes) };
         *run += u8::from(matches!(offer, Ok(Posted::Complete)));
         Some(offer)
     }
@@ -267,11 +268,12 @@ impl Driver {
     #[inline]
     pub(super) fn post(&mut self, index: SlotIndex, posting: Posting) -> bool {
         let Slot { peer, action, local, owner, .. } = self.slots[index];
-        if owner != Owner::Endpoint
+        if owner.is_user()
             && let Some(offer) = self.inject(peer, action, &local)
         {
             return self.record(index, offer, posting);
         }
+        let action = self.on_wire(peer, action);
         let Some(backend) = &mut self.backend else { return false };
         let first_fragment = fragment_len(&self.roster.limits, &self.slots[index])
             .map(|len| (local.part(0, len), self.fragments.first_mark()));

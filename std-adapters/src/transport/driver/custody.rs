@@ -6,8 +6,8 @@ use super::slots::{Owner, Posting, Slot, SlotIndex, State};
 use crate::Rank;
 use crate::buffer::Readable;
 use crate::progress::Token;
-use crate::transport::TransportError;
 use crate::transport::backend::{Action, Local, Posted};
+use crate::transport::{Tag, TransportError};
 
 /// An op's right to one slot. It cannot be copied, so a slot is given up at most once.
 #[derive(Debug)]
@@ -53,7 +53,8 @@ impl Driver {
         }
         let index = self.claim(Slot::new(Owner::Op(token), peer, action, local));
         match (action, offer) {
-            (Action::Receive { tag }, _) => self.start_receive(index, tag),
+            (Action::Receive { tag, ignore: 0 }, _) => self.start_receive(index, tag),
+            (Action::Receive { tag, .. }, _) => self.start_wildcard(index, tag),
             (_, None) => self.post_or_enqueue(index),
             (_, Some(offer)) => {
                 if !self.record(index, offer, Posting::Standing) {
@@ -116,12 +117,23 @@ impl Driver {
     /// the first call, since the outcome of an op that is retained has been given without it. Any
     /// other message is saved for the next receive, and so is an empty or truncated one, which an
     /// outcome could not tell from none.
-    #[cold]
     pub(in crate::transport) fn withdraw(
         &mut self,
         claim: Claim,
         token: Token,
         buffer: &dyn Readable,
+    ) -> Result<usize, Claim> {
+        self.withdraw_noting(claim, token, buffer, &mut None)
+    }
+
+    /// As `withdraw`. `envelope` gets the source and tag of a message that is to be reported.
+    #[cold]
+    pub(in crate::transport) fn withdraw_noting(
+        &mut self,
+        claim: Claim,
+        token: Token,
+        buffer: &dyn Readable,
+        envelope: &mut Option<(Rank, Tag)>,
     ) -> Result<usize, Claim> {
         let index = claim.slot;
         let is_first_call = self.slots[index].is_wanted();
@@ -138,6 +150,7 @@ impl Driver {
                 return Err(claim);
             }
             State::Landed(Ok(len @ 1..)) if is_first_call && self.keeps_its_message(index) => {
+                *envelope = self.envelope(&claim);
                 self.discard(index);
                 return Ok(len);
             }

@@ -181,9 +181,13 @@ impl Driver {
                 return Err(TransportError::PeerLost);
             }
             (Action::Send { .. }, Some(cut)) => {
-                (Action::Send { tag: roster.tags.pack(roster.rank, tag)? }, left.min(cut.len))
+                let tag = roster.tags.pack(roster.rank, tag)? ^ peer.alias;
+                (Action::Send { tag }, left.min(cut.len))
             }
-            _ => (Action::Receive { tag: roster.tags.pack(slot.peer, tag)? }, left),
+            _ => {
+                let tag = roster.tags.pack(slot.peer, tag)? ^ roster.salt();
+                (Action::Receive { tag, ignore: 0 }, left)
+            }
         };
         let mark = message.mark.next_fragment(len == left);
         let request = Request {

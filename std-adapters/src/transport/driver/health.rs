@@ -34,6 +34,8 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(8);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Health {
     Alive,
+    /// Its transmits wait for the alias that it will know us by.
+    Joining,
     /// Its transmits wait.
     Suspect {
         since: Instant,
@@ -77,6 +79,10 @@ impl Watchlist {
     pub(super) fn new(ranks: usize) -> Self {
         Self { peers: Vec::with_capacity(ranks.min(64)), due: None }
     }
+
+    pub(super) fn forget(&mut self, rank: Rank) {
+        self.peers.retain(|&other| other != rank);
+    }
 }
 
 impl Driver {
@@ -109,11 +115,12 @@ impl Driver {
     #[cold]
     pub(super) fn fail_and_suspect(&mut self, index: SlotIndex, error: TransportError) {
         let rank = self.slots[index].peer;
-        if self.slots[index].owner == Owner::Endpoint || self.is_closing {
+        let slot = &self.slots[index];
+        if !slot.owner.is_user() || slot.is_wildcard() || self.is_closing {
             return self.complete(index, Err(error));
         }
         if self.peers[rank].health.is_lost() {
-            return self.complete(index, Err(TransportError::PeerLost));
+            return self.complete(index, Err(self.membership.loss(rank)));
         }
         self.slots[index].state = State::Suspended(error);
         self.leave_line(index);
@@ -147,6 +154,7 @@ impl Driver {
     fn look_at(&mut self, rank: Rank, now: Instant) -> Option<Duration> {
         match self.peers[rank].health {
             Health::Alive => self.look_at_silence(rank, now),
+            Health::Joining => None,
             Health::Suspect { since, looks } => {
                 self.peers[rank].health = Health::Suspect { since, looks: looks.saturating_add(1) };
                 match self.liveness(rank) {
@@ -189,7 +197,7 @@ impl Driver {
         })
     }
 
-    fn liveness(&mut self, rank: Rank) -> Liveness {
+    pub(super) fn liveness(&mut self, rank: Rank) -> Liveness {
         let address = self.peers[rank].address;
         self.backend.as_mut().map_or(Liveness::Unknown, |backend| backend.liveness(address))
     }
@@ -197,6 +205,9 @@ impl Driver {
     /// Sends an empty message that no receive matches, unless one is on its way.
     #[cold]
     pub(super) fn probe(&mut self, rank: Rank) {
+        if self.ping(rank) {
+            return;
+        }
         let is_probe = |slot: &Slot| slot.owner == Owner::Endpoint && slot.is_with_provider();
         if self.slots.any(|slot| slot.peer == rank && is_probe(slot)) {
             return;
@@ -213,26 +224,38 @@ impl Driver {
     /// Takes note that a probe got through.
     #[cold]
     pub(super) fn acquit(&mut self, rank: Rank) {
-        if !matches!(self.peers[rank].health, Health::Alive | Health::Dead) {
+        if matches!(self.peers[rank].health, Health::Suspect { .. } | Health::PresumedDead) {
             self.pronounce(rank, Health::Alive);
         }
     }
 
     /// Gives the verdict on a peer, and ends the transfers that were waiting for it.
     fn pronounce(&mut self, rank: Rank, health: Health) {
-        self.peers[rank].health = health;
         if health.is_lost() {
+            if self.membership.has_guest(rank) {
+                return self.note_death(rank);
+            }
             tracing::warn!(peer = %rank, "lost a peer");
         }
+        self.set_health(rank, health);
+    }
+
+    /// Fails the transmits of a peer that has left or been removed, and starts recalling the rest.
+    pub(super) fn end_transfers(&mut self, rank: Rank) {
+        self.set_health(rank, Health::Dead);
+        self.look_after(rank, TICK);
+    }
+
+    fn set_health(&mut self, rank: Rank, health: Health) {
+        self.peers[rank].health = health;
+        let loss = self.membership.loss(rank);
         for index in self.slots.select(|slot| slot.peer == rank) {
             let slot = &mut self.slots[index];
             slot.is_in_vain = false;
             let error = match &slot.state {
                 State::Suspended(error) if health.is_alive() => error.clone(),
-                State::Suspended(_) => TransportError::PeerLost,
-                State::Waiting if health.is_lost() && slot.awaited_tag().is_none() => {
-                    TransportError::PeerLost
-                }
+                State::Suspended(_) => loss.clone(),
+                State::Waiting if health.is_lost() && slot.awaited_tag().is_none() => loss.clone(),
                 _ => continue,
             };
             self.complete(index, Err(error));
@@ -246,14 +269,28 @@ impl Driver {
         if !self.peers[rank].health.is_lost() {
             return true;
         }
-        let posted =
-            self.slots.select(|slot| slot.peer == rank && matches!(slot.state, State::Posted(_)));
+        let posted = self.posted_for(rank);
         for &index in &posted {
             match self.slots[index].state {
-                State::Posted(Posting::Cancelling) => self.give_up(index, TransportError::PeerLost),
+                State::Posted(Posting::Cancelling) => {
+                    self.give_up(index, self.membership.loss(rank));
+                }
                 _ => self.cancel(index),
             }
         }
         !posted.is_empty()
+    }
+
+    pub(super) fn cancel_transfers(&mut self, rank: Rank) {
+        self.posted_for(rank).into_iter().for_each(|index| self.cancel(index));
+    }
+
+    /// It leaves out those with which a membership ends.
+    fn posted_for(&self, rank: Rank) -> Vec<SlotIndex> {
+        self.slots.select(|slot| {
+            slot.peer == rank
+                && matches!(slot.state, State::Posted(_))
+                && !matches!(slot.owner, Owner::Sink | Owner::Record)
+        })
     }
 }

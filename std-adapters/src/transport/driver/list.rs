@@ -73,6 +73,16 @@ impl Links {
         }
     }
 
+    /// Puts a slot that is on no list right behind `previous`, which is on this one.
+    pub(super) fn insert_after(&mut self, list: &mut List, previous: SlotIndex, slot: SlotIndex) {
+        let next = self.0[previous.get()].next.replace(slot);
+        self.0[slot.get()] = Link { previous: Some(previous), next, is_listed: true };
+        match next {
+            Some(next) => self.0[next.get()].previous = Some(slot),
+            None => list.last = Some(slot),
+        }
+    }
+
     /// Does nothing to a slot that is on no list.
     #[inline]
     pub(super) fn remove(&mut self, list: &mut List, slot: SlotIndex) {

@@ -77,6 +77,7 @@ impl Driver {
         let ahead = &self.slots[ahead];
         let first = self.lines.first(&self.slots, tag).map(|first| &self.slots[first].state);
         ahead.is_wanted()
+            && self.slots[index].owner != Owner::Discard
             && matches!(ahead.state, State::Posted(Posting::Standing) | State::Landed(_))
             && !matches!(first, Some(State::Saved(_)))
     }
@@ -125,24 +126,48 @@ impl Driver {
         while matches!(self.slots[first].state, State::Waiting) && self.slots[first].is_in_vain {
             self.lines.links.remove(&mut self.lines.buckets[bucket_of(tag)], first);
             self.dequeue(first);
-            self.slots[first].state = State::Complete(Err(TransportError::PeerLost));
+            let loss = self.membership.loss(self.slots[first].peer);
+            self.slots[first].state = State::Complete(Err(loss));
             self.slots.wake(first);
+            if self.slots[first].owner == Owner::Discard {
+                self.slots.release(first);
+            }
             let Some(next) = self.lines.first(&self.slots, tag) else { return };
             first = next;
         }
         match self.slots[first].state {
             State::Waiting => self.enqueue(first),
             State::Landed(_) => self.wake_landed(first),
-            State::Saved(_) => {
-                let taker =
-                    self.lines.behind(&self.slots, first).find(|&at| self.slots[at].is_wanted());
-                match taker {
-                    Some(taker) if self.slots[taker].is_with_provider() => self.cancel(taker),
-                    Some(taker) => _ = self.slots.wake(taker),
-                    None => {}
+            State::Saved(_) => match self.taker_of(first) {
+                Some(taker) if self.slots[taker].is_with_provider() => self.cancel(taker),
+                Some(taker) if self.slots[taker].owner == Owner::Discard => {
+                    self.lines.links.remove(&mut self.lines.buckets[bucket_of(tag)], first);
+                    self.slots.release(first);
+                    self.discard(taker);
                 }
-            }
+                Some(taker) => _ = self.slots.wake(taker),
+                None => self.wildcards.note_offer(),
+            },
             _ => {}
+        }
+    }
+
+    /// The receive that is to get a saved message.
+    pub(super) fn taker_of(&self, saved: SlotIndex) -> Option<SlotIndex> {
+        self.lines.behind(&self.slots, saved).find(|&at| self.slots[at].awaits_a_message())
+    }
+
+    /// Puts a receive that has just got a message behind those of its line that had one before.
+    pub(super) fn join_line_after_arrivals(&mut self, index: SlotIndex, tag: u64) {
+        let has_message =
+            |&at: &SlotIndex| matches!(self.slots[at].state, State::Landed(_) | State::Saved(_));
+        let first = self.lines.first(&self.slots, tag);
+        let rest = first.into_iter().flat_map(|first| self.lines.behind(&self.slots, first));
+        let last = first.into_iter().chain(rest).take_while(has_message).last();
+        let line = &mut self.lines.buckets[bucket_of(tag)];
+        match last {
+            Some(last) => self.lines.links.insert_after(line, last, index),
+            None => self.lines.links.push_front(line, index),
         }
     }
 
@@ -161,8 +186,11 @@ impl Driver {
     /// Records that a receive has a message in its buffer.
     #[inline]
     pub(super) fn land(&mut self, index: SlotIndex, tag: u64, len: Result<usize, TransportError>) {
-        if self.slots[index].owner == Owner::DroppedOp {
-            return self.discard(index);
+        self.peers[self.slots[index].peer].is_heard = true;
+        match self.slots[index].owner {
+            Owner::Op(_) | Owner::StoppedOp(_) => {}
+            Owner::Record => return self.complete(index, len),
+            _ => return self.discard(index),
         }
         // One that was given up for stuck has left its line, and matched before all who are in it.
         self.lines.links.push_front(&mut self.lines.buckets[bucket_of(tag)], index);
@@ -233,6 +261,7 @@ impl Driver {
             Ok(bytes)
         });
         (slot.state, slot.owner) = (State::Saved(message), Owner::Endpoint);
+        self.note_saved(index);
         self.serve_line(tag);
     }
 }

@@ -8,12 +8,14 @@ mod fragments;
 mod health;
 mod list;
 mod matching;
+mod membership;
 mod orphans;
 mod peeking;
 mod peers;
 mod slots;
+mod wildcards;
 
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 use std::time::Instant;
 
 use self::admission::{Queue, Side};
@@ -23,14 +25,17 @@ use self::fragments::Fragments;
 use self::health::{Health, Watchlist};
 use self::list::Links;
 use self::matching::Lines;
+pub(super) use self::membership::{FlushSerial, Membership};
 use self::orphans::DriverId;
 use self::peeking::Peeking;
 use self::peers::Peers;
 use self::slots::{Owner, Posting, Slot, SlotIndex, Slots, State};
+use self::wildcards::Wildcards;
 use super::TransportError;
 use super::backend::{Action, Backend, FragmentMark, Rest};
 use super::paged::SpareRuns;
 use super::roster::Roster;
+use super::tag::WILDCARD;
 use crate::Rank;
 use crate::progress::{Activity, OpError, Sleep, Source, Wakeups};
 
@@ -40,10 +45,16 @@ const MOST_POLLS_AT_ONCE: usize = 4096;
 /// While the engine is awake, the clock is read for the watchlist in one poll of this many.
 const POLLS_PER_CLOCK_READ: u8 = 16;
 
+/// A completion: its slot, its result, and a received message's tag and mark.
+type Reported = (SlotIndex, Result<usize, TransportError>, (u64, Option<FragmentMark>));
+
+/// An open endpoint divides the reserved entries of a queue as a job of this many ranks does.
+const NOMINAL_RANKS: usize = 64;
+
 pub(super) struct Driver {
     /// `None` once closed.
     backend: Option<Box<dyn Backend>>,
-    pub(super) roster: Arc<Roster>,
+    pub(super) roster: Roster,
     /// Dangles once every `Endpoint` handle has gone.
     handles: Weak<()>,
     /// Kept for the engine's next poll.
@@ -56,7 +67,7 @@ pub(super) struct Driver {
     slots: Slots,
     contexts: Contexts,
     /// What the provider has reported in one poll. It has room for every slot.
-    completions: Vec<(SlotIndex, Result<usize, TransportError>, Option<FragmentMark>)>,
+    completions: Vec<Reported>,
     peers: Peers,
     /// By [`Side`].
     queues: [Queue; 2],
@@ -64,6 +75,8 @@ pub(super) struct Driver {
     fifos: Links,
     lines: Lines,
     fragments: Fragments,
+    wildcards: Wildcards,
+    membership: Membership,
     peeking: Peeking,
     watchlist: Watchlist,
     polls_until_clock_read: u8,
@@ -72,23 +85,26 @@ pub(super) struct Driver {
 impl Driver {
     pub(super) fn new(
         mut backend: Box<dyn Backend>,
-        roster: Arc<Roster>,
+        roster: Roster,
+        membership: Membership,
         handles: Weak<()>,
     ) -> Self {
         let ranks = roster.contacts.len();
         let mut peers = Peers::new(ranks);
-        for (rank, contact) in (0..).map(Rank::new).zip(&roster.contacts) {
+        for (rank, contact) in (0..).map(Rank::new).zip(&*roster.contacts) {
             // An error here comes again on first use, where there is an op to fail.
             if let Some(contact) = contact
                 && backend.is_wanted_early(&contact.address)
                 && let Ok(address) = backend.add_peer(&contact.address)
             {
                 peers.enter(rank, address);
+                peers[rank].alias = roster.salt();
             }
         }
         backend.greet_early_peers();
         let peeking = Peeking::new(roster.limits.receive_queue);
         let sizes = [roster.limits.transmit_queue, peeking.standing_limit()];
+        let ranks = if membership.is_open() { NOMINAL_RANKS } else { ranks };
         let mut driver = Self {
             backend: Some(backend),
             roster,
@@ -106,6 +122,8 @@ impl Driver {
             fifos: Links::default(),
             lines: Lines::new(),
             fragments: Fragments::default(),
+            wildcards: Wildcards::default(),
+            membership,
             peeking,
             watchlist: Watchlist::new(ranks),
             polls_until_clock_read: 0,
@@ -126,6 +144,7 @@ impl Driver {
         self.completions.reserve(len);
         self.fifos.grow_to(len);
         self.fragments.grow_to(len);
+        self.wildcards.grow_to(len);
         self.lines.links.grow_to(len);
     }
 
@@ -146,31 +165,51 @@ impl Driver {
         if !self.peers.contains(rank) {
             let backend = self.backend.as_mut().ok_or(TransportError::Closed)?;
             self.peers.enter(rank, backend.add_peer(&self.roster.contact(rank)?.address)?);
+            self.peers[rank].alias = self.roster.salt();
         }
         let health = self.peers[rank].health;
         if health == Health::PresumedDead {
             self.probe(rank);
         }
         match Side::of(action) {
-            Side::Transmit if health.is_lost() => Err(TransportError::PeerLost),
+            Side::Transmit if health.is_lost() => Err(self.membership.loss(rank)),
             _ => Ok(()),
+        }
+    }
+
+    /// What the provider is given for a transfer. In a slot, a tag's source is a rank.
+    #[inline]
+    fn on_wire(&self, peer: Rank, action: Action) -> Action {
+        match action {
+            Action::Send { tag } => Action::Send { tag: tag ^ self.peers[peer].alias },
+            Action::Receive { tag, ignore } => {
+                let tag = (tag ^ self.roster.salt()) & !ignore;
+                Action::Receive { tag, ignore: ignore & !WILDCARD }
+            }
+            _ => action,
         }
     }
 
     /// Gives its result to a transfer that the provider does not have.
     #[inline]
     fn complete(&mut self, index: SlotIndex, result: Result<usize, TransportError>) {
-        if matches!(self.slots[index].owner, Owner::Endpoint | Owner::DroppedOp) {
-            self.discard(index);
-            if result.is_ok() {
-                self.acquit(self.slots[index].peer);
-            }
-            return;
+        if !matches!(self.slots[index].owner, Owner::Op(_) | Owner::StoppedOp(_)) {
+            return self.complete_without_op(index, result);
         }
         self.slots[index].state = State::Complete(result);
         self.slots.wake(index);
         self.dequeue(index);
         self.leave_line(index);
+    }
+
+    #[cold]
+    fn complete_without_op(&mut self, index: SlotIndex, result: Result<usize, TransportError>) {
+        self.discard(index);
+        match self.slots[index].owner {
+            Owner::Sink | Owner::Record => self.on_own_result(index, result),
+            _ if result.is_ok() => self.acquit(self.slots[index].peer),
+            _ => {}
+        }
     }
 
     /// Forgets a transfer that the provider does not have.
@@ -209,14 +248,17 @@ impl Driver {
         let polled = backend.poll(&mut |completion| {
             // SAFETY: a backend reports only the contexts that `post` gave it.
             let index = unsafe { Contexts::slot_of(completion.context) };
-            self.completions.push((index, completion.result, completion.mark));
+            self.completions.push((index, completion.result, (completion.tag, completion.mark)));
         });
         if !self.completions.is_empty() {
             let mut completions = std::mem::take(&mut self.completions);
-            for (index, result, mark) in completions.drain(..) {
+            for (index, result, (tag, mark)) in completions.drain(..) {
                 match &self.slots[index] {
                     // A failure that the provider has reported before.
                     slot if !slot.is_with_provider() => {}
+                    slot if slot.is_wildcard() && !slot.is_fragmented => {
+                        self.on_wildcard_match(index, result, (tag, mark));
+                    }
                     slot if slot.is_fragmented || mark.is_some() => {
                         self.on_fragment(index, result, mark);
                     }
@@ -249,6 +291,7 @@ impl Driver {
         }
         let slot = &self.slots[index];
         match (result, slot.awaited_tag()) {
+            (result, Some(_)) if slot.is_wildcard() => self.on_wildcard_result(index, result),
             (Ok(len), Some(tag)) => self.land(index, tag, Ok(len)),
             (Ok(_), None) => {
                 self.note_sign_of_life(slot.peer);
@@ -266,7 +309,7 @@ impl Driver {
             (TransportError::Cancelled, _) if self.is_closing => {
                 self.complete(index, Err(TransportError::Closed));
             }
-            (TransportError::Cancelled, Some(tag)) if was_cancelled && slot.is_wanted() => {
+            (TransportError::Cancelled, Some(tag)) if was_cancelled && slot.awaits_a_message() => {
                 self.take_back(index, tag);
             }
             (error @ TransportError::Cancelled, _) if was_cancelled => {
@@ -308,6 +351,9 @@ impl Driver {
         if self.fragments.has_refused() {
             self.retry_fragments();
         }
+        if self.wildcards.has_offers() {
+            self.offer_saved();
+        }
         let has_backlog = |driver: &Self, side| !driver.queues[side as usize].backlog.is_empty();
         let mut posted = has_backlog(self, Side::Transmit) && self.admit(Side::Transmit);
         posted |= has_backlog(self, Side::Receive) && self.admit(Side::Receive);
@@ -325,7 +371,11 @@ impl Source for Driver {
         }
         self.look_for_orphans();
         let mut progressed = self.read_completions();
-        progressed |= !self.is_closing && self.attend_to_peers();
+        if !self.is_closing {
+            self.catch_up();
+            progressed |= self.membership.is_open() && self.attend_to_membership();
+            progressed |= self.attend_to_peers();
+        }
         progressed |= !self.slots.woken.is_empty();
         self.slots.woken.drain(..).for_each(|token| wakeups.wake(token));
         let has_result = |slot: &Slot| matches!(slot.state, State::Complete(_) | State::Landed(_));
@@ -339,11 +389,12 @@ impl Source for Driver {
     }
 
     fn prepare_sleep(&mut self) -> Sleep<'_> {
-        if self.fatal.is_some() || !self.slots.woken.is_empty() {
+        let has_work = self.roster.directory.has_changes() || self.wildcards.has_offers();
+        if self.fatal.is_some() || !self.slots.woken.is_empty() || has_work && !self.is_closing {
             return Sleep::Busy;
         }
         self.polls_until_clock_read = 0;
-        let due = [self.watchlist.due, self.next_retry(), self.next_peek()];
+        let due = [self.watchlist.due, self.next_retry(), self.next_peek(), self.membership.due()];
         let left = due.into_iter().flatten().min().map(|due| due - Instant::now());
         match (self.backend.as_mut().map(|backend| backend.prepare_sleep()), left) {
             (None, _) => Sleep::Indefinitely,
@@ -362,6 +413,10 @@ impl Source for Driver {
             return;
         }
         self.retry_fragments();
+        if !self.roster.origin.is_inherited() {
+            self.roster.directory.lock().close();
+            self.say_closed();
+        }
         // Some providers cannot close over a pending transfer, so first withdraw all that will go.
         for index in self.slots.select(Slot::is_with_provider) {
             self.cancel(index);
@@ -384,6 +439,7 @@ impl Source for Driver {
             }
         }
         if let Err(error) = closed {
+            self.membership.leak_buffers();
             let pending = pending.len();
             tracing::error!(%error, pending, "cannot close the endpoint; its buffers are leaked");
         }

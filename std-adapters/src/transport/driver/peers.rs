@@ -6,33 +6,42 @@ use super::admission::{InjectRun, Share};
 use super::health::{Health, Watch};
 use crate::Rank;
 use crate::transport::backend::PeerAddress;
+use crate::transport::rank_map::RankMap;
 
 pub(super) struct Peer {
     pub(super) address: PeerAddress,
+    /// The source bits of the alias that it knows us by. In a fixed job it knows us by our rank.
+    pub(super) alias: u64,
     /// By [`Side`](super::admission::Side).
     pub(super) shares: [Share; 2],
     pub(super) injects: InjectRun,
     pub(super) health: Health,
     pub(super) watch: Option<Watch>,
+    /// Whether a message has come from it since the last sweep for silent peers.
+    pub(super) is_heard: bool,
 }
 
 /// By rank. Indexing a rank that has not been entered panics.
-pub(super) struct Peers(Box<[Option<Box<Peer>>]>);
+pub(super) struct Peers(RankMap<Peer>);
 
 impl Peers {
     pub(super) fn new(ranks: usize) -> Self {
-        Self((0..ranks).map(|_| None).collect())
+        Self(RankMap::new(ranks))
     }
 
     #[inline]
     pub(super) fn contains(&self, rank: Rank) -> bool {
-        self.0[rank.index()].is_some()
+        self.0.get(rank).is_some()
     }
 
     pub(super) fn enter(&mut self, rank: Rank, address: PeerAddress) {
-        let (shares, injects) = (Default::default(), InjectRun::default());
-        let peer = Peer { address, shares, injects, health: Health::Alive, watch: None };
-        self.0[rank.index()] = Some(Box::new(peer));
+        let (alias, shares, injects, watch, is_heard) = Default::default();
+        let health = Health::Alive;
+        self.0.insert(rank, Peer { address, alias, shares, injects, health, watch, is_heard });
+    }
+
+    pub(super) fn remove(&mut self, rank: Rank) -> Option<PeerAddress> {
+        self.0.remove(rank).map(|peer| peer.address)
     }
 }
 
@@ -43,13 +52,13 @@ impl Index<Rank> for Peers {
 
     #[inline]
     fn index(&self, rank: Rank) -> &Peer {
-        self.0[rank.index()].as_deref().expect(ENTERED)
+        self.0.occupant(rank).expect(ENTERED)
     }
 }
 
 impl IndexMut<Rank> for Peers {
     #[inline]
     fn index_mut(&mut self, rank: Rank) -> &mut Peer {
-        self.0[rank.index()].as_deref_mut().expect(ENTERED)
+        self.0.occupant_mut(rank).expect(ENTERED)
     }
 }

@@ -61,6 +61,20 @@ pub(super) enum Owner {
     DroppedOp,
     /// Nobody's op: a saved message, or an empty one of our own to the peer.
     Endpoint,
+    /// A receive with no buffer, for a message that the user does not want.
+    Discard,
+    /// As `Discard`, for any message of a removed peer. It is in no line.
+    Sink,
+    /// The send or the receive of a membership record. It is in no line or FIFO.
+    Record,
+}
+
+impl Owner {
+    /// Whether the transfer is, or was, an op's.
+    #[inline]
+    pub(super) fn is_user(self) -> bool {
+        matches!(self, Self::Op(_) | Self::StoppedOp(_) | Self::DroppedOp)
+    }
 }
 
 #[derive(Debug)]
@@ -107,11 +121,21 @@ impl Slot {
         matches!(self.owner, Owner::Op(_))
     }
 
-    /// For a receive, the provider's tag.
+    /// Whether a receive that is taken back from the provider is to be posted again.
+    pub(super) fn awaits_a_message(&self) -> bool {
+        self.is_wanted() || self.owner == Owner::Discard
+    }
+
+    #[inline]
+    pub(super) fn is_wildcard(&self) -> bool {
+        matches!(self.action, Action::Receive { ignore: 1.., .. })
+    }
+
+    /// For a receive, the tag that names its line.
     #[inline]
     pub(super) fn awaited_tag(&self) -> Option<u64> {
         match self.action {
-            Action::Receive { tag } => Some(tag),
+            Action::Receive { tag, .. } => Some(tag),
             _ => None,
         }
     }

@@ -1,7 +1,8 @@
 //! Networks, and opening ports on them.
 
+use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::Faults;
 use super::domain::{EmbeddedDomain, NAME};
@@ -11,7 +12,7 @@ use crate::Rank;
 use crate::domain::{Domain, DomainError};
 use crate::fork::Origin;
 use crate::progress::Handle;
-use crate::transport::backend::Limits;
+use crate::transport::backend::{Limits, Parting};
 use crate::transport::segments::SegmentLimits;
 use crate::transport::{Endpoint, Transport, TransportError};
 
@@ -27,15 +28,23 @@ const LIMITS: Limits = Limits {
     fragmenting: None,
     receive_queue: usize::MAX,
     repeats_errors: false,
+    has_wildcards: true,
+    parting: Parting { is_hazardous: false, needs_handshake: false },
 };
 
 /// Ports that can reach each other. Clones are the same network.
 #[derive(Clone)]
 pub struct Network {
     id: u64,
-    /// A port's address is its place here.
-    ports: Arc<Mutex<Vec<Weak<Mailbox>>>>,
+    ports: Arc<Mutex<Ports>>,
     origin: Origin,
+}
+
+#[derive(Default)]
+struct Ports {
+    /// How many there have been. A port's address is its number, which no other ever has.
+    opened: u64,
+    open: HashMap<u64, Arc<Mailbox>>,
 }
 
 /// One rank's transport on a [`Network`]. Give it to [`Endpoint::connect`].
@@ -53,6 +62,10 @@ impl Network {
 
     /// Opens a port, with a domain of its own. It takes one file descriptor. Blocking; allocates.
     pub fn open(&self) -> Result<Port, TransportError> {
+        self.open_on(None)
+    }
+
+    fn open_on(&self, domain: Option<Arc<EmbeddedDomain>>) -> Result<Port, TransportError> {
         DomainError::check_origin(self.origin, NAME)?;
         let mailbox = Arc::new(Mailbox::new().map_err(|errno| DomainError::Call {
             domain: NAME.into(),
@@ -61,20 +74,24 @@ impl Network {
             meaning: errno.to_string().into(),
             cure: Some("each port takes a file descriptor, so raise `ulimit -n`".into()),
         })?);
-        let place = {
-            let mut ports = self.ports();
-            ports.push(Arc::downgrade(&mailbox));
-            ports.len() as u64 - 1
+        let number = {
+            let ports = &mut *self.ports();
+            ports.open.insert(ports.opened, Arc::clone(&mailbox));
+            ports.opened += 1;
+            ports.opened - 1
         };
         let faults = Faults::new(Arc::clone(&mailbox));
-        let domain = Arc::new(EmbeddedDomain::new(faults.clone()));
+        let domain = domain.unwrap_or_else(|| Arc::new(EmbeddedDomain::new(faults.clone())));
+        let (network, shared) = (self.clone(), Arc::clone(&domain));
+        let nic = Nic::new((self.clone(), number), mailbox, Arc::clone(&domain), faults.clone());
         let transport = Transport {
-            backend: Box::new(Nic::new(self.clone(), mailbox, Arc::clone(&domain), faults.clone())),
+            backend: Box::new(nic),
             domain,
             name: NAME.into(),
-            address: place.to_le_bytes().into(),
+            address: number.to_le_bytes().into(),
             network: self.id.to_le_bytes().into(),
             limits: LIMITS,
+            siblings: Arc::new(move || Ok(network.open_on(Some(Arc::clone(&shared)))?.into())),
         };
         Ok(Port { transport, faults })
     }
@@ -91,11 +108,16 @@ impl Network {
     }
 
     pub(super) fn find(&self, address: &[u8]) -> Option<Arc<Mailbox>> {
-        let place = usize::try_from(u64::from_le_bytes(address.try_into().ok()?)).ok()?;
-        self.ports().get(place)?.upgrade()
+        self.ports().open.get(&u64::from_le_bytes(address.try_into().ok()?)).cloned()
     }
 
-    fn ports(&self) -> MutexGuard<'_, Vec<Weak<Mailbox>>> {
+    pub(super) fn forget(&self, number: u64) {
+        if !self.origin.is_inherited() {
+            self.ports().open.remove(&number);
+        }
+    }
+
+    fn ports(&self) -> MutexGuard<'_, Ports> {
         self.ports.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

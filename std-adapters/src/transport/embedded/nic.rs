@@ -26,18 +26,29 @@ const FIRST_TRANSFERS: usize = 256;
 const MAX_EARLY_COPIES: usize = 1024;
 
 #[derive(Clone, Copy)]
+struct Pattern {
+    tag: u64,
+    ignore: u64,
+}
+
+impl Pattern {
+    fn matches(self, tag: u64) -> bool {
+        tag | self.ignore == self.tag | self.ignore
+    }
+}
+
+#[derive(Clone, Copy)]
 enum Job {
     /// A send that waits for its first answer.
     Announce,
     Stream {
         receive: TransferId,
     },
-    Receive {
-        tag: u64,
-    },
+    Receive(Pattern),
     /// A receive that has matched a message of this length.
     Gather {
         len: usize,
+        tag: u64,
     },
     Write {
         key: u64,
@@ -66,15 +77,18 @@ struct Transfer {
 
 pub(super) struct Nic {
     network: Network,
+    number: u64,
     mailbox: Arc<Mailbox>,
     domain: Arc<EmbeddedDomain>,
     faults: Faults,
-    peers: Vec<Arc<Mailbox>>,
+    /// `None` for a port that had gone when it was added, and in the places that are `vacant`.
+    peers: Vec<Option<Arc<Mailbox>>>,
+    vacant: Vec<usize>,
     /// By the slot of their context.
     transfers: Vec<Option<Transfer>>,
     serial: u64,
     /// Receives that have not matched, and messages that have not, each oldest first.
-    receives: VecDeque<(u64, TransferId)>,
+    receives: VecDeque<(Pattern, TransferId)>,
     early: VecDeque<(u64, Packet)>,
     spare: Vec<Packet>,
     completions: Vec<Completion>,
@@ -86,7 +100,7 @@ unsafe impl Send for Nic {}
 
 impl Nic {
     pub(super) fn new(
-        network: Network,
+        (network, number): (Network, u64),
         mailbox: Arc<Mailbox>,
         domain: Arc<EmbeddedDomain>,
         faults: Faults,
@@ -95,10 +109,12 @@ impl Nic {
         spare.resize_with(FIRST_PACKETS, || Contents::packet(&mailbox));
         Self {
             network,
+            number,
             mailbox,
             domain,
             faults,
             peers: Vec::new(),
+            vacant: Vec::new(),
             transfers: Vec::with_capacity(FIRST_TRANSFERS),
             serial: 0,
             receives: VecDeque::with_capacity(FIRST_TRANSFERS),
@@ -127,7 +143,27 @@ impl Nic {
     }
 
     fn complete(&mut self, transfer: Transfer, result: Result<usize, TransportError>) {
-        self.completions.push(Completion { context: transfer.context, result, mark: None });
+        let tag = if let Job::Gather { tag, .. } = transfer.job { tag } else { 0 };
+        self.completions.push(Completion { context: transfer.context, result, mark: None, tag });
+    }
+
+    /// Hands the packet back if the peer has closed.
+    fn deliver(&self, peer: usize, packet: Packet) -> Result<(), Packet> {
+        match &self.peers[peer] {
+            Some(mailbox) => mailbox.deliver(packet),
+            None => Err(packet),
+        }
+    }
+
+    /// Ends a transfer at once. Its packets are copies, and their answers will find it gone.
+    fn abandon(&mut self, transfer: Transfer, error: TransportError) {
+        if let Job::Stream { receive } = transfer.job {
+            let mut packet = self.packet();
+            packet.get_mut().body = Body::Abandon { receive };
+            // A peer that has closed too needs no notice.
+            let _ = self.deliver(transfer.peer, packet);
+        }
+        self.complete(transfer, Err(error));
     }
 
     /// Sends what the window allows of an outgoing transfer, and completes it if nothing is out.
@@ -141,7 +177,7 @@ impl Nic {
                 Job::Stream { receive } => Body::Piece { receive },
                 Job::Write { key, base } => Body::Write { key, address: base + offset },
                 Job::Read { key, base } => Body::Read { key, address: base + offset },
-                Job::Announce | Job::Receive { .. } | Job::Gather { .. } => break,
+                Job::Announce | Job::Receive(_) | Job::Gather { .. } => break,
             };
             self.transmit(&mut transfer, body, run);
         }
@@ -169,7 +205,7 @@ impl Nic {
         }
         transfer.handled += contents.len;
         contents.body = body;
-        match self.peers[transfer.peer].deliver(packet) {
+        match self.deliver(transfer.peer, packet) {
             Ok(()) => transfer.packets_out += 1,
             Err(packet) => {
                 self.spare.push(packet);
@@ -182,10 +218,10 @@ impl Nic {
         let contents = packet.get_mut();
         match contents.body.clone() {
             Body::Message { tag } | Body::Kept { tag } | Body::Offer { tag, .. } => {
-                let place = self.receives.iter().position(|&(wanted, _)| wanted == tag);
+                let place = self.receives.iter().position(|(wanted, _)| wanted.matches(tag));
                 let id = place.and_then(|place| self.receives.remove(place));
                 match id.and_then(|(_, id)| self.lift(id)) {
-                    Some(receive) => self.matched(receive, packet),
+                    Some(receive) => self.matched(receive, tag, packet),
                     None => self.keep(tag, packet),
                 }
             }
@@ -194,7 +230,7 @@ impl Nic {
                     receive.bytes.write(contents.offset, contents.bytes());
                     receive.handled += contents.len;
                     match receive.job {
-                        Job::Gather { len } if len == receive.handled => {
+                        Job::Gather { len, .. } if len == receive.handled => {
                             self.complete(receive, Ok(len))
                         }
                         _ => self.store(receive),
@@ -238,12 +274,18 @@ impl Nic {
     fn answered(&mut self, mut packet: Packet) {
         let contents = packet.get_mut();
         let Some(mut transfer) = self.lift(contents.transfer) else {
-            return self.spare.push(packet);
+            return match std::mem::replace(&mut contents.body, Body::Answer(Ok(()))) {
+                Body::Accepted { receive, by } => {
+                    contents.body = Body::Abandon { receive };
+                    drop(by.deliver(packet));
+                }
+                _ => self.spare.push(packet),
+            };
         };
         transfer.packets_out -= 1;
-        match (&contents.body, transfer.job) {
-            (&Body::Accepted { receive }, _) => transfer.job = Job::Stream { receive },
-            (Body::Answer(Err(error)), _) => transfer.error = Some(error.clone()),
+        match (std::mem::replace(&mut contents.body, Body::Answer(Ok(()))), transfer.job) {
+            (Body::Accepted { receive, .. }, _) => transfer.job = Job::Stream { receive },
+            (Body::Answer(Err(error)), _) => transfer.error = Some(error),
             (_, Job::Read { .. }) => {
                 transfer.maybe_corrupt(contents.bytes());
                 transfer.bytes.write(contents.offset, contents.bytes());
@@ -267,13 +309,15 @@ impl Nic {
         self.early.push_back((tag, packet));
     }
 
-    fn matched(&mut self, mut receive: Transfer, mut packet: Packet) {
+    fn matched(&mut self, mut receive: Transfer, tag: u64, mut packet: Packet) {
         let contents = packet.get_mut();
         let capacity = receive.bytes.len();
+        receive.job = Job::Gather { len: contents.len, tag };
         let result = match contents.body {
             Body::Offer { len, .. } if len <= capacity => {
-                receive.job = Job::Gather { len };
-                return match answer(packet, Body::Accepted { receive: receive.id }) {
+                receive.job = Job::Gather { len, tag };
+                let by = Arc::clone(&self.mailbox);
+                return match answer(packet, Body::Accepted { receive: receive.id, by }) {
                     true => self.store(receive),
                     false => self.complete(receive, Err(TransportError::PeerLost)),
                 };
@@ -298,11 +342,10 @@ impl Nic {
         let early = std::mem::take(&mut self.early).into_iter().map(|(_, packet)| packet);
         for mut packet in early.chain(self.mailbox.collect()) {
             match packet.get_mut().body {
-                Body::Accepted { receive } => {
-                    if let Some(mut transfer) = self.lift(packet.get_mut().transfer) {
-                        transfer.job = Job::Stream { receive };
-                        self.store(transfer);
-                    }
+                Body::Accepted { receive, ref by } => {
+                    let by = Arc::clone(by);
+                    packet.get_mut().body = Body::Abandon { receive };
+                    drop(by.deliver(packet));
                 }
                 Body::Kept { .. } | Body::Abandon { .. } | Body::Answer(_) => {}
                 _ => drop(answer(packet, Body::Answer(Err(TransportError::PeerLost)))),
@@ -310,13 +353,7 @@ impl Nic {
         }
         self.receives.clear();
         for transfer in std::mem::take(&mut self.transfers).into_iter().flatten() {
-            if let Job::Stream { receive } = transfer.job {
-                let mut packet = self.packet();
-                packet.get_mut().body = Body::Abandon { receive };
-                // A peer that has closed too needs no notice.
-                let _ = self.peers[transfer.peer].deliver(packet);
-            }
-            self.complete(transfer, Err(TransportError::Closed));
+            self.abandon(transfer, TransportError::Closed);
         }
     }
 }
@@ -342,14 +379,29 @@ impl Transfer {
 // SAFETY: a `Transfer` is the only way to a context and its bytes, and `complete` consumes it.
 unsafe impl Backend for Nic {
     fn add_peer(&mut self, address: &[u8]) -> Result<PeerAddress, TransportError> {
-        // A port that has gone is a closed mailbox, so that a receive still finds its early message.
-        let gone = || {
-            let mailbox = Mailbox::new().ok()?;
-            mailbox.close();
-            Some(Arc::new(mailbox))
-        };
-        self.peers.push(self.network.find(address).or_else(gone).ok_or(TransportError::PeerLost)?);
-        Ok(PeerAddress(self.peers.len() as u64 - 1))
+        let place = self.vacant.pop().unwrap_or_else(|| {
+            self.peers.push(None);
+            self.peers.len() - 1
+        });
+        // A port that has gone is no error here, so that a receive still finds its early message.
+        self.peers[place] = self.network.find(address);
+        Ok(PeerAddress(place as u64))
+    }
+
+    fn abandon_transfers(&mut self, peer: PeerAddress) {
+        for slot in 0..self.transfers.len() {
+            let is_to_end = |transfer: &mut Transfer| {
+                transfer.peer as u64 == peer.0 && !matches!(transfer.job, Job::Receive(_))
+            };
+            if let Some(transfer) = self.transfers[slot].take_if(is_to_end) {
+                self.abandon(transfer, TransportError::PeerLost);
+            }
+        }
+    }
+
+    fn remove_peer(&mut self, peer: PeerAddress, _is_dead: bool) {
+        self.peers[peer.0 as usize] = None;
+        self.vacant.push(peer.0 as usize);
     }
 
     unsafe fn post(&mut self, request: &Request<'_>) -> Result<Posted, TransportError> {
@@ -361,7 +413,7 @@ unsafe impl Backend for Nic {
         }
         let job = match request.action {
             Action::Send { .. } => Job::Announce,
-            Action::Receive { tag } => Job::Receive { tag },
+            Action::Receive { tag, ignore } => Job::Receive(Pattern { tag, ignore }),
             Action::Read(remote) => Job::Read { key: remote.key, base: remote.address },
             Action::Write(remote) => Job::Write { key: remote.key, base: remote.address },
         };
@@ -369,7 +421,7 @@ unsafe impl Backend for Nic {
         let (slot, bytes) = unsafe { ((*request.context.as_ptr()).slot, Bytes::posted(request)) };
         self.serial += 1;
         let len = bytes.len();
-        let carries_data = len > 0 && !matches!(job, Job::Receive { .. });
+        let carries_data = len > 0 && !matches!(job, Job::Receive(_));
         let mut transfer = Transfer {
             id: TransferId { slot: slot as usize, serial: self.serial },
             context: request.context,
@@ -385,12 +437,12 @@ unsafe impl Backend for Nic {
         };
         if self.faults.strikes(Fault::Transfer) {
             self.complete(transfer, Err(TransportError::Injected));
-        } else if let Job::Receive { tag } = job {
-            let place = self.early.iter().position(|&(sent, _)| sent == tag);
-            if let Some((_, packet)) = place.and_then(|place| self.early.remove(place)) {
-                self.matched(transfer, packet);
+        } else if let Job::Receive(wanted) = job {
+            let place = self.early.iter().position(|&(sent, _)| wanted.matches(sent));
+            if let Some((tag, packet)) = place.and_then(|place| self.early.remove(place)) {
+                self.matched(transfer, tag, packet);
             } else {
-                self.receives.push_back((tag, transfer.id));
+                self.receives.push_back((wanted, transfer.id));
                 self.store(transfer);
             }
         } else {
@@ -428,7 +480,7 @@ unsafe impl Backend for Nic {
     }
 
     fn cancel(&mut self, context: NonNull<ProviderContext>) {
-        let is_it = |(_, id): &(u64, TransferId)| {
+        let is_it = |(_, id): &(Pattern, TransferId)| {
             self.transfers[id.slot].as_ref().is_some_and(|receive| receive.context == context)
         };
         let id = self.receives.iter().position(is_it).and_then(|place| self.receives.remove(place));
@@ -438,7 +490,8 @@ unsafe impl Backend for Nic {
     }
 
     fn liveness(&mut self, peer: PeerAddress) -> Liveness {
-        if self.peers[peer.0 as usize].is_closed() { Liveness::Dead } else { Liveness::Alive }
+        let is_open = self.peers[peer.0 as usize].as_ref().is_some_and(|port| !port.is_closed());
+        if is_open { Liveness::Alive } else { Liveness::Dead }
     }
 
     fn prepare_sleep(&mut self) -> Rest<'_> {
@@ -465,5 +518,6 @@ impl Drop for Nic {
     fn drop(&mut self) {
         // A port that was never connected is never closed.
         self.shut_down();
+        self.network.forget(self.number);
     }
 }

@@ -22,7 +22,7 @@ pub(super) struct TransferId {
     pub(super) serial: u64,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(super) enum Body {
     /// A whole message.
     Message {
@@ -41,7 +41,7 @@ pub(super) enum Body {
     Piece {
         receive: TransferId,
     },
-    /// The sender of a long message has closed. It is not answered.
+    /// The sender of a long message has closed, or has given it up. It is not answered.
     Abandon {
         receive: TransferId,
     },
@@ -56,6 +56,7 @@ pub(super) enum Body {
     /// The answer to an offer: send the pieces.
     Accepted {
         receive: TransferId,
+        by: Arc<Mailbox>,
     },
     /// The answer to anything else.
     Answer(Result<(), TransportError>),

@@ -78,6 +78,11 @@ pub(super) fn network(entry: Entry<'_>) -> Vec<u8> {
     format!("libfabric {provider} {format} {}{protocol}", place.unwrap_or_default()).into_bytes()
 }
 
+/// Bytes that are equal for processes that know each other by the same ids.
+pub(super) fn process_namespace() -> [u8; 8] {
+    fs::metadata("/proc/thread-self/ns/pid").map_or(0, |file| file.ino()).to_le_bytes()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,20 +1,18 @@
 //! Posts transfers on a libfabric endpoint, and reads their completions.
 
-use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use pinlane_libfabric_sys as sys;
 
-use super::address::Form;
+use super::address;
+use super::address_vector::AddressVector;
 use super::closing::{self, Inbound};
 use super::events::Events;
 use super::failure::Failure;
 use super::headroom::Headroom;
-use super::liveness::Whereabouts;
 use super::neighbours::Neighbours;
 use super::scatter;
 use super::served::Served;
@@ -44,19 +42,24 @@ static_assertions::const_assert!(size_of::<ProviderContext>() >= size_of::<sys::
 pub(super) struct LibfabricBackend(Option<Open>);
 
 struct Open {
-    /// For shm only.
-    neighbours: Option<Neighbours>,
+    peers: AddressVector,
     objects: EndpointObjects,
     /// For providers that cannot truncate.
     spill: Option<Spill>,
     /// Until the first bytes have moved.
     headroom: Option<Headroom>,
-    address_form: Form,
     events: Option<Events>,
     served: Served,
     inbound: Inbound,
-    whereabouts: BTreeMap<sys::fi_addr_t, Whereabouts>,
+    entries: Box<Entries>,
 }
+
+/// Kept between polls, and so initialised: providers fill in only the fields that a completion has.
+#[derive(Default)]
+struct Entries([sys::fi_cq_tagged_entry; BATCH]);
+
+// SAFETY: the pointers in them are used only in the poll that read them.
+unsafe impl Send for Entries {}
 
 impl LibfabricBackend {
     pub(super) fn new(
@@ -68,19 +71,18 @@ impl LibfabricBackend {
         Ok(Self(Some(Open {
             headroom: Headroom::check(entry, domain)?,
             spill: Spill::for_endpoint(entry, domain)?,
-            neighbours: entry.is_shm().then(|| Neighbours::join(address, &objects)),
+            peers: AddressVector::new(&objects, entry, address),
             events: objects.events.clone().map(Events::new),
             served: Served::default(),
             inbound: Inbound::default(),
-            whereabouts: BTreeMap::new(),
+            entries: Box::default(),
             objects,
-            address_form: Form::like(address, entry),
         })))
     }
 
     #[inline]
     fn neighbours(&mut self) -> Option<&mut Neighbours> {
-        self.0.as_mut()?.neighbours.as_mut()
+        self.0.as_mut()?.peers.neighbours.as_mut()
     }
 
     /// Every call into libfabric starts here, which keeps a forked child out.
@@ -109,29 +111,29 @@ unsafe impl Backend for LibfabricBackend {
     }
 
     fn add_peer(&mut self, address: &[u8]) -> Result<PeerAddress, TransportError> {
-        let open = self.open()?;
-        let refused = || {
-            let provider = open.caller().name();
-            TransportError::Bootstrap(format!("a peer's address means nothing to {provider}"))
-        };
-        let padded = open.address_form.check(address).ok_or_else(refused)?;
-        if let Some(neighbours) = &open.neighbours {
-            neighbours.meet(address)?;
+        self.open()?.peers.add(address).map(PeerAddress)
+    }
+
+    fn remove_peer(&mut self, peer: PeerAddress, is_dead: bool) {
+        if let Ok(open) = self.open() {
+            open.peers.remove(peer.0, is_dead);
         }
-        let mut peer = sys::FI_ADDR_NOTAVAIL;
-        // SAFETY: the address vector is open, and `check` made sure of one whole address.
-        let inserted = open.caller().call("fi_av_insert", || unsafe {
-            sys::fi_av_insert(open.objects.av.as_ptr(), padded.0.as_ptr().cast(), 1, &mut peer)
-        })?;
-        if inserted != 1 || peer == sys::FI_ADDR_NOTAVAIL {
-            return Err(open.caller().error("fi_av_insert", sys::FI_EADDRNOTAVAIL).into());
+    }
+
+    fn become_open(&mut self, network: &mut Vec<u8>) {
+        if let Some(open) = &mut self.0 {
+            open.peers.become_open();
+            if open.is_shm() {
+                network.extend(address::process_namespace());
+            }
         }
-        let whereabouts = Whereabouts::of(address, open.objects.behaviour.sign_of_life);
-        open.whereabouts.extend(whereabouts.map(|whereabouts| (peer, whereabouts)));
-        if let Some(neighbours) = self.neighbours().filter(|_| is_of_this_process(address)) {
-            neighbours.entered(address, peer);
+    }
+
+    fn outlive_close(&mut self) {
+        if let Ok(open) = self.open() {
+            tracing::error!("a peer has yet to answer our handshake, so the endpoint stays open");
+            std::mem::forget(Arc::clone(&open.objects.ep));
         }
-        Ok(PeerAddress(peer))
     }
 
     unsafe fn post(&mut self, request: &Request<'_>) -> Result<Posted, TransportError> {
@@ -183,11 +185,11 @@ unsafe impl Backend for LibfabricBackend {
         if let Some(events) = &mut open.events {
             events.poll();
         }
-        let mut entries = [const { MaybeUninit::<sys::fi_cq_data_entry>::uninit() }; BATCH];
+        let room = open.entries.0.as_mut_ptr().cast();
         let count = {
             let _turn = open.caller().turn();
-            // SAFETY: the queue is open, and there is room for a batch in the longer of our formats.
-            unsafe { sys::fi_cq_read(open.objects.cq.as_ptr(), entries.as_mut_ptr().cast(), BATCH) }
+            // SAFETY: the queue is open, and there is room for a batch.
+            unsafe { sys::fi_cq_read(open.objects.cq.as_ptr(), room, BATCH) }
         };
         let Ok(count) = usize::try_from(count) else {
             return match count {
@@ -196,17 +198,7 @@ unsafe impl Backend for LibfabricBackend {
                 _ => Err(open.caller().error("fi_cq_read", count as c_int).into()),
             };
         };
-        let stride = match open.objects.behaviour.needs_fragments {
-            true => size_of::<sys::fi_cq_data_entry>(),
-            false => size_of::<sys::fi_cq_msg_entry>(),
-        };
-        for position in 0..count {
-            let start = entries.as_ptr().wrapping_byte_add(position * stride);
-            // SAFETY: the provider filled in `count` entries, and both formats begin alike.
-            let entry = unsafe { &*start.cast::<sys::fi_cq_msg_entry>() };
-            // SAFETY: as above; the stride says that this is the longer format.
-            let data =
-                (stride > size_of_val(entry)).then(|| unsafe { (*start).assume_init_ref().data });
+        for entry in &open.entries.0[..count] {
             if let Some(context) = NonNull::new(entry.op_context.cast::<ProviderContext>()) {
                 open.inbound.count_ended(entry.flags);
                 open.headroom = None;
@@ -218,7 +210,8 @@ unsafe impl Backend for LibfabricBackend {
                     open.spill.iter().for_each(Spill::empty);
                     Err(TransportError::Truncated { capacity })
                 };
-                report(Completion { context, result, mark: mark_of(entry.flags, data) });
+                let mark = mark_of(entry.flags, entry.data);
+                report(Completion { context, result, mark, tag: entry.tag });
             }
         }
         Ok(count > 0)
@@ -234,8 +227,7 @@ unsafe impl Backend for LibfabricBackend {
     }
 
     fn liveness(&mut self, peer: PeerAddress) -> Liveness {
-        let whereabouts = self.open().ok().and_then(|open| open.whereabouts.get_mut(&peer.0));
-        whereabouts.map_or(Liveness::Unknown, Whereabouts::look)
+        self.open().map_or(Liveness::Unknown, |open| open.peers.liveness(peer.0))
     }
 
     fn prepare_sleep(&mut self) -> Rest<'_> {
@@ -258,10 +250,10 @@ unsafe impl Backend for LibfabricBackend {
     }
 
     fn close(&mut self, pending: bool) -> Result<(), TransportError> {
-        let Some(Open { neighbours, objects, inbound, spill, .. }) = self.0.take() else {
+        let Some(Open { mut peers, objects, inbound, spill, .. }) = self.0.take() else {
             return Ok(());
         };
-        let closed = closing::close(objects, neighbours, inbound, pending);
+        let closed = closing::close(objects, peers.neighbours.take(), inbound, pending);
         if closed.is_err() {
             // The receives that stay posted name it.
             std::mem::forget(spill);
@@ -277,12 +269,12 @@ impl Open {
     }
 
     fn is_shm(&self) -> bool {
-        self.neighbours.is_some()
+        self.peers.neighbours.is_some()
     }
 
     #[inline]
     fn must_wait_for(&mut self, peer: PeerAddress) -> bool {
-        self.neighbours.as_mut().is_some_and(|others| others.must_wait_for(peer.0))
+        self.peers.neighbours.as_mut().is_some_and(|others| others.must_wait_for(peer.0))
     }
 
     #[inline]
@@ -341,14 +333,14 @@ impl Open {
                         sys::fi_tsenddata(ep, bytes, len, descriptor, data, peer, tag, context),
                     ),
                 },
-                Action::Receive { tag } => {
+                Action::Receive { tag, ignore } => {
                     let any = sys::FI_ADDR_UNSPEC;
                     let code = if let Some(spill) = self.spill.as_ref().filter(|_| on_host) {
                         let (ranges, mut descs, count) = spill.after(local, descriptor);
                         let (ranges, descs) = (ranges.as_ptr(), descs.as_mut_ptr());
-                        sys::fi_trecvv(ep, ranges, descs, count, any, tag, 0, context)
+                        sys::fi_trecvv(ep, ranges, descs, count, any, tag, ignore, context)
                     } else {
-                        sys::fi_trecv(ep, bytes, len, descriptor, any, tag, 0, context)
+                        sys::fi_trecv(ep, bytes, len, descriptor, any, tag, ignore, context)
                     };
                     ("fi_trecv", code)
                 }
@@ -407,8 +399,8 @@ impl Open {
         match NonNull::new(entry.op_context.cast()) {
             Some(context) => {
                 self.inbound.count_ended(entry.flags);
-                let mark = mark_of(entry.flags, Some(entry.data));
-                report(Completion { context, result: Err(error), mark });
+                let mark = mark_of(entry.flags, entry.data);
+                report(Completion { context, result: Err(error), mark, tag: entry.tag });
             }
             None => tracing::warn!(%error, "a short message was lost after its send completed"),
         }
@@ -423,7 +415,7 @@ impl Open {
 
 /// `None` unless the completion that has these flags and data is a received fragment's.
 #[inline]
-fn mark_of(flags: u64, data: Option<u64>) -> Option<FragmentMark> {
+fn mark_of(flags: u64, data: u64) -> Option<FragmentMark> {
     const RECEIVED_DATA: u64 = sys::FI_RECV | sys::FI_REMOTE_CQ_DATA;
-    data.filter(|_| flags & RECEIVED_DATA == RECEIVED_DATA).map(|data| FragmentMark(data as u32))
+    (flags & RECEIVED_DATA == RECEIVED_DATA).then_some(FragmentMark(data as u32))
 }

@@ -185,9 +185,9 @@ impl Drain<'_> {
         }
         let cq = &self.objects.cq;
         let (mut entry, mut error) =
-            (sys::fi_cq_data_entry::default(), sys::fi_cq_err_entry::default());
+            (sys::fi_cq_tagged_entry::default(), sys::fi_cq_err_entry::default());
         let turn = cq.caller().turn();
-        // SAFETY: the queue is open, and this has room for one entry of either format that we use.
+        // SAFETY: the queue is open, and this has room for one entry.
         let count = unsafe { sys::fi_cq_read(cq.as_ptr(), (&raw mut entry).cast(), 1) };
         // SAFETY: the queue is open, and the entry is zeroed, with room for later releases.
         let mut read_error = || unsafe { sys::fi_cq_readerr(cq.as_ptr(), &mut error, 0) } == 1;

@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::sockopt::{set_socket_linger, socket_error};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, connect, socket_with};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 
 use crate::domain::libfabric::{SHM_DIRECTORY, SignOfLife};
 use crate::transport::backend::Liveness;
@@ -24,19 +24,21 @@ pub(super) enum Whereabouts {
 }
 
 impl Whereabouts {
-    /// Takes the provider's own form of the peer's address.
-    pub(super) fn of(address: &[u8], sign: SignOfLife) -> Option<Self> {
+    /// Takes the provider's own form of the peer's address. `shares_ids` says that its process is
+    /// known to be in our namespace.
+    pub(super) fn of(address: &[u8], sign: SignOfLife, shares_ids: bool) -> Option<Self> {
         match sign {
             SignOfLife::Listener => {
                 Some(Self::Listener { address: socket_address(address)?, connecting: None })
             }
             SignOfLife::Process => {
-                let name =
-                    CStr::from_bytes_until_nul(address).ok()?.to_str().ok()?.rsplit('/').next()?;
+                let name = file_name(address)?;
                 let pid =
                     Pid::from_raw(name.split(':').next()?.parse().ok().filter(|&pid| pid > 0)?)?;
                 // One that cannot be seen now may be in another namespace.
-                pidfd_open(pid, PidfdFlags::empty()).ok()?;
+                if !shares_ids {
+                    pidfd_open(pid, PidfdFlags::empty()).ok()?;
+                }
                 Some(Self::Process { pid, file: format!("{SHM_DIRECTORY}/{name}") })
             }
             SignOfLife::Probe => None,
@@ -57,6 +59,16 @@ impl Whereabouts {
             Err(_) => Liveness::Unknown,
         }
     }
+}
+
+fn file_name(address: &[u8]) -> Option<&str> {
+    CStr::from_bytes_until_nul(address).ok()?.to_str().ok()?.rsplit('/').next()
+}
+
+/// Whether the file of the shm endpoint at `address` exists, or this process has it mapped.
+pub(super) fn is_mappable(address: &[u8]) -> bool {
+    let file = file_name(address).map(|name| format!("{SHM_DIRECTORY}/{name}"));
+    file.is_some_and(|file| !has_closed(getpid(), &file))
 }
 
 /// Connects, or goes on connecting, and resets the connection as soon as there is one.
@@ -126,7 +138,7 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let port = listener.local_addr().unwrap().port().to_be_bytes();
         let address = [&(libc::AF_INET as u16).to_ne_bytes()[..], &port, &[127, 0, 0, 1], &[0; 8]];
-        let mut peer = Whereabouts::of(&address.concat(), SignOfLife::Listener).unwrap();
+        let mut peer = Whereabouts::of(&address.concat(), SignOfLife::Listener, false).unwrap();
         let mut verdict =
             || std::iter::repeat_with(|| peer.look()).find(|&seen| seen != Liveness::Checking);
         assert_eq!(verdict(), Some(Liveness::Alive));

@@ -1,6 +1,7 @@
 //! The libfabric transport.
 
 mod address;
+mod address_vector;
 mod backend;
 mod closing;
 mod events;
@@ -16,8 +17,9 @@ mod spill;
 use std::sync::Arc;
 
 use self::backend::LibfabricBackend;
-use super::backend::{Limits, Transport};
-use crate::domain::libfabric::{Fabric, Setup};
+use super::TransportError;
+use super::backend::{Limits, Parting, Transport};
+use crate::domain::libfabric::{EndpointObjects, Fabric, Setup};
 use crate::domain::{Domain, DomainError, Libfabric, LibfabricOptions};
 
 impl Transport {
@@ -46,7 +48,23 @@ impl Transport {
         let fabric = Fabric::open(options)?;
         let endpoint = fabric.open_endpoint()?;
         let domain: Arc<dyn Domain> = Libfabric::on(&fabric, Some(&endpoint))?;
+        Self::on_endpoint(Arc::new(fabric), domain, endpoint)
+    }
+
+    fn beside(fabric: &Arc<Fabric>, domain: &Arc<dyn Domain>) -> Result<Self, TransportError> {
+        fabric.check_sharing()?;
+        let _setup = Setup::begin()?;
+        Ok(Self::on_endpoint(Arc::clone(fabric), Arc::clone(domain), fabric.open_endpoint()?)?)
+    }
+
+    /// Call this during a [`Setup`].
+    fn on_endpoint(
+        fabric: Arc<Fabric>,
+        domain: Arc<dyn Domain>,
+        endpoint: EndpointObjects,
+    ) -> Result<Self, DomainError> {
         let address = address::of(&endpoint)?;
+        let shared = (Arc::clone(&fabric), Arc::clone(&domain));
 
         let entry = fabric.offer.entry();
         let attr = entry.ep_attr();
@@ -75,7 +93,13 @@ impl Transport {
                 fragmenting: entry.behaviour().needs_fragments.then(rxm::fragmenting),
                 receive_queue: entry.rx_attr().size,
                 repeats_errors: entry.behaviour().repeats_errors,
+                has_wildcards: entry.behaviour().has_wildcards,
+                parting: Parting {
+                    is_hazardous: entry.behaviour().crashes_over_lost_senders(),
+                    needs_handshake: entry.behaviour().needs_peers_early,
+                },
             },
+            siblings: Arc::new(move || Self::beside(&shared.0, &shared.1)),
         })
     }
 }

@@ -7,7 +7,8 @@
 //! Also within one process, the shm of 2.6 learns where a peer's queues are only by answering that
 //! peer's handshake, and faults on a long message that comes sooner. Having answered, it starts no
 //! handshake of its own. So an endpoint starts all of its handshakes before anyone polls it, and
-//! neither of a pair transmits until both have been answered.
+//! neither of a pair transmits until both have been answered. An open endpoint cannot wait for the
+//! other to add it, so it does all that for both.
 
 use std::collections::BTreeMap;
 use std::ptr;
@@ -15,6 +16,8 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use pinlane_libfabric_sys as sys;
 
+use super::address::Form;
+use super::address_vector::insert;
 use crate::domain::libfabric::{EndpointObjects, Object, Setup, is_of_this_process};
 use crate::fork::Origin;
 use crate::transport::TransportError;
@@ -30,9 +33,29 @@ const UNUSED_TAG: u64 = u64::MAX;
 struct Resident {
     own: Ep,
     cq: Arc<Object<sys::fid_cq>>,
+    av: Arc<Object<sys::fid_av>>,
     met: BTreeMap<Vec<u8>, Ep>,
+    /// Where the open endpoints that it has met are in its address vector.
+    entries: BTreeMap<Vec<u8>, sys::fi_addr_t>,
     /// Those that it has greeted, and that have yet to greet it.
     awaited: BTreeMap<Vec<u8>, Answered>,
+}
+
+impl Resident {
+    /// The first post only sends the handshake, and answers `FI_EAGAIN`.
+    fn start_handshake(&self, entry: sys::fi_addr_t) {
+        // SAFETY: the endpoint is enabled, the peer is in its address vector, and there are no bytes.
+        let _ = self.own.caller().call("fi_tinject", || unsafe {
+            sys::fi_tinject(self.own.as_ptr(), ptr::dangling(), 0, entry, UNUSED_TAG) as _
+        });
+    }
+
+    fn answer_handshakes(&self) {
+        // SAFETY: the queue is open, and a count of 0 only makes progress.
+        let _ = self.cq.caller().call("fi_cq_read", || unsafe {
+            sys::fi_cq_read(self.cq.as_ptr(), ptr::null_mut(), 0) as _
+        });
+    }
 }
 
 /// The shm endpoints of this process that are still in use, by address.
@@ -58,7 +81,8 @@ impl Neighbours {
     /// Call this during a [`Setup`].
     pub(super) fn join(address: &[u8], objects: &EndpointObjects) -> Self {
         let (own, cq) = (Arc::clone(&objects.ep), Arc::clone(&objects.cq));
-        let resident = Resident { own, cq, met: BTreeMap::new(), awaited: BTreeMap::new() };
+        let (met, entries, awaited) = Default::default();
+        let resident = Resident { own, cq, av: Arc::clone(&objects.av), met, entries, awaited };
         residents().insert(address.to_vec(), resident);
         let (address, origin) = (address.to_vec(), Origin::current());
         Self { address, origin, ungreeted: Vec::new(), unanswered: Vec::new() }
@@ -73,15 +97,7 @@ impl Neighbours {
     pub(super) fn greet(&mut self) {
         let (false, Ok(_setup)) = (self.origin.is_inherited(), Setup::begin()) else { return };
         let (mut residents, peers) = (residents(), std::mem::take(&mut self.ungreeted));
-        let own = &residents[&self.address].own;
-        for &(_, entry) in &peers {
-            // The first post only sends the handshake, and answers `FI_EAGAIN`.
-            // SAFETY: the endpoint is enabled, the peer is in its address vector, and there are no
-            // bytes.
-            let _ = own.caller().call("fi_tinject", || unsafe {
-                sys::fi_tinject(own.as_ptr(), ptr::dangling(), 0, entry, UNUSED_TAG) as _
-            });
-        }
+        peers.iter().for_each(|&(_, entry)| residents[&self.address].start_handshake(entry));
         for (peer, entry) in peers {
             if peer != self.address {
                 self.answer_or_await(&mut residents, &peer, entry);
@@ -98,12 +114,8 @@ impl Neighbours {
     ) {
         match residents.get_mut(peer).and_then(|other| other.awaited.remove(&self.address)) {
             Some(answered) => {
-                for cq in [&residents[&self.address].cq, &residents[peer].cq] {
-                    // SAFETY: the queue is open, and a count of 0 only makes progress.
-                    let _ = cq.caller().call("fi_cq_read", || unsafe {
-                        sys::fi_cq_read(cq.as_ptr(), ptr::null_mut(), 0) as _
-                    });
-                }
+                residents[&self.address].answer_handshakes();
+                residents[peer].answer_handshakes();
                 answered.get_or_init(|| ());
             }
             None => {
@@ -123,6 +135,56 @@ impl Neighbours {
         }
         self.unanswered.retain(|(_, answered)| answered.get().is_none());
         self.unanswered.iter().any(|(entry, _)| *entry == peer)
+    }
+
+    /// Whether `peer` is an endpoint of this process, other than this one.
+    pub(super) fn is_another(&self, peer: &[u8]) -> bool {
+        is_of_this_process(peer) && peer != self.address
+    }
+
+    pub(super) fn has_closed(&self, peer: &[u8]) -> bool {
+        self.is_another(peer) && Setup::begin().is_ok_and(|_setup| !residents().contains_key(peer))
+    }
+
+    /// Has two open endpoints meet, enter and answer each other, unless they have. Gives our entry
+    /// for `peer`. Only the thread that polls this endpoint may call it.
+    pub(super) fn introduce(&self, peer: &[u8]) -> Result<sys::fi_addr_t, TransportError> {
+        let _setup = Setup::begin()?;
+        let mut residents = residents();
+        if let Some(&entry) = residents[&self.address].entries.get(peer) {
+            return Ok(entry);
+        }
+        if !residents.contains_key(peer) {
+            return Err(TransportError::PeerLost);
+        }
+        let mut enter = |owner: &[u8], other: &[u8]| {
+            let (held, padded) = (Arc::clone(&residents[other].own), Form::Text.check(other));
+            let resident = residents.get_mut(owner).expect("both are residents");
+            if let Some(&entry) = resident.entries.get(other) {
+                return Ok(entry);
+            }
+            let entry = insert(&resident.av, &padded.ok_or(TransportError::PeerLost)?)?;
+            resident.met.insert(other.into(), held);
+            resident.entries.insert(other.into(), entry);
+            Ok::<_, TransportError>(entry)
+        };
+        let (theirs, ours) = (enter(peer, &self.address)?, enter(&self.address, peer)?);
+        // The other may be polled at any moment, so its handshake goes first: nobody else answers it.
+        residents[peer].start_handshake(theirs);
+        residents[&self.address].start_handshake(ours);
+        residents[&self.address].answer_handshakes();
+        residents[peer].answer_handshakes();
+        Ok(ours)
+    }
+
+    /// Lets go of a peer that has left the address vector.
+    pub(super) fn forget(&self, peer: &[u8]) {
+        let Ok(_setup) = Setup::begin() else { return };
+        // Bound to a name, so that the endpoint closes after the table is unlocked.
+        let _held = residents().get_mut(&self.address).and_then(|us| {
+            us.entries.remove(peer);
+            us.met.remove(peer)
+        });
     }
 
     /// Call this before `peer` enters the address vector.

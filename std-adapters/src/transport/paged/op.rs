@@ -306,6 +306,7 @@ impl<B: Readable, N: Readable> Op for PagedOp<B, N> {
         let (Some(driver), Some(buffer)) = (cx.source(self.plan.endpoint), &mut self.buffer) else {
             return Step::Failed(OpError::new(TransportError::Closed));
         };
+        driver.catch_up();
         let run = self.run.get_or_insert_with(|| driver.spare_runs.take());
         let buffers = (buffer as _, self.payload.as_ref().map(|payload| payload as _));
         // SAFETY: `run` keeps everyone from the buffers, `drop` included, until it is idle.
