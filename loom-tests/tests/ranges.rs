@@ -22,17 +22,17 @@ const EVERYTHING: Range<usize> = 0..usize::MAX;
 
 /// What a device knows of one registration.
 #[derive(Clone)]
-struct Device(Arc<UnsafeCell<bool>>);
+struct Device(Arc<IsRegistered>);
+
+struct IsRegistered(UnsafeCell<bool>);
 
 // SAFETY: loom checks every access.
-unsafe impl Send for Device {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Device {}
+unsafe impl Sync for IsRegistered {}
 
 impl Device {
     fn is_registered(&self) -> bool {
         // SAFETY: loom checks it.
-        self.0.with(|registered| unsafe { *registered })
+        self.0.0.with(|registered| unsafe { *registered })
     }
 }
 
@@ -41,19 +41,29 @@ struct Value(Range<usize>, Device);
 impl Drop for Value {
     fn drop(&mut self) {
         // SAFETY: loom checks it.
-        assert!(self.1.0.with_mut(|registered| unsafe { registered.replace(false) }));
+        assert!(self.1.0.0.with_mut(|registered| unsafe { registered.replace(false) }));
     }
 }
 
 fn add(writer: &mut Writer<Value>, range: Range<usize>, rights: Rights, keep: bool) -> Hold<Value> {
     let claim = writer.insert(range.clone(), rights, Stamp(0));
-    claim.publish(Value(range, Device(Arc::new(UnsafeCell::new(true)))), keep)
+    claim.publish(Value(range, Device(Arc::new(IsRegistered(UnsafeCell::new(true))))), keep)
 }
 
-/// Uses the entry for `range`, if there is one.
-fn hit(index: &Index<Value>, range: Range<usize>, rights: Rights) -> bool {
-    let hold = index.get(range.clone(), rights);
+type Get = fn(&Index<Value>, Range<usize>, Rights) -> Option<Hold<Value>>;
+
+/// The halves of `Index::get`. A large model checks each alone, since together they multiply its
+/// interleavings.
+const HALVES: [Get; 2] = [Index::get_by_hint, Index::get_by_search];
+
+/// Uses the entry for `range`, if `get` finds one.
+fn hit_by(get: Get, index: &Index<Value>, range: Range<usize>, rights: Rights) -> bool {
+    let hold = get(index, range.clone(), rights);
     hold.inspect(|hold| assert!(hold.0 == range && hold.1.is_registered())).is_some()
+}
+
+fn hit(index: &Index<Value>, range: Range<usize>, rights: Rights) -> bool {
+    hit_by(Index::get, index, range, rights)
 }
 
 fn on_a_thread<R: 'static>(
@@ -73,50 +83,56 @@ fn finish(mut writer: Writer<Value>) {
 
 #[test]
 fn a_hit_that_races_with_an_insertion_sees_the_whole_value() {
-    check_outcomes(2, [false, true], || {
-        let mut writer = Writer::new();
-        let reader = on_a_thread(&writer, |index| hit(index, FIRST, READ));
-        drop(add(&mut writer, FIRST, READ, true));
-        let found = reader.join().unwrap();
-        assert_eq!(writer.hits(), u64::from(found));
-        finish(writer);
-        found
-    });
+    for get in HALVES {
+        check_outcomes(2, [false, true], move || {
+            let mut writer = Writer::new();
+            let reader = on_a_thread(&writer, move |index| hit_by(get, index, FIRST, READ));
+            drop(add(&mut writer, FIRST, READ, true));
+            let found = reader.join().unwrap();
+            assert_eq!(writer.hits(), u64::from(found));
+            finish(writer);
+            found
+        });
+    }
 }
 
 #[test]
 fn whichever_holder_is_last_drops_the_value_once() {
-    check_outcomes(2, [false, true], || {
-        let mut writer = Writer::new();
-        let hold = add(&mut writer, FIRST, READ, false);
-        let device = hold.1.clone();
-        let reader = on_a_thread(&writer, |index| hit(index, FIRST, READ));
-        assert!(hold.1.is_registered());
-        drop(hold);
-        // The node is reused at once if the reader has already given it back.
-        writer.collect(drop);
-        drop(add(&mut writer, SECOND, READ, false));
-        let found = reader.join().unwrap();
-        assert!(!device.is_registered());
-        finish(writer);
-        found
-    });
+    for get in HALVES {
+        check_outcomes(2, [false, true], move || {
+            let mut writer = Writer::new();
+            let hold = add(&mut writer, FIRST, READ, false);
+            let device = hold.1.clone();
+            let reader = on_a_thread(&writer, move |index| hit_by(get, index, FIRST, READ));
+            assert!(hold.1.is_registered());
+            drop(hold);
+            // The node is reused at once if the reader has already given it back.
+            writer.collect(drop);
+            drop(add(&mut writer, SECOND, READ, false));
+            let found = reader.join().unwrap();
+            assert!(!device.is_registered());
+            finish(writer);
+            found
+        });
+    }
 }
 
 #[test]
 fn a_hit_never_holds_the_entry_that_took_its_nodes_place() {
-    check_outcomes(2, [false, true], || {
-        let mut writer = Writer::new();
-        drop(add(&mut writer, FIRST, READ, true));
-        let reader = on_a_thread(&writer, |index| hit(index, FIRST, READ));
-        writer.evict(Stamp(1));
-        writer.index().reap();
-        writer.collect(drop);
-        drop(add(&mut writer, SECOND, READ, true));
-        let found = reader.join().unwrap();
-        finish(writer);
-        found
-    });
+    for get in HALVES {
+        check_outcomes(2, [false, true], move || {
+            let mut writer = Writer::new();
+            drop(add(&mut writer, FIRST, READ, true));
+            let reader = on_a_thread(&writer, move |index| hit_by(get, index, FIRST, READ));
+            writer.evict(Stamp(1));
+            writer.index().reap();
+            writer.collect(drop);
+            drop(add(&mut writer, SECOND, READ, true));
+            let found = reader.join().unwrap();
+            finish(writer);
+            found
+        });
+    }
 }
 
 #[test]
@@ -170,7 +186,7 @@ fn during_a_shift(look: fn(&Index<Value>)) {
 
 #[test]
 fn a_hit_finds_an_entry_that_is_being_shifted() {
-    during_a_shift(|index| assert!(hit(index, FIRST, WRITE)));
+    during_a_shift(|index| assert!(hit_by(Index::get_by_search, index, FIRST, WRITE)));
 }
 
 #[test]
@@ -180,18 +196,36 @@ fn an_invalidation_finds_an_entry_that_is_being_shifted() {
 
 #[test]
 fn a_slot_that_is_reused_under_a_reader_leads_to_a_whole_node() {
+    for get in HALVES {
+        check(2, move || {
+            let mut writer = Writer::new();
+            // Room, so that the table is not replaced; and the freed node goes to another cell.
+            drop(
+                (0..3)
+                    .map(|cell| add(&mut writer, 256 + 16 * cell..272 + 16 * cell, READ, true))
+                    .last(),
+            );
+            drop(add(&mut writer, FIRST, READ, false));
+            let reader = on_a_thread(&writer, move |index| hit_by(get, index, FIRST, WRITE));
+            drop(add(&mut writer, FIRST, WRITE, true));
+            writer.collect(drop);
+            reader.join().unwrap();
+            finish(writer);
+        });
+    }
+}
+
+#[test]
+fn a_stale_hint_never_gives_rights_that_its_node_lacks() {
     check(2, || {
         let mut writer = Writer::new();
-        // Room, so that the table is not replaced; and the freed node goes to another cell.
-        drop(
-            (0..3)
-                .map(|cell| add(&mut writer, 256 + 16 * cell..272 + 16 * cell, READ, true))
-                .last(),
-        );
-        drop(add(&mut writer, FIRST, READ, false));
-        let reader = on_a_thread(&writer, |index| hit(index, FIRST, WRITE));
-        drop(add(&mut writer, FIRST, WRITE, true));
+        drop(add(&mut writer, FIRST, WRITE, false));
+        let reader = on_a_thread(&writer, |index| {
+            assert!(!hit_by(Index::get_by_hint, index, FIRST, WRITE));
+        });
+        // The same node and the same hint now serve an entry with other rights.
         writer.collect(drop);
+        drop(add(&mut writer, FIRST, READ, true));
         reader.join().unwrap();
         finish(writer);
     });
@@ -202,7 +236,9 @@ fn a_hit_finds_an_entry_while_the_table_grows() {
     check(2, || {
         let mut writer = Writer::new();
         drop(add(&mut writer, FIRST, READ, true));
-        let reader = on_a_thread(&writer, |index| assert!(hit(index, FIRST, READ)));
+        let reader = on_a_thread(&writer, |index| {
+            assert!(hit(index, FIRST, READ) && hit_by(Index::get_by_search, index, FIRST, READ));
+        });
         drop(add(&mut writer, SECOND, READ, true));
         reader.join().unwrap();
         finish(writer);

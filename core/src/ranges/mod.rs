@@ -26,7 +26,9 @@
 //! ```
 
 mod backlog;
+mod hints;
 mod hold;
+mod level;
 mod list;
 mod node;
 mod table;
@@ -93,10 +95,21 @@ impl<T> Index<T> {
     /// that is in use or idle throughout the call, whatever the writer is doing.
     #[inline(always)]
     pub fn get(&self, range: Range<usize>, rights: Rights) -> Option<Hold<T>> {
-        let (shared, Range { start, end }) = (&*self.0, range);
-        let hold = move |node: &Node<T>| Hold::try_new(node, &(start..end), rights, shared);
-        let guessed = shared.table.guess(start).and_then(hold);
-        guessed.or_else(|| shared.table.find_covering(&(start..end), hold))
+        self.get_by_hint(range.clone(), rights).or_else(|| self.get_by_search(range, rights))
+    }
+
+    /// The first half of [`get`](Self::get), which may miss an entry. A miss changes nothing, so a
+    /// model can check the halves one at a time.
+    #[inline(always)]
+    pub fn get_by_hint(&self, range: Range<usize>, rights: Rights) -> Option<Hold<T>> {
+        Hold::try_new(self.0.table.hint(range.start)?, &range, rights, &self.0)
+    }
+
+    /// The second half of [`get`](Self::get), which is slower and misses nothing.
+    #[cold]
+    #[inline(never)]
+    pub fn get_by_search(&self, range: Range<usize>, rights: Rights) -> Option<Hold<T>> {
+        self.0.table.find_covering(&range, |node| Hold::try_new(node, &range, rights, &self.0))
     }
 
     /// Whether an entry would serve [`get`](Self::get), now or once it is published. Lock-free.

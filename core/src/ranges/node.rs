@@ -51,17 +51,17 @@ impl State {
         self.has(LIVE) && !self.has(READY) && self.is_held()
     }
 
-    /// Whether a hit may hold it.
+    /// Whether a hit may hold it: it is live and ready, and either kept or held. The order of the
+    /// fields makes that one comparison.
     #[inline]
     pub(super) fn is_available(self) -> bool {
-        self.has(LIVE | READY) && self.0 & (KEPT | HOLDERS) != 0
+        self.0 as u32 > (OCCUPIED | LIVE | READY) as u32
     }
 
     pub(super) fn is_idle(self) -> bool {
         self.has(LIVE | KEPT) && self.holders() == 0
     }
 
-    #[inline]
     pub(super) fn is_retiring(self) -> bool {
         self.holders() == 0 && !self.has(LIVE | KEPT) && self.has(OCCUPIED)
     }
@@ -69,7 +69,7 @@ impl State {
     /// Only forgotten holds come near the limit. Half of the field is left for threads that race.
     #[inline]
     fn check_holders(self) {
-        assert!(self.holders() < HOLDERS / 2, "an entry has too many holders");
+        assert!(self.holders() <= HOLDERS / 2, "an entry has too many holders");
     }
 }
 
@@ -200,7 +200,9 @@ impl<T> Node<T> {
     pub(super) fn release(&self) -> bool {
         // Ordering: Release passes our use of the value on to whoever drops it, and Acquire
         // receives the others' in case that is us; pairs with itself and the Acquire in `state`.
-        State(self.state.fetch_sub(1, Ordering::AcqRel) - 1).is_retiring()
+        let state = State(self.state.fetch_sub(1, Ordering::AcqRel) - 1);
+        // The first test is implied by the second, and much shorter.
+        !state.is_available() && state.is_retiring()
     }
 
     /// Ends hits if the entry is live and `condition` holds, and gives its state before.

@@ -1,79 +1,50 @@
 //! A hash table from cells of the address space to the entries that touch them.
 //!
-//! An entry's level is the largest power of four that is no longer than its range. That level cuts
-//! the address space into cells of its size, and the entry is listed under each of the at most five
-//! that it touches. So a lookup probes one cell for each level in use, however many entries there
-//! are, and meets at most two there that do not overlap.
-//!
 //! The table uses linear probing, with one writer. Removal shifts later slots back, copying each
 //! before it overwrites it, so that every entry is somewhere at every step. A reader can still be
 //! overtaken by a shift; the version tells it so, and it probes again.
 
 use alloc::boxed::Box;
-use core::hint::select_unpredictable;
 use core::ops::Range;
 use core::{iter, ptr};
 
+use super::hints::Hints;
+use super::level::{GOLDEN_RATIO, Level};
 use super::node::Node;
 use crate::sync::{AtomicPtr, AtomicU64, AtomicUsize, Ordering};
 
 const FIRST_CAPACITY: usize = 4;
 /// There are this many slots for each that is used, or more, so that most probes end at once.
 const SPARSENESS: usize = 3;
-/// How many slots [`Table::guess`] compares at once. A guess may be anything, so under loom more
-/// than one would only multiply the interleavings.
-const WINDOW: usize = if cfg!(pinlane_loom) { 1 } else { 4 };
-
-/// The base-2 logarithm of a cell's size. It is even.
-#[derive(Clone, Copy)]
-struct Level(u32);
-
-impl Level {
-    #[inline]
-    fn of(range: &Range<usize>) -> Self {
-        Self((range.len() | 1).ilog2() & !1)
-    }
-
-    /// The levels whose bits are set in `mask`, largest first.
-    #[inline]
-    fn each(mut mask: usize) -> impl Iterator<Item = Self> {
-        iter::from_fn(move || {
-            let level = mask.checked_ilog2()?;
-            mask ^= 1 << level;
-            Some(Self(level))
-        })
-    }
-
-    /// The key for the bytes from `first` to `last` of one cell.
-    #[inline]
-    fn key(self, first: usize, last: usize) -> Key {
-        const GOLDEN_RATIO: u64 = 0x9E37_79B9_7F4A_7C15;
-        // Two rounds, because one multiplication clusters some strides.
-        let once = ((first >> self.0) as u64 ^ u64::from(self.0) << 58).wrapping_mul(GOLDEN_RATIO);
-        let hash = (once ^ once >> 32).wrapping_mul(GOLDEN_RATIO);
-        // In a cell of under 256 bytes the rotation brings in bits that are the same throughout.
-        let part = |address: usize| u64::from(address.rotate_right(self.0.wrapping_sub(8)) as u8);
-        Key(hash & !0xFFFF | 1 << 16 | part(first) << 8 | (part(last) - part(first)))
-    }
-
-    /// A key for each cell that `range` touches, which is not empty.
-    fn keys(self, range: &Range<usize>) -> impl Iterator<Item = Key> + use<> {
-        let (first, last, within_cell) = (range.start, range.end - 1, (1 << self.0) - 1);
-        let cells = (first >> self.0..=last >> self.0).map(move |cell| cell << self.0);
-        cells.map(move |cell| self.key(first.max(cell), last.min(cell | within_cell)))
-    }
-}
 
 /// ```text
 /// | the cell's hash: 47 | 1 | first: 8 | further: 8 |
 /// ```
 ///
-/// The high bits choose the first slot to probe. The last two say which 256ths of the cell it is
-/// for, and keep a lookup off the cache line of the other entry there, which another thread may be using.
+/// The high bits choose the first slot to probe. The last two fields say which 256ths of the cell
+/// the entry has. They keep a lookup off the node of the cell's other entry, whose cache line another
+/// thread may be using.
 #[derive(Clone, Copy, PartialEq)]
 struct Key(u64);
 
 impl Key {
+    /// The key for the bytes from `first` to `last` of one cell.
+    #[inline]
+    fn new(level: Level, first: usize, last: usize) -> Self {
+        // Two rounds, because one multiplication clusters some strides.
+        let cell = level.cell_of(first) as u64 ^ u64::from(level.0) << 58;
+        let once = cell.wrapping_mul(GOLDEN_RATIO);
+        let hash = (once ^ once >> 32).wrapping_mul(GOLDEN_RATIO);
+        // In a cell of under 256 bytes the rotation brings in bits that are the same throughout.
+        let part = |address: usize| u64::from(address.rotate_right(level.0.wrapping_sub(8)) as u8);
+        Self(hash & !0xFFFF | 1 << 16 | part(first) << 8 | (part(last) - part(first)))
+    }
+
+    /// A key for each cell that `range` touches, which is not empty.
+    fn each(level: Level, range: &Range<usize>) -> impl Iterator<Item = Self> + use<> {
+        level.parts(range).map(move |part| Self::new(level, part.start, part.end - 1))
+    }
+
     /// Whether it is for the place where `other` starts. One comparison covers the hash too.
     #[inline]
     fn has_start_of(self, other: Self) -> bool {
@@ -118,6 +89,7 @@ impl<T> Slot<T> {
 
 struct Slots<T> {
     slots: Box<[Slot<T>]>,
+    hints: Hints<T>,
     /// What leaves as many bits of a key as number a slot.
     shift: u32,
     /// The array that this replaced, which a reader may still be probing.
@@ -128,7 +100,8 @@ impl<T> Slots<T> {
     fn new(capacity: usize, smaller: *mut Self) -> Box<Self> {
         let slot = || Slot { key: AtomicU64::new(EMPTY.0), node: AtomicPtr::new(ptr::null_mut()) };
         let slots = iter::repeat_with(slot).take(capacity).collect();
-        Box::new(Self { slots, shift: u64::BITS - capacity.ilog2(), smaller })
+        let (hints, shift) = (Hints::new(capacity), u64::BITS - capacity.ilog2());
+        Box::new(Self { slots, hints, shift, smaller })
     }
 
     #[inline]
@@ -210,30 +183,15 @@ impl<T> Table<T> {
     }
 
     /// An entry that probably has `address`. It may give a wrong one, or miss the right.
-    ///
-    /// Which slot has a key cannot be predicted, and a wrong branch costs more than a whole hit. So
-    /// this compares the first few slots without one.
     #[inline(always)]
-    pub(super) fn guess(&self, address: usize) -> Option<&Node<T>> {
-        let slots = self.slots();
-        Level::each(self.levels.load(Ordering::Relaxed)).find_map(|level| {
-            let key = level.key(address, address);
-            let home = slots.home(key);
-            let mut found = usize::MAX;
-            for position in (0..WINDOW).rev().map(|step| home + step) {
-                found = select_unpredictable(
-                    slots.at(position).key().has_start_of(key),
-                    position,
-                    found,
-                );
-            }
-            // SAFETY: the slot has had a key, and `insert`'s nodes outlive the table.
-            (found != usize::MAX).then(|| unsafe { &*slots.at(found).node() })
-        })
+    pub(super) fn hint(&self, address: usize) -> Option<&Node<T>> {
+        let node = self.slots().hints.find(self.levels.load(Ordering::Relaxed), address);
+        // SAFETY: it is null or one of `insert`'s nodes, which outlive the table.
+        unsafe { node.as_ref() }
     }
 
     /// Offers `accept` at least the entries that have all of `range`, until it gives an answer.
-    #[inline(never)]
+    #[inline]
     pub(super) fn find_covering<R>(
         &self,
         range: &Range<usize>,
@@ -241,7 +199,7 @@ impl<T> Table<T> {
     ) -> Option<R> {
         let long_enough = usize::MAX << Level::of(range).0;
         Level::each(self.levels.load(Ordering::Relaxed) & long_enough)
-            .find_map(|level| self.probe(level.key(range.start, range.start), &mut accept))
+            .find_map(|level| self.probe(Key::new(level, range.start, range.start), &mut accept))
     }
 
     /// Visits at least the entries that overlap `range`, which is not empty. It declines, and
@@ -259,7 +217,7 @@ impl<T> Table<T> {
             return false;
         }
         for level in Level::each(levels) {
-            for key in level.keys(range) {
+            for key in Key::each(level, range) {
                 self.probe::<()>(key, &mut |node| {
                     visit(node);
                     None
@@ -275,15 +233,16 @@ impl<T> Table<T> {
     pub(super) unsafe fn insert(&self, usage: &mut Usage, node: &Node<T>) {
         let range = node.range();
         let level = Level::of(&range);
-        for key in level.keys(&range) {
+        for key in Key::each(level, &range) {
             usage.slots += 1;
             if usage.slots * SPARSENESS > self.slots().slots.len() {
                 self.grow();
             }
             self.slots().add(key, ptr::from_ref(node).cast_mut());
         }
+        self.slots().hints.add(node);
         usage.entries_by_level[level.0 as usize / 2] += 1;
-        self.levels.fetch_or(1 << level.0, Ordering::Relaxed);
+        self.levels.fetch_or(level.cell_size(), Ordering::Relaxed);
     }
 
     fn grow(&self) {
@@ -291,6 +250,8 @@ impl<T> Table<T> {
         let new = Slots::new(2 * old.len(), self.slots.load(Ordering::Relaxed));
         for slot in old.iter().filter(|slot| slot.key() != EMPTY) {
             new.add(slot.key(), slot.node());
+            // SAFETY: the slot has a key, and `insert`'s nodes outlive the table.
+            new.hints.add(unsafe { &*slot.node() });
         }
         // Ordering: Release publishes the array; pairs with the Acquire in `slots`.
         self.slots.store(Box::into_raw(new), Ordering::Release);
@@ -300,13 +261,14 @@ impl<T> Table<T> {
     pub(super) fn remove(&self, usage: &mut Usage, node: &Node<T>) {
         let (range, slots) = (node.range(), self.slots());
         let level = Level::of(&range);
+        slots.hints.remove(node);
         let overwrite = |position, key, node| {
             // Ordering: Release publishes the copy of what is overwritten next; pairs with the
             // Acquire in `probe`.
             self.version.fetch_add(1, Ordering::Release);
             slots.at(position).set(key, node);
         };
-        for key in level.keys(&range) {
+        for key in Key::each(level, &range) {
             let mut hole = slots.home(key);
             while slots.at(hole).key() != key || !ptr::eq(slots.at(hole).node(), node) {
                 hole += 1;
@@ -326,7 +288,7 @@ impl<T> Table<T> {
         *entries -= 1;
         if *entries == 0 {
             // Ordering: Release passes on that the value has gone; pairs with `visit_cells`.
-            self.levels.fetch_and(!(1 << level.0), Ordering::Release);
+            self.levels.fetch_and(!level.cell_size(), Ordering::Release);
         }
     }
 }
