@@ -4,7 +4,22 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Debug;
+use std::ops::Deref;
 use std::sync::{Arc, Mutex};
+
+use loom::thread::{self, JoinHandle};
+
+/// Runs `work` on a new thread, with what `shared` points to.
+///
+/// Pass the standard library's `Arc`, unless the model is about who frees the value. loom sees the
+/// count of its own `Arc`, which orders the threads and so can hide a missing ordering.
+pub fn spawn<P: Deref + Clone + 'static, T: 'static>(
+    shared: &P,
+    work: impl FnOnce(&P::Target) -> T + 'static,
+) -> JoinHandle<T> {
+    let shared = shared.clone();
+    thread::spawn(move || work(&shared))
+}
 
 /// Explores every interleaving of `model` with at most `preemptions` preemptions.
 pub fn check(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {

@@ -6,10 +6,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use loom::thread;
 use pinlane_core::bitmap::{Bitmap, FreeError, Heap, Id, IdPool, SlotIndex};
 use pinlane_core::sync::UnsafeCell;
-use pinlane_loom_tests::{check, check_outcomes};
+use pinlane_loom_tests::{check, check_outcomes, spawn};
 
 /// The slots in a word.
 const WORD: usize = usize::BITS as usize / 2;
@@ -40,14 +39,6 @@ type Ids = Guarded<IdPool<Heap>>;
 
 fn map(capacity: usize) -> Arc<Map> {
     Guarded::new(Bitmap::new(capacity).unwrap(), capacity)
-}
-
-fn spawn<S: Send + Sync + 'static, T: 'static>(
-    shared: &Arc<S>,
-    work: impl FnOnce(&S) -> T + 'static,
-) -> thread::JoinHandle<T> {
-    let shared = Arc::clone(shared);
-    thread::spawn(move || work(&shared))
 }
 
 impl Map {

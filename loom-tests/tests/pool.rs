@@ -7,9 +7,9 @@
 use std::sync::{Arc, Mutex};
 
 use loom::cell::Cell;
-use loom::thread::{self, JoinHandle};
+use loom::thread;
 use pinlane_core::pool::{Config, Entry, HandleCount, Index, Pool, Source, TakeError};
-use pinlane_loom_tests::{check, check_outcomes};
+use pinlane_loom_tests::{check, check_outcomes, spawn};
 
 /// Behind `std`'s mutex, which loom does not see, so it orders nothing.
 #[derive(Debug, Default)]
@@ -82,15 +82,6 @@ fn keep(entry: Entry<Cells>) -> u32 {
 
 fn use_once(entry: &Entry<Cells>) {
     entry.set(entry.get() + 1);
-}
-
-/// Lends the pool to a thread without touching its count of owners, which would order the two.
-fn spawn<T: 'static>(
-    pool: &Arc<Pool<Cells>>,
-    work: impl FnOnce(&Pool<Cells>) -> T + 'static,
-) -> JoinHandle<T> {
-    let pool = pool.clone();
-    thread::spawn(move || work(&pool))
 }
 
 /// Leaves one full magazine of two in the depot, and every other entry out for good.
@@ -192,7 +183,10 @@ fn a_magazine_carries_entries_from_cache_to_cache() {
         let entries: Vec<_> = (0..3).map(|_| pool.take().unwrap()).collect();
         let (mut giver, mut taker) = (pool.cache(), pool.cache());
         let taker = thread::spawn(move || taker.try_take().map(keep));
-        entries.into_iter().inspect(use_once).for_each(|entry| giver.put(entry));
+        for entry in entries {
+            use_once(&entry);
+            giver.put(entry);
+        }
         let taken = taker.join().unwrap();
         assert_eq!(giver.parked() + pool.available() + usize::from(taken.is_some()), 3);
         taken
@@ -259,7 +253,10 @@ fn the_last_owner_sees_what_the_others_grew_and_deposited() {
         let mut cache = pool.cache();
         let other = thread::spawn(move || {
             let entries: Vec<_> = (0..3).map(|_| cache.take().unwrap()).collect();
-            entries.into_iter().inspect(use_once).for_each(|entry| cache.put(entry));
+            for entry in entries {
+                use_once(&entry);
+                cache.put(entry);
+            }
         });
         drop(pool);
         other.join().unwrap();

@@ -8,7 +8,7 @@ use loom::cell::Cell;
 use loom::thread;
 use pinlane_core::Rank;
 use pinlane_core::table::{Claim, Lookup, Table};
-use pinlane_loom_tests::{check, check_outcomes};
+use pinlane_loom_tests::{check, check_outcomes, spawn};
 
 const RANK: Rank = Rank::new(0);
 const NEIGHBOUR: Rank = Rank::new(1);
@@ -53,14 +53,6 @@ fn contact(table: &Table<Plain>, rank: Rank, value: u32) -> Found {
             Found::Built
         }
     }
-}
-
-fn spawn<R: 'static>(
-    table: &Arc<Table<Plain>>,
-    body: impl FnOnce(&Table<Plain>) -> R + 'static,
-) -> thread::JoinHandle<R> {
-    let table = Arc::clone(table);
-    thread::spawn(move || body(&table))
 }
 
 #[test]

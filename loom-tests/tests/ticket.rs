@@ -13,7 +13,7 @@ use pinlane_core::queue::{Node, Queue, Ring};
 use pinlane_core::ticket::{
     Completion, Counter, Departure, EventCount, Signal, Signals, TryLock, WakerSlot, Watchers,
 };
-use pinlane_loom_tests::{check, check_outcomes};
+use pinlane_loom_tests::{check, check_outcomes, spawn};
 
 /// Memory that only the protocol under test protects.
 #[derive(Default)]
@@ -32,14 +32,6 @@ impl Word {
         // SAFETY: loom checks it.
         self.0.with(|word| unsafe { *word })
     }
-}
-
-fn spawn<S: 'static, T: 'static>(
-    shared: &Arc<S>,
-    run: impl FnOnce(&S) -> T + 'static,
-) -> thread::JoinHandle<T> {
-    let shared = Arc::clone(shared);
-    thread::spawn(move || run(&shared))
 }
 
 /// A descriptor. Its wakers are indices into `bells`.

@@ -8,7 +8,7 @@ use loom::cell::UnsafeCell;
 use loom::sync::{Arc, Notify};
 use loom::thread;
 use pinlane_core::queue::{Chain, Closed, Consumer, Drain, Node, Queue, Wake};
-use pinlane_loom_tests::{check, check_outcomes};
+use pinlane_loom_tests::{check, check_outcomes, spawn};
 
 type Item = Box<Node<u32>>;
 
@@ -63,14 +63,6 @@ impl Mailbox {
         }
         slept
     }
-}
-
-fn spawn<S: 'static, T: 'static>(
-    shared: &Arc<S>,
-    run: impl FnOnce(&S) -> T + 'static,
-) -> thread::JoinHandle<T> {
-    let shared = Arc::clone(shared);
-    thread::spawn(move || run(&shared))
 }
 
 #[test]
