@@ -6,13 +6,13 @@ use core::ptr;
 
 use super::chain::Ends;
 use super::{Chain, Drain, Handle, Link};
-use crate::sync::{AtomicPtr, AtomicU8, Backoff, CachePadded, Ordering};
+use crate::sync::{AtomicBool, AtomicPtr, Backoff, CachePadded, Ordering};
 
 /// Pushes are refused. Never cleared.
 const CLOSED: usize = 1;
 /// The consumer sleeps, or is about to. Whoever clears it wakes the consumer.
 const ASLEEP: usize = 2;
-/// The consumer has news that is not a node. It clears this when it drains.
+/// [`Queue::nudge`] or [`Queue::close`] has been called since the last drain, which clears this.
 const NUDGED: usize = 4;
 const FLAGS: usize = CLOSED | ASLEEP | NUDGED;
 
@@ -44,7 +44,7 @@ pub struct Queue<H: Handle> {
     /// ```
     /// A run is what one push added. Its first node links to the run pushed before it.
     head: CachePadded<AtomicPtr<Link>>,
-    has_consumer: AtomicU8,
+    has_consumer: AtomicBool,
     /// Owns `H`s, and is invariant in `H` because a shared reference can store one.
     handles: PhantomData<(H, *mut H)>,
 }
@@ -92,7 +92,7 @@ impl<H: Handle> Queue<H> {
         pub const fn new() -> Self {
             Self {
                 head: CachePadded::new(AtomicPtr::new(ptr::null_mut())),
-                has_consumer: AtomicU8::new(0),
+                has_consumer: AtomicBool::new(false),
                 handles: PhantomData,
             }
         }
@@ -175,8 +175,8 @@ impl<H: Handle> Queue<H> {
         let mut head = self.head.load(Ordering::Relaxed);
         loop {
             let new = head.map_addr(|address| (address | flags) & !ASLEEP);
-            // Ordering: Release publishes the caller's news, so this writes even if the flags
-            // are up already; pairs with the Acquire CAS in `drain`.
+            // Ordering: Release publishes what the caller wrote before, so this writes even if the
+            // flags are set already; pairs with the Acquire CAS in `drain`.
             match self.head.compare_exchange_weak(head, new, Ordering::Release, Ordering::Relaxed) {
                 Ok(_) => return Wake::after_replacing(head),
                 Err(current) => head = current,
@@ -193,7 +193,8 @@ impl<H: Handle> Queue<H> {
     /// Takes the consumer's role, unless somebody has it. Wait-free; does not allocate.
     pub fn consumer(&self) -> Option<Consumer<'_, H>> {
         // Ordering: Acquire orders this consumer after the last; pairs with `Consumer::drop`.
-        let claim = self.has_consumer.compare_exchange(0, 1, Ordering::Acquire, Ordering::Relaxed);
+        let claim =
+            self.has_consumer.compare_exchange(false, true, Ordering::Acquire, Ordering::Relaxed);
         claim.ok().map(|_| Consumer { queue: self })
     }
 }
@@ -236,7 +237,7 @@ pub struct Consumer<'a, H: Handle> {
 impl<H: Handle> Consumer<'_, H> {
     /// Takes every node, and counts as awake again.
     ///
-    /// Lock-free; does not allocate. If there is no news it is one load, and writes nothing.
+    /// Lock-free; does not allocate. With no push or nudge since the last drain, it is one load.
     #[inline]
     #[must_use = "dropping a drain drops its nodes"]
     pub fn drain(&mut self) -> Drain<H> {
@@ -246,7 +247,8 @@ impl<H: Handle> Consumer<'_, H> {
         while head.addr() & !CLOSED != 0 {
             // A swap would open a closed queue for a moment.
             let empty = ptr::without_provenance_mut(head.addr() & CLOSED);
-            // Ordering: Acquire receives nodes and news; pairs with `publish` and `raise`.
+            // Ordering: Acquire receives the nodes, and what a nudger wrote; pairs with `publish`
+            // and `raise`.
             match shared.compare_exchange_weak(head, empty, Ordering::Acquire, Ordering::Relaxed) {
                 Ok(taken) => {
                     head = taken;
@@ -288,15 +290,18 @@ impl<H: Handle> Consumer<'_, H> {
         newest(self.queue.head.load(Ordering::Relaxed)).is_null()
     }
 
-    /// Announces that the consumer will sleep, unless there is news to drain first.
+    /// Announces that the consumer will sleep, unless a push or a nudge is waiting to be drained.
     ///
-    /// After `true`, whoever brings the next news is told to wake it. A close is news only once,
-    /// so check [`Drain::is_final`]. Wait-free; does not allocate.
+    /// After `true`, the next push, nudge or close is answered [`Wake::Needed`]. A close that has
+    /// been drained no longer prevents sleep, so check [`Drain::is_final`].
+    ///
+    /// Wait-free; does not allocate.
     #[must_use = "the consumer must not sleep if this is false"]
     pub fn try_sleep(&mut self) -> bool {
         let head = self.queue.head.load(Ordering::Relaxed);
         let asleep = head.map_addr(|address| address | ASLEEP);
-        // Ordering: news and sleep share one word, whose own order decides which came first.
+        // Ordering: pushes, nudges and this flag share one word, so its modification order decides
+        // which came first.
         head.addr() & !(CLOSED | ASLEEP) == 0
             && (self.queue.head)
                 .compare_exchange(head, asleep, Ordering::Relaxed, Ordering::Relaxed)
@@ -307,7 +312,7 @@ impl<H: Handle> Consumer<'_, H> {
 impl<H: Handle> Drop for Consumer<'_, H> {
     fn drop(&mut self) {
         // Ordering: Release orders the next consumer after us; pairs with `Queue::consumer`.
-        self.queue.has_consumer.store(0, Ordering::Release);
+        self.queue.has_consumer.store(false, Ordering::Release);
     }
 }
 

@@ -99,4 +99,5 @@ macro_rules! integers {
 }
 
 atomic!(AtomicPtr<T>, *mut T);
+atomic!(AtomicBool, bool, fetch_and, fetch_or, fetch_xor);
 integers!(AtomicU8 u8, AtomicU32 u32, AtomicU64 u64, AtomicUsize usize, AtomicIsize isize);

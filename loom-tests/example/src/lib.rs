@@ -66,7 +66,41 @@ impl Sender<'_> {
 mod models {
     use std::sync::Arc;
 
+    use pinlane_core::sync::{self, AtomicBool};
+
     use super::*;
+
+    /// A flag of the runtime's own, which is a `static` outside a model.
+    struct Started(AtomicBool);
+
+    impl Started {
+        sync::const_unless_loom! {
+            const fn new() -> Self {
+                Self(AtomicBool::new(false))
+            }
+        }
+    }
+
+    #[test]
+    fn a_thread_that_spins_on_a_flag_finds_what_was_posted_before_it() {
+        loom::model(|| {
+            let shared = Arc::new((Outbox::default(), Started::new()));
+            let theirs = Arc::clone(&shared);
+            loom::thread::spawn(move || {
+                let (outbox, started) = &*theirs;
+                outbox.post("hello");
+                outbox.grant();
+                started.0.store(true, Ordering::Release);
+            });
+
+            let ((outbox, started), mut sent) = (&*shared, Vec::new());
+            while !started.0.load(Ordering::Acquire) {
+                sync::spin_loop();
+            }
+            outbox.sender().unwrap().run_until_idle(|text| sent.push(text));
+            assert_eq!(sent, ["hello"]);
+        });
+    }
 
     /// A credit arrives while the progress thread is on its way to sleep.
     fn a_credit_races_with_the_sleep(grant: fn(&Outbox) -> Wake) {
