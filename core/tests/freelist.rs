@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::thread;
 
 use pinlane_core::freelist::{Chain, Freelist, Node, Slot};
+use pinlane_core::queue::{Linked, Queue};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use static_assertions::{assert_impl_all, assert_not_impl_any};
@@ -63,6 +64,56 @@ fn threads_sharing_a_static_list_lose_no_update() {
     let uses: usize = threads.into_iter().map(|thread| thread.join().unwrap()).sum();
     assert_eq!(LIST.available(), 6);
     assert_eq!(LIST.pop_all().map(|slot| *slot).sum::<usize>(), uses);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_static_list_of_zeros_takes_no_room_in_the_image() {
+    unsafe extern "C" {
+        static __bss_start: u8;
+        static _end: u8;
+    }
+    fn is_in_bss<T>(value: &T) -> bool {
+        (&raw const __bss_start..&raw const _end).contains(&std::ptr::from_ref(value).cast())
+    }
+    type Bytes = [u8; 1536];
+    static PLAIN: Freelist<Bytes, 128> = Freelist::new([const { Node::new([0; 1536]) }; 128]);
+    static LINKED: Freelist<Linked<Bytes>, 128> =
+        Freelist::new([const { Node::new(Linked::new([0; 1536])) }; 128]);
+    static ONES: Freelist<u8, 2> = Freelist::new([const { Node::new(1) }; 2]);
+    // With faults, the head also holds the width of its tag.
+    assert_eq!([is_in_bss(&PLAIN), is_in_bss(&LINKED)], [cfg!(not(pinlane_faults)); 2]);
+    assert!(!is_in_bss(&ONES));
+    assert_eq!((PLAIN.available(), LINKED.pop_all().len()), (128, 128));
+}
+
+#[test]
+fn queued_slots_go_back_to_their_own_lists_wherever_they_are_dropped() {
+    #[repr(align(256))]
+    struct Aligned(usize);
+    let make = |first| {
+        Freelist::<_, 3>::new(std::array::from_fn(|at| Node::new(Linked::new(Aligned(first + at)))))
+    };
+    let (ours, theirs) = (make(0), make(10));
+    let queue = Queue::new();
+    for slot in ours.pop_chain(2).chain(theirs.pop_all()) {
+        queue.push(slot).unwrap();
+    }
+    assert_eq!((ours.available(), theirs.available()), (1, 0));
+    let drain = queue.consumer().unwrap().drain();
+    let seen: Vec<_> = drain.take(4).map(|slot| (Slot::index(&slot), slot.0)).collect();
+    assert_eq!(seen, [(0, 0), (1, 1), (0, 10), (1, 11)]);
+    assert_eq!((ours.available(), theirs.available()), (3, 3));
+
+    // A value that changes lists does not take its slot along.
+    let (mut one, mut other) = (ours.pop().unwrap(), theirs.pop().unwrap());
+    std::mem::swap(&mut *one, &mut *other);
+    queue.push(one).unwrap();
+    queue.close();
+    drop(queue.push(other).unwrap_err());
+    assert_eq!((ours.available(), theirs.available()), (2, 3));
+    drop(queue);
+    assert_eq!(ours.available(), 3);
 }
 
 proptest! {

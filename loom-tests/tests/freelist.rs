@@ -5,9 +5,9 @@
 use std::sync::Arc;
 
 use loom::cell::Cell;
-use loom::thread;
 use pinlane_core::freelist::{Freelist, Node, Slot};
-use pinlane_loom_tests::{check, check_outcomes};
+use pinlane_core::queue::{Linked, Queue};
+use pinlane_loom_tests::{check, check_outcomes, spawn};
 
 /// Each cell counts the uses of its node.
 type List<const N: usize> = Freelist<Cell<u32>, N>;
@@ -36,10 +36,7 @@ fn a_value_passes_from_owner_to_owner() {
     check_outcomes(3, [1, 2], || {
         let list = list::<1>();
         let cycle = |list: &List<1>| list.pop().map(|slot| use_once(&slot)).is_some() as u32;
-        let other = thread::spawn({
-            let list = list.clone();
-            move || cycle(&list)
-        });
+        let other = spawn(&list, cycle);
         let uses = cycle(&list) + other.join().unwrap();
         assert_eq!(drain(&list), (vec![0], uses));
         uses
@@ -68,13 +65,10 @@ fn aba(victim: Pop, thief: Pop, expected: &[usize]) {
 
     check_outcomes(3, expected.iter().copied(), move || {
         let list = list::<3>();
-        let thief = thread::spawn({
-            let list = list.clone();
-            move || {
-                let mut slots = pop(&list, thief, 2);
-                drop(slots.remove(0));
-                keep(slots)
-            }
+        let thief = spawn(&list, move |list| {
+            let mut slots = pop(list, thief, 2);
+            drop(slots.remove(0));
+            keep(slots)
         });
         let mut owned = keep(pop(&list, victim, 1));
         let stolen = thief.join().unwrap();
@@ -119,10 +113,7 @@ fn chains_pushed_and_popped_at_once_lose_nothing() {
             }
             done.len() as u32
         };
-        let other = thread::spawn({
-            let list = list.clone();
-            move || cycle(&list)
-        });
+        let other = spawn(&list, cycle);
         let uses = cycle(&list) + other.join().unwrap();
         assert_eq!(drain(&list), (vec![0, 1, 2], uses));
     });
@@ -133,9 +124,41 @@ fn three_threads_share_two_nodes() {
     check_outcomes(2, [2, 3], || {
         let list = list::<2>();
         let cycle = |list: &List<2>| list.pop().map(|slot| use_once(&slot)).is_some() as u32;
-        let others = [list.clone(), list.clone()].map(|list| thread::spawn(move || cycle(&list)));
+        let others = [(); 2].map(|()| spawn(&list, cycle));
         let uses = cycle(&list) + others.map(|other| other.join().unwrap()).iter().sum::<u32>();
         assert_eq!(drain(&list), (vec![0, 1], uses));
         uses
+    });
+}
+
+#[test]
+fn a_slot_goes_through_a_queue_and_back_to_its_list() {
+    type Packet = Linked<Cell<u32>>;
+    check_outcomes(3, [1, 2], || {
+        let list = Box::new(Freelist::new([Node::new(Packet::default())]));
+        // SAFETY: the queue and the producer, which borrow the list, have gone before it does.
+        let borrowed: &'static Freelist<Packet, 1> = unsafe { &*std::ptr::from_ref(&*list) };
+        let queue = Arc::new(Queue::<Slot<'static, Packet, 1>>::new());
+        let send = move |queue: &Queue<_>| {
+            let Some(slot) = borrowed.pop() else { return 0 };
+            slot.set(slot.get() + 1);
+            queue.push(slot).unwrap();
+            1
+        };
+        // The list's one node is free for the producer only once the first drain has dropped it.
+        assert_eq!(send(&queue), 1);
+        let producer = spawn(&queue, send);
+        let mut received = 0;
+        let mut receive = || {
+            for slot in queue.consumer().unwrap().drain() {
+                received += 1;
+                assert_eq!(slot.get(), received);
+            }
+        };
+        receive();
+        let sent = 1 + producer.join().unwrap();
+        receive();
+        assert_eq!((received, borrowed.available()), (sent, 1));
+        sent
     });
 }

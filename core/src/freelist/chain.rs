@@ -1,7 +1,7 @@
 use core::iter::FusedIterator;
 use core::{fmt, mem, ptr};
 
-use super::stack::Run;
+use super::stack::{Nodes, Run};
 use super::{Freelist, Slot};
 
 /// The owner of several values of a [`Freelist`], linked through their nodes.
@@ -46,7 +46,7 @@ impl<'list, T, const N: usize> Chain<'list, T, N> {
         if self.run.len == 0 {
             self.run.last = index;
         } else {
-            self.list.nodes[index as usize].link.chain_to(self.run.first);
+            self.list.nodes[index as usize].link.chain_to(Freelist::<T, N>::encode(self.run.first));
         }
         self.run.first = index;
         self.run.len += 1;
@@ -66,7 +66,8 @@ impl<'list, T, const N: usize> Iterator for Chain<'list, T, N> {
     fn next(&mut self) -> Option<Self::Item> {
         self.run.len = self.run.len.checked_sub(1)?;
         let index = self.run.first;
-        self.run.first = self.list.nodes[index as usize].link.peek();
+        let stored = self.list.nodes[index as usize].link.peek();
+        self.run.first = Freelist::<T, N>::decode(index, stored);
         Some(Slot::new(self.list, index))
     }
 

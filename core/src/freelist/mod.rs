@@ -1,4 +1,4 @@
-//! A lock-free list of free nodes, in storage of your own.
+//! A lock-free list of free nodes, in storage of your own: an intrusive Treiber stack.
 //!
 //! A [`Freelist`] holds a fixed number of values of any type, and can be a `static`. Popping gives
 //! a [`Slot`], or a [`Chain`] of them, which owns its values; dropping it pushes them back. Nothing
@@ -20,6 +20,8 @@
 //! assert!(PACKETS.pop().is_some());
 //! ```
 //!
+//! To pass slots through a [`Queue`](crate::queue::Queue), keep each value in a [`Linked`].
+//!
 //! # The ABA tag
 //!
 //! The head is one 64-bit word: the index of the top node, and in all the remaining bits a tag that
@@ -38,10 +40,13 @@ pub(crate) mod stack;
 
 use core::fmt;
 use core::marker::PhantomData;
+use core::mem::ManuallyDrop;
 use core::ops::{Deref, DerefMut};
+use core::ptr::{self, NonNull};
 
 pub use self::chain::Chain;
 use self::stack::{Link, MAX_INDEX_BITS, Nodes, Run, Stack};
+use crate::queue::{self, Handle, Linked};
 use crate::sync::CachePadded;
 
 /// A value with the link that puts it on a [`Freelist`].
@@ -90,6 +95,22 @@ impl<T, const N: usize> Nodes for Freelist<T, N> {
         assert!(N <= (1 << MAX_INDEX_BITS) - 2, "a freelist holds at most 2^28 - 2 nodes");
         (N + 1).ilog2() + 1
     };
+    /// No index field is this, since a freelist is never closed.
+    const CLOSED: u32 = u32::MAX;
+    /// A new list's last node leads here.
+    const LIMIT: u32 = N as u32;
+
+    #[inline(always)]
+    fn encode(below: u32) -> u32 {
+        below + 1
+    }
+
+    /// A link that has never been written is 0, and leads to the next node of the array. So a new
+    /// list is all zeros, apart from its values.
+    #[inline(always)]
+    fn decode(index: u32, stored: u32) -> u32 {
+        stored.checked_sub(1).unwrap_or(index + 1)
+    }
 
     #[inline]
     unsafe fn link(&self, index: u32) -> &Link {
@@ -101,16 +122,11 @@ impl<T, const N: usize> Freelist<T, N> {
     const_unless_loom! {
         /// A list on which all of `nodes` are free, the first on top.
         ///
-        /// More than 2<sup>28</sup> − 2 nodes do not compile.
-        pub const fn new(mut nodes: [Node<T>; N]) -> Self {
-            let mut top = Self::END;
-            let mut index = N;
-            while index > 0 {
-                index -= 1;
-                nodes[index].link = Link::new(top);
-                top = index as u32;
-            }
-            Self { stack: CachePadded::new(Stack::new(top)), nodes }
+        /// If the values are all zeros then so is the list, and a `static` one takes no room in the
+        /// program's image. More than 2<sup>28</sup> − 2 nodes do not compile.
+        pub const fn new(nodes: [Node<T>; N]) -> Self {
+            // A new node's link already leads to the next node: see `decode`.
+            Self { stack: CachePadded::new(Stack::new(0)), nodes }
         }
     }
 
@@ -220,6 +236,27 @@ impl<T, const N: usize> Drop for Slot<'_, T, N> {
     #[inline]
     fn drop(&mut self) {
         self.list.push(self.index, self.index);
+    }
+}
+
+// SAFETY: the slot is not dropped, so its node stays off the list and has no other handle. The borrow
+// of the list keeps the node in place.
+unsafe impl<T: Send, const N: usize> Handle for Slot<'_, Linked<T>, N> {
+    #[inline]
+    fn into_link(self) -> NonNull<queue::Link> {
+        let Self { list, index, .. } = *ManuallyDrop::new(self);
+        let value = list.nodes[index as usize].value.get();
+        // SAFETY: a cell's address is not null, and the slot owned the value.
+        unsafe { Linked::link_from(NonNull::new_unchecked(value), ptr::from_ref(list).cast()) }
+    }
+
+    #[inline]
+    unsafe fn from_link(link: NonNull<queue::Link>) -> Self {
+        // SAFETY: the caller passes, once, what `into_link` gave, which noted a list that is
+        // borrowed for as long as a slot of this type may live.
+        let list = unsafe { &*Linked::<T>::list_of(link).cast::<Freelist<Linked<T>, N>>() };
+        let offset = link.addr().get() - list.nodes.as_ptr().addr();
+        Self::new(list, (offset / size_of::<Node<Linked<T>>>()) as u32)
     }
 }
 

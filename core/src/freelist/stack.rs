@@ -13,6 +13,21 @@ pub(crate) trait Nodes {
     const END: u32 = (1 << Self::INDEX_BITS) - 1;
     /// The index field of a stack that refuses pushes.
     const CLOSED: u32 = Self::END - 1;
+    /// Every index is below this, and a walk ends at any value that is not.
+    const LIMIT: u32 = Self::CLOSED;
+
+    /// What a link holds to say that `below` comes next.
+    #[inline(always)]
+    fn encode(below: u32) -> u32 {
+        below
+    }
+
+    /// The node below the one at `index`, whose link holds `stored`.
+    #[inline(always)]
+    fn decode(index: u32, stored: u32) -> u32 {
+        let _ = index;
+        stored
+    }
 
     /// The link of a node.
     ///
@@ -22,8 +37,9 @@ pub(crate) trait Nodes {
     unsafe fn link(&self, index: u32) -> &Link;
 }
 
-/// The index of the node below. It is apart from the payload and lives as long as the stack,
-/// because a popper that is about to lose its race reads the link of a node that has an owner.
+/// The index of the node below, as [`Nodes::encode`] gives it. It is apart from the payload and
+/// lives as long as the stack, because a popper that is about to lose its race reads the link of a
+/// node that has an owner.
 #[derive(Debug)]
 #[repr(transparent)]
 pub(crate) struct Link(pub(crate) AtomicU32);
@@ -129,7 +145,7 @@ impl Stack {
         if top == N::CLOSED {
             return Some(Err(Closed));
         }
-        last.chain_to(top);
+        last.chain_to(N::encode(top));
         let new = head & !u64::from(N::END) | u64::from(first);
         // Ordering: Release passes links and payloads on to their next owner; pairs with the
         // Acquire load in `top` and the Acquire swap in `close`.
@@ -174,11 +190,11 @@ impl Stack {
         find: impl Fn(u32) -> (R, &'nodes Link),
     ) -> Option<Option<R>> {
         let (head, top) = self.top::<N>();
-        if top >= N::CLOSED {
+        if top >= N::LIMIT {
             return Some(None);
         }
         let (found, link) = find(top);
-        self.try_remove::<N>(head, link.peek()).then_some(Some(found))
+        self.try_remove::<N>(head, N::decode(top, link.peek())).then_some(Some(found))
     }
 
     /// Removes as many nodes as `most` says, or all if there are fewer. It asks once an attempt.
@@ -196,7 +212,7 @@ impl Stack {
     pub(crate) fn pop_all<N: Nodes>(&self, nodes: &N) -> Run {
         let attempt = move || {
             let (head, top) = self.top::<N>();
-            (top >= N::CLOSED || self.try_remove::<N>(head, N::END)).then_some(top)
+            (top >= N::LIMIT || self.try_remove::<N>(head, N::END)).then_some(top)
         };
         let top = attempt().unwrap_or_else(|| self.retry::<N, _>(attempt));
         // SAFETY: whoever pushed `top` had initialised it, and we acquired that push.
@@ -211,16 +227,16 @@ impl Stack {
 
     /// Repeats an attempt that has lost once, with a pause before each few tries.
     ///
-    /// Taking the stack from a thread that is hammering it drags three cache lines between cores.
-    /// If that happens often, the stack is no faster than a mutex. So a loser that sees such a
-    /// thread stays away for long, while one that merely collided comes back soon.
+    /// Each time that two busy threads take turns, three cache lines move between their cores. If
+    /// that happens often, the stack is no faster than a mutex. So a loser backs off for long if
+    /// another thread is popping in a tight loop, and briefly if it only collided once.
     /// `freelist/2-threads` shows both the throughput and the fairness.
     #[cold]
     #[inline(never)]
     pub(crate) fn retry<N: Nodes, T>(&self, mut attempt: impl FnMut() -> Option<T>) -> T {
         const SHORT_PAUSE: u32 = 32;
         const LONG_PAUSE: u32 = 256;
-        /// Removals during a short pause that count as hammering.
+        /// Removals during a short pause that show a thread in a tight loop.
         const BUSY: u64 = 8;
         /// A lost try has fetched the lines, so the next is quick enough to beat a busy thread.
         const TRIES: u32 = 4;
@@ -265,11 +281,11 @@ impl Stack {
 unsafe fn walk<N: Nodes>(nodes: &N, top: u32, most: usize) -> (Run, u32) {
     let mut run = Run { first: top, last: top, len: 0 };
     let mut below = top;
-    while run.len < most && below < N::CLOSED {
+    while run.len < most && below < N::LIMIT {
         run.last = below;
         run.len += 1;
         // SAFETY: the caller vouches for the first node, and `follow` acquires each later one.
-        below = unsafe { nodes.link(below) }.follow();
+        below = N::decode(below, unsafe { nodes.link(below) }.follow());
     }
     (run, below)
 }

@@ -5,6 +5,9 @@
 //! keep their contents from one owner to the next. Only growth and trimming allocate or wait, and
 //! others take and return meanwhile. A pool dropped with entries out lives until the last is back.
 //!
+//! [`Pool::from_fn`] makes a pool of plain values in one line. A source of your own gives control
+//! over chunks, failure and teardown:
+//!
 //! ```
 //! use pinlane_core::pool::{Config, Entry, Index, Pool, Source, TakeError};
 //!
@@ -49,6 +52,7 @@ mod chunks;
 mod config;
 mod depot;
 mod entry;
+mod factory;
 mod growth;
 mod handles;
 mod parking;
@@ -64,6 +68,7 @@ pub use self::config::{
     Config, ConfigError, MAX_ENTRIES, MAX_MAGAZINE_SIZE, ReclaimError, TakeError,
 };
 pub use self::entry::Entry;
+pub use self::factory::Factory;
 #[doc(hidden)]
 pub use self::handles::HandleCount;
 use self::shared::Shared;

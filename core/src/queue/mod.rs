@@ -1,5 +1,5 @@
-//! Multi-producer, single-consumer queues: the intrusive [`Queue`], and with the `alloc` feature a
-//! `Ring` of indices, which is several times faster for items that are scattered in memory.
+//! Multi-producer, single-consumer (MPSC) queues: the intrusive [`Queue`], and with the `alloc`
+//! feature a `Ring` of indices, which is several times faster for items that are scattered in memory.
 //!
 //! A `Queue` is a Treiber stack. Producers push a node, or a whole [`Chain`], with one CAS, and the
 //! consumer takes everything at once and reverses the pushes. So there is no ABA problem and no half-linked
@@ -23,6 +23,8 @@
 //! assert!(consumer.drain().map(|node| *node).eq([10, 20, 30]));
 //! ```
 //!
+//! A slot of a freelist, or an entry of a pool, needs no node of its own: see [`Linked`].
+//!
 //! # Sleeping
 //!
 //! The consumer calls [`Consumer::try_sleep`], and sleeps only if that succeeds. The first push,
@@ -38,12 +40,14 @@
 //! address. It costs no instruction, but this module does not keep to strict provenance.
 
 mod chain;
+mod linked;
 mod mpsc;
 mod node;
 #[cfg(all(feature = "alloc", target_has_atomic = "64"))]
 mod ring;
 
 pub use chain::{Chain, Drain};
+pub use linked::Linked;
 pub use mpsc::{Closed, Consumer, Queue, Wake};
 pub use node::{Claimed, Handle, Link, Node};
 #[cfg(all(feature = "alloc", target_has_atomic = "64"))]

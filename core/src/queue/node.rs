@@ -5,7 +5,7 @@ use core::mem::ManuallyDrop;
 use core::ops::{Deref, DerefMut};
 use core::ptr::{self, NonNull};
 
-use crate::sync::{AtomicU8, Ordering, UnsafeCell};
+use crate::sync::{AtomicBool, Ordering, UnsafeCell};
 
 /// The part of a node that a queue uses. It is aligned so that the queue has room for its flags.
 #[derive(Debug)]
@@ -71,8 +71,8 @@ impl Default for Link {
 
 /// An owning pointer to something with a [`Link`] in it.
 ///
-/// It is implemented for `&mut Node<T>`, `Box<Node<T>>` and [`Claimed`]. Implement it yourself to
-/// choose the node's layout.
+/// It is implemented for `&mut Node<T>`, `Box<Node<T>>` and [`Claimed`], and for a freelist's slot
+/// or a pool's entry that holds a [`Linked`](super::Linked). Implement it yourself to choose the node's layout.
 ///
 /// # Safety
 /// From [`into_link`](Handle::into_link) until the matching [`from_link`](Handle::from_link), the
@@ -93,7 +93,7 @@ pub unsafe trait Handle: Send {
 pub struct Node<T> {
     /// First, so that a pointer to the node is a pointer to its link.
     link: Link,
-    claimed: AtomicU8,
+    claimed: AtomicBool,
     value: UnsafeCell<T>,
 }
 
@@ -106,7 +106,7 @@ impl<T> Node<T> {
         /// Wraps `value`.
         #[inline]
         pub const fn new(value: T) -> Self {
-            Self { link: Link::new(), claimed: AtomicU8::new(0), value: UnsafeCell::new(value) }
+            Self { link: Link::new(), claimed: AtomicBool::new(false), value: UnsafeCell::new(value) }
         }
     }
 
@@ -117,7 +117,8 @@ impl<T> Node<T> {
     pub fn claim(&self) -> Option<Claimed<'_, T>> {
         // Ordering: Acquire receives the last owner's writes; pairs with the Release store in
         // `Claimed::drop`.
-        let claim = self.claimed.compare_exchange(0, 1, Ordering::Acquire, Ordering::Relaxed);
+        let claim =
+            self.claimed.compare_exchange(false, true, Ordering::Acquire, Ordering::Relaxed);
         claim.ok().map(|_| Claimed { node: self })
     }
 
@@ -206,7 +207,7 @@ impl<T> Drop for Claimed<'_, T> {
     #[inline]
     fn drop(&mut self) {
         // Ordering: Release passes our writes to the next owner; pairs with the CAS in `claim`.
-        self.node.claimed.store(0, Ordering::Release);
+        self.node.claimed.store(false, Ordering::Release);
     }
 }
 
