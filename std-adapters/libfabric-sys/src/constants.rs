@@ -39,6 +39,7 @@ constants! {
         FI_PEEK = 1 << 19,
         FI_REMOTE_CQ_DATA = 1 << 17,
         FI_COMPLETION = 1 << 24,
+        FI_INJECT_COMPLETE = 1 << 26,
         FI_DELIVERY_COMPLETE = 1 << 28,
         FI_CLAIM = 1 << 59,
     }

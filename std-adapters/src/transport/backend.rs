@@ -69,6 +69,9 @@ pub(super) struct Limits {
     pub(super) max_rma: usize,
     /// How many ranges one read or write can gather and scatter.
     pub(super) segments: SegmentLimits,
+    /// Whether a write's delivery shows that of the writes posted just before it, with no poll or
+    /// refusal in between.
+    pub(super) groups_writes: bool,
     /// How many low bits of a tag the provider matches on.
     pub(super) tag_bits: u32,
     /// How many entries the provider's transmit queue has, for all peers together.

@@ -40,6 +40,9 @@ pub(super) type SegmentList = heapless::Vec<Segment, MOST_SEGMENTS>;
 pub(super) struct Segments {
     pub(super) local: SegmentList,
     pub(super) remote: SegmentList,
+    /// For a write, that it may complete as soon as its bytes have been read. A later write's
+    /// delivery will stand for it.
+    pub(super) is_unconfirmed: bool,
 }
 
 impl Segments {

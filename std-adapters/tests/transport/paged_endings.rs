@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use pinlane::buffer::{Entry, Pool, Registered};
+use pinlane::buffer::{Buffer, Entry, Frozen, Pool, Registered};
 use pinlane::domain::RemoteKey;
-use pinlane::progress::{Context, Direction, Op, OpError, Options, Step, WaitError};
+use pinlane::progress::{Context, Direction, Op, OpError, Options, Step, Ticket, WaitError};
 use pinlane::transport::{PageList, PagedOp, TransportError};
 
 use crate::job::{
@@ -19,6 +19,12 @@ on_transports!([embedded, tcp, shm, verbs, efa, cxi] {
     a_transfer_that_ends_early_comes_back_once_nothing_more_can_land_and_sends_no_notice,
     a_transfer_to_memory_that_has_gone_fails_and_sends_no_notice,
 });
+
+mod crowded {
+    use super::*;
+
+    on_transports!([tcp, shm] { more_transfers_than_the_queue_holds_each_land_whole_or_send_no_notice });
+}
 
 mod processes {
     use super::*;
@@ -87,6 +93,46 @@ fn a_transfer_that_ends_early_comes_back_once_nothing_more_can_land_and_sends_no
         b.receive(&a, TAG, 0);
         assert!(contents(&target) == all_written());
         assert_eq!(done(again).landed(), LEN / 2);
+    }
+}
+
+/// The target lags until every socket buffer and queue is full, so posts wait in mid-group.
+fn more_transfers_than_the_queue_holds_each_land_whole_or_send_no_notice(fabric: Fabric) {
+    const OPS: usize = 40;
+    const SPAN: usize = 2 * 500 * 1100;
+    let [a, b] = join(fabric.open(), [threaded(), inline()]);
+    assert_no_notice(&a, &b);
+    let (pages, source) = (PageList::numbered(scattered(500), 1100), pattern(SPAN, 4));
+    let ((target, key), frozen) =
+        (b.expose(vec![0; OPS * SPAN]), Frozen::new(a.buffer(source.clone())));
+    let submit = |number: usize| {
+        let (from, to) = (pages.clone(), pages.clone().with_offset(number * SPAN));
+        let write = a.endpoint.write_pages(b.rank(), &key, frozen.clone(), from, to);
+        let write = write.notice_with(TAG, a.buffer([number as u8])).pipelined();
+        a.sends.submit_with(write, Options::new().return_retained()).unwrap()
+    };
+    let tickets: Vec<_> = (0..OPS).map(submit).collect();
+    done(a.sends.submit(Passes(100)).unwrap());
+    tickets.iter().step_by(2).for_each(Ticket::cancel);
+    done(a.sends.submit(Passes(100)).unwrap());
+    b.engine.wait_until(PATIENCE, || tickets.iter().all(Ticket::is_resolved)).unwrap();
+
+    let mut succeeded = Vec::new();
+    for (number, mut ticket) in tickets.into_iter().enumerate() {
+        match ticket.wait(PATIENCE).unwrap() {
+            Ok(_) => succeeded.push(number),
+            Err(failure) => assert!(number % 2 == 0 && failure.op.is_some(), "{failure}"),
+        }
+    }
+    let mut noticed: Vec<usize> =
+        succeeded.iter().map(|_| b.receive(&a, TAG, 1)[0].into()).collect();
+    noticed.sort_unstable();
+    assert_eq!(noticed, succeeded);
+    assert_no_notice(&a, &b);
+    let (whole, mut found) = (moved(&source, &pages, vec![0; SPAN], &pages), vec![0; SPAN]);
+    for number in succeeded {
+        target.copy_out(number * SPAN, &mut found).unwrap();
+        assert!(found == whole, "transfer {number}");
     }
 }
 

@@ -62,6 +62,9 @@ pub struct ProviderBehaviour {
     pub(crate) has_wildcards: bool,
     pub(crate) device_codes: DeviceCodes,
     pub(crate) finished_write: FinishedWrite,
+    /// Whether writes that are posted in a row share one ordered stream, which any failure breaks, and
+    /// which is replaced only while we poll. Then the delivery of the last shows that of all.
+    pub(crate) groups_writes: bool,
     pub(crate) closing: Closing,
     /// What a process with one endpoint takes before it has any data, measured and rounded up.
     pub(super) footprint_mib: u32,
@@ -154,6 +157,7 @@ pub(super) const OTHER: ProviderBehaviour = ProviderBehaviour {
     has_wildcards: true,
     device_codes: DeviceCodes::Unknown,
     finished_write: FinishedWrite::Visible,
+    groups_writes: false,
     closing: Closing::Withdraws,
     footprint_mib: 40,
     faults: &[],
@@ -166,6 +170,7 @@ const TCP_RXM: ProviderBehaviour = ProviderBehaviour {
     names: &["tcp;ofi_rxm", "net;ofi_rxm"],
     // It holds a longer one in its transmit queue, with no completion to say when it has left.
     longest_inject: 64,
+    groups_writes: true,
     sign_of_life: SignOfLife::Listener,
     footprint_mib: 128,
     faults: &[faults::EARLY_MESSAGES_UNBOUNDED, faults::SOCKETS_SURVIVE_EXEC],

@@ -48,6 +48,7 @@ fn measures(row: &ProviderBehaviour) -> String {
         (!row.truncates, "spill"),
         (!row.wakes_sleepers, "no sleep"),
         (row.needs_fragments, "fragments"),
+        (row.groups_writes, "grouped writes"),
         (row.needs_offsets, "offsets"),
         (row.needs_a_connection, "placeholder"),
         (row.needs_peers_early, "early peers"),

@@ -22,6 +22,7 @@ const LIMITS: Limits = Limits {
     max_message: u32::MAX as usize,
     max_rma: u32::MAX as usize,
     segments: SegmentLimits::new(4, 4),
+    groups_writes: false,
     tag_bits: 48,
     transmit_queue: usize::MAX,
     inject_below: 0,

@@ -80,6 +80,7 @@ impl Transport {
                 max_message: attr.max_msg_size,
                 max_rma: attr.max_msg_size,
                 segments: scatter::limits(entry),
+                groups_writes: entry.behaviour().groups_writes,
                 tag_bits,
                 transmit_queue: entry.tx_attr().size,
                 inject_below: match entry

@@ -54,8 +54,11 @@ pub(super) unsafe fn post(ep: *mut sys::fid_ep, request: &Request<'_>) -> (&'sta
         if matches!(request.action, Action::Read(_)) {
             ("fi_readmsg", sys::fi_readmsg(ep, &message, sys::FI_COMPLETION))
         } else {
-            let flags = sys::FI_COMPLETION | sys::FI_DELIVERY_COMPLETE;
-            ("fi_writemsg", sys::fi_writemsg(ep, &message, flags))
+            let level = match segments.is_unconfirmed {
+                true => sys::FI_INJECT_COMPLETE,
+                false => sys::FI_DELIVERY_COMPLETE,
+            };
+            ("fi_writemsg", sys::fi_writemsg(ep, &message, sys::FI_COMPLETION | level))
         }
     }
 }

@@ -286,7 +286,7 @@ impl Plan {
                 if let Some(notice) = self.check_notice(driver, buffer, payload)? {
                     run.phase = Phase::Notifying;
                     // SAFETY: the caller keeps the payload.
-                    unsafe { run.submit(driver, (self.peer, token), notice, 0)? };
+                    unsafe { run.submit(driver, (self.peer, token), notice)? };
                     run.collect(driver, token, buffer, landed)?;
                 }
             }
@@ -327,7 +327,7 @@ impl<B: Readable, N: Readable> Op for PagedOp<B, N> {
     fn stop(&mut self, cx: &mut Context<'_>) -> Custody {
         let token = cx.token();
         if let (Some(driver), Some(run), Some(buffer)) =
-            (cx.source(self.plan.endpoint), &mut self.run, &self.buffer)
+            (cx.source(self.plan.endpoint), &mut self.run, &mut self.buffer)
         {
             run.withdraw(driver, token, buffer);
             if let Some(run) = self.run.take_if(|run| run.is_idle()) {

@@ -38,6 +38,7 @@ pub(super) enum Phase {
 struct Post {
     /// `None` if it finished before those ahead of it.
     claim: Option<Claim>,
+    /// How many more bytes are known to have landed once it has finished.
     len: usize,
 }
 
@@ -51,6 +52,11 @@ pub(super) struct Run {
     /// The provider has not taken the newest post. No other follows until it has, so the op has one
     /// place at most in its peer's FIFO, and needs the segments of one post at most.
     is_waiting: bool,
+    /// A group of writes has had to be sent again. So that this ends, no more are made.
+    was_interrupted: bool,
+    /// The waiting post follows unconfirmed ones. It goes even if the op is stopped, since only its
+    /// delivery shows that they will not land later.
+    must_post: bool,
     /// A leaked box, because the endpoint points to it while we are borrowed.
     segments: SegmentsPtr,
 }
@@ -62,13 +68,21 @@ pub(in crate::transport) struct SpareRuns(Vec<Box<Run>>);
 
 impl SpareRuns {
     pub(super) fn take(&mut self) -> Box<Run> {
-        let (phase, walk) = (Phase::Checking { next: 0, totals: [0; 2] }, Walk::default());
-        let Some(mut run) = self.0.pop() else {
-            let segments = SegmentsPtr(NonNull::from(Box::leak(Box::<Segments>::default())));
-            let posts = VecDeque::with_capacity(MOST_POSTS_OUT);
-            return Box::new(Run { phase, walk, posts, bytes_out: 0, is_waiting: false, segments });
-        };
-        (run.phase, run.walk, run.bytes_out, run.is_waiting) = (phase, walk, 0, false);
+        let mut run = self.0.pop().unwrap_or_else(|| {
+            Box::new(Run {
+                phase: Phase::Notifying,
+                walk: Walk::default(),
+                posts: VecDeque::with_capacity(MOST_POSTS_OUT),
+                bytes_out: 0,
+                is_waiting: false,
+                was_interrupted: false,
+                must_post: false,
+                segments: SegmentsPtr(NonNull::from(Box::leak(Box::<Segments>::default()))),
+            })
+        });
+        run.phase = Phase::Checking { next: 0, totals: [0; 2] };
+        (run.walk, run.bytes_out, run.is_waiting, run.was_interrupted, run.must_post) =
+            Default::default();
         run
     }
 
@@ -92,7 +106,11 @@ impl Run {
         !self.is_waiting && self.posts.len() < MOST_POSTS_OUT && self.bytes_out < MOST_BYTES_OUT
     }
 
-    /// Posts a poll's worth of the `left` bytes, and says how many are left then.
+    /// Posts a poll's worth of the `left` bytes, and says how many are left then. There must be
+    /// [room](Self::has_room).
+    ///
+    /// Where the provider allows, writes go in groups of which only the last asks for delivery. A
+    /// group never outlasts the call. One whose last post has to wait is sent again.
     ///
     /// # Safety
     ///
@@ -106,28 +124,53 @@ impl Run {
         lists: &[PageList; 2],
         left: usize,
     ) -> Result<usize, TransportError> {
-        let (limits, (mut action, local), mut posted) = (driver.roster.limits, whole, 0);
+        let (limits, (mut action, local)) = (driver.roster.limits, whole);
         if let Action::Read(remote) | Action::Write(remote) = &mut action {
             remote.segments = Some(self.segments);
         }
-        for _ in 0..MOST_POSTS_PER_POLL {
-            if posted == left || posted >= MOST_BYTES_PER_POLL || !self.has_room() {
-                break;
-            }
+        let may_group =
+            limits.groups_writes && matches!(action, Action::Write(_)) && !self.was_interrupted;
+        let most_posts = MOST_POSTS_PER_POLL.min(MOST_POSTS_OUT - self.posts.len());
+        let most_bytes = MOST_BYTES_PER_POLL.min(MOST_BYTES_OUT - self.bytes_out).min(left);
+        // The bytes of the posts that ask for delivery, and of the unconfirmed ones after them.
+        let (mut confirmed, mut unconfirmed, mut group_start) = (0, 0, self.walk);
+        for number in 1..=most_posts {
             // SAFETY: the box is ours, and with no post waiting the endpoint does not read it.
             let segments = unsafe { self.segments.0.as_mut() };
             let longest = LONGEST_POST.min(limits.max_rma);
             let len = self.walk.cut(lists, limits.segments, longest, segments);
-            if len > 0 {
-                posted += len;
-                // SAFETY: the same contract.
-                unsafe { self.submit(driver, (peer, token), (action, local), len)? };
+            if len == 0 {
+                continue;
+            }
+            let is_last = number == most_posts || confirmed + unconfirmed + len >= most_bytes;
+            let mut ends_group = is_last || !may_group || !self.walk.has_bytes_at_hand();
+            segments.is_unconfirmed = !ends_group;
+            // SAFETY: the same contract.
+            unsafe { self.submit(driver, (peer, token), (action, local))? };
+            if self.is_waiting {
+                // SAFETY: the endpoint reads the box only inside calls, on this thread.
+                unsafe { self.segments.0.as_mut() }.is_unconfirmed = false;
+                ends_group = true;
+                if unconfirmed > 0 {
+                    // It may go on another connection, and then says nothing of those before it.
+                    (self.walk, self.was_interrupted, self.must_post) = (group_start, true, true);
+                    break;
+                }
+            }
+            unconfirmed += len;
+            if ends_group {
+                self.posts.back_mut().expect("it was just submitted").len = unconfirmed;
+                self.bytes_out += unconfirmed;
+                (confirmed, unconfirmed, group_start) = (confirmed + unconfirmed, 0, self.walk);
+            }
+            if is_last || self.is_waiting {
+                break;
             }
         }
-        Ok(left - posted)
+        Ok(left - confirmed)
     }
 
-    /// Hands the endpoint one transfer, which stands for `len` bytes of the pages.
+    /// Hands the endpoint one transfer.
     ///
     /// # Safety
     ///
@@ -137,12 +180,10 @@ impl Run {
         driver: &mut Driver,
         (peer, token): (Rank, Token),
         transfer: (Action, Local),
-        len: usize,
     ) -> Result<(), TransportError> {
         // SAFETY: the caller keeps the bytes, and `is_waiting` keeps the segments.
         let progress = unsafe { driver.submit(peer, transfer, token) };
-        self.posts.push_back(Post { claim: None, len });
-        self.bytes_out += len;
+        self.posts.push_back(Post { claim: None, len: 0 });
         self.note(self.posts.len() - 1, progress)
     }
 
@@ -173,6 +214,7 @@ impl Run {
     fn note(&mut self, place: usize, progress: Progress) -> Result<(), TransportError> {
         if place + 1 == self.posts.len() {
             self.is_waiting = matches!(progress, Progress::Waiting(_));
+            self.must_post &= self.is_waiting;
         }
         let (claim, result) = match progress {
             Progress::Waiting(claim) | Progress::Posted(claim) => (Some(claim), Ok(())),
@@ -184,12 +226,25 @@ impl Run {
     }
 
     /// Withdraws what it can, and keeps the posts that the provider still has.
-    pub(super) fn withdraw(&mut self, driver: &mut Driver, token: Token, buffer: &dyn Readable) {
+    pub(super) fn withdraw(
+        &mut self,
+        driver: &mut Driver,
+        token: Token,
+        buffer: &mut dyn Readable,
+    ) {
+        if self.must_post
+            && let Some(claim) = self.posts.back_mut().and_then(|post| post.claim.take())
+        {
+            // The op has its outcome already.
+            _ = self.note(self.posts.len() - 1, driver.collect(claim, token, buffer));
+        }
+        let spared = if self.must_post { self.posts.pop_back() } else { None };
         self.posts.retain_mut(|post| {
             let kept = post.claim.take().map(|claim| driver.withdraw(claim, token, buffer));
             post.claim = kept.and_then(Result::err);
             post.claim.is_some()
         });
+        self.posts.extend(spared);
     }
 }
 

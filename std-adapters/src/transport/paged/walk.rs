@@ -55,6 +55,11 @@ impl Cursor {
 }
 
 impl Walk {
+    /// Whether the next cut is sure to find bytes.
+    pub(super) fn has_bytes_at_hand(&self) -> bool {
+        self.local.rest.len > 0 && self.remote.rest.len > 0
+    }
+
     /// Fills `post` with the next bytes, up to `most_bytes`, and says how many. That can be 0 before
     /// the end, after a long row of empty ranges.
     pub(super) fn cut(
