@@ -73,6 +73,10 @@ pub(crate) enum Kind {
         route: Route,
         base: usize,
     },
+    /// As `Writes`, in shuffled pages, each write with a notice.
+    Pages {
+        base: usize,
+    },
 }
 
 /// A run of like transfers from one rank to another. Half of them start only after the fault.
@@ -235,6 +239,7 @@ impl Plan {
         }
         let bursts = has_bursts && (to == self.victim || rng.u8(..4) == 0);
         let burst = bursts.then(|| rng.usize(..kinds.len()));
+        kinds.extend((!is_spared).then_some(Kind::Pages { base: 0 }));
 
         for (index, mut kind) in kinds.into_iter().enumerate() {
             let (max_len, count, depth) = match rng.u8(..16) {
@@ -244,12 +249,15 @@ impl Plan {
                     }
                     (pick(rng, [64, INJECT, 20 << 10]), 2 * DEEP as u32, DEEP)
                 }
+                _ if matches!(kind, Kind::Pages { .. }) => {
+                    (SIZES[rng.usize(1..5)], 16, pick(rng, [1, 4]))
+                }
                 0 => (MAX_LEN, 12, 2),
                 1..=4 => (1 << 20, 30, pick(rng, [1, 4])),
                 _ => (SIZES[rng.usize(..4)], 100, pick(rng, [1, 4, 32])),
             };
             let max_len = if is_spared { max_len.min(INJECT) } else { max_len };
-            if let Kind::Writes { base, .. } = &mut kind {
+            if let Kind::Writes { base, .. } | Kind::Pages { base } = &mut kind {
                 *base = self.exposed_len;
                 self.exposed_len += max_len * count as usize;
             }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use fastrand::Rng;
-use pinlane::buffer::{Block, Buffer, Slice, Staging};
+use pinlane::buffer::{Block, Buffer, Exposed, Registered, Slice, Staging};
 use pinlane::domain::RemoteKey;
 use pinlane::transport::Endpoint;
 use pinlane::window::Window;
@@ -21,6 +21,8 @@ pub(super) struct Tools {
     /// `None` once the rank has closed.
     pub(super) links: Option<Links>,
     pub(super) staging: Staging,
+    /// What peers read and write, other than through the window.
+    pub(super) exposed: Registered<Exposed>,
     pub(super) pattern: Pattern,
     pub(super) rng: Rng,
     /// Whether the second half of each stream may start.

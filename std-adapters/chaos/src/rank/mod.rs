@@ -5,6 +5,7 @@ mod crash;
 mod flight;
 mod flow;
 mod messages;
+mod pages;
 mod setup;
 
 use std::fmt::Write;
@@ -16,7 +17,6 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use pinlane::Rank;
-use pinlane::buffer::{Exposed, Registered};
 use pinlane::domain::{Libfabric, LibfabricOptions};
 use pinlane::progress::{Engine, Handle, Report as Stuck};
 
@@ -59,8 +59,6 @@ struct Member {
     is_started: bool,
     flows: Vec<Box<dyn Flow>>,
     tools: Tools,
-    /// What peers read and write, other than through the window.
-    _exposed: Registered<Exposed>,
     handle: Handle,
     /// `None` once it has been stopped.
     engine: Option<Engine>,

@@ -17,6 +17,7 @@ use pinlane::window::{Window, WindowError};
 use super::accesses::Accessor;
 use super::flow::{Flow, Links, Tools};
 use super::messages::{Receiver, Sender};
+use super::pages::{PageTarget, PageWriter};
 use super::{Member, report};
 use crate::children::PATIENCE;
 use crate::pattern::Pattern;
@@ -51,6 +52,7 @@ pub(super) fn join(plan: Plan, me: Rank, orders: mpsc::Receiver<Order>) -> Resul
     let tools = Tools {
         links: Some(Links { window, endpoint, keys }),
         staging: Staging::builder().domain(domain).build()?,
+        exposed,
         pattern,
         rng: Rng::with_seed(plan.seed.rotate_left(8) ^ u64::from(me.get())),
         resumed: false,
@@ -63,7 +65,6 @@ pub(super) fn join(plan: Plan, me: Rank, orders: mpsc::Receiver<Order>) -> Resul
         reached: Milestone::Opened,
         is_started: false,
         tools,
-        _exposed: exposed,
         handle: engine.handle().clone(),
         engine: Some(engine),
     })
@@ -109,7 +110,19 @@ fn flows(plan: &Plan, me: Rank, engine: &Handle) -> Vec<Box<dyn Flow>> {
                 let receiver = Receiver::new(stream, may_fail, lane, posted, impatient_receives);
                 flows.push(Box::new(receiver));
             }
+            Kind::Pages { base } if stream.to == me => {
+                let lane = lane(Direction::Receive);
+                flows.push(Box::new(PageTarget::new(stream, base, may_fail, lane)));
+            }
             _ if stream.from != me => {}
+            Kind::Pages { base } => {
+                flows.push(Box::new(PageWriter::new(
+                    stream,
+                    base,
+                    may_fail,
+                    lane(Direction::Send),
+                )));
+            }
             Kind::Messages { .. } => {
                 flows.push(Box::new(Sender::new(stream, may_fail, lane(Direction::Send))));
             }
