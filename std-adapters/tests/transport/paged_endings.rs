@@ -17,6 +17,7 @@ use crate::victim::{Contact, EXPOSED_LEN, VICTIM, job_with_victim};
 // `sockets` takes seconds over this many posts.
 on_transports!([embedded, tcp, shm, verbs, efa, cxi] {
     a_transfer_that_ends_early_comes_back_once_nothing_more_can_land_and_sends_no_notice,
+    a_newcomer_gets_pages_at_once_and_removing_it_ends_the_next_transfer,
     a_transfer_to_memory_that_has_gone_fails_and_sends_no_notice,
 });
 
@@ -133,6 +134,38 @@ fn more_transfers_than_the_queue_holds_each_land_whole_or_send_no_notice(fabric:
     for number in succeeded {
         target.copy_out(number * SPAN, &mut found).unwrap();
         assert!(found == whole, "transfer {number}");
+    }
+}
+
+fn a_newcomer_gets_pages_at_once_and_removing_it_ends_the_next_transfer(fabric: Fabric) {
+    let [a, b] = fabric.open();
+    let (a, b) = (Member::open(a, threaded()), Member::open(b, inline()));
+    let ((target, key), peer) = (b.expose(vec![0; LEN]), a.endpoint.add_peer(b.endpoint.address()));
+    let (peer, source) = (peer.unwrap(), a.buffer(pattern(LEN, 1)));
+    let write = a.endpoint.write_pages(peer, &key, source, pages(), pages()).notice(TAG);
+    let ticket = a.sends.submit(write).unwrap();
+    assert_eq!(done(b.post_any(TAG, 0)).source(), Some(b.newcomer()));
+    assert!(contents(&target) == all_written());
+
+    let mut ticket = a.sends.submit_with(done(ticket), Options::new().return_retained()).unwrap();
+    _ = a.engine.wait_until(Duration::from_millis(20), || ticket.is_resolved());
+    a.endpoint.remove_peer(peer).unwrap();
+    b.engine.wait_until(PATIENCE, || ticket.is_resolved()).unwrap();
+    match ticket.wait(PATIENCE).unwrap() {
+        Err(failure) => {
+            assert_eq!(
+                (cause(&failure), failure.op.is_some()),
+                (TransportError::NoSuchPeer(peer), true)
+            );
+            let notice = b.endpoint.recv_any(TAG, b.buffer([0]));
+            let briefly = Options::new().timeout(Duration::from_millis(20));
+            assert!(matches!(
+                failed(b.receives.submit_with(notice, briefly).unwrap()).error,
+                OpError::TimedOut
+            ));
+        }
+        // A NIC moves bytes with no help from the target's engine.
+        Ok(_) => assert!(a.endpoint.name().starts_with("verbs;")),
     }
 }
 
