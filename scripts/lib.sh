@@ -58,6 +58,18 @@ need_conda() {
         die "cannot install $* from conda-forge"
 }
 
+# need_pip DIRECTORY SPEC...: installs wheels from PyPI, without their dependencies, into a virtual
+# environment $tools/DIRECTORY, unless that has been done.
+need_pip() {
+    local prefix=$tools/$1
+    shift
+    [[ ! -e $prefix/installed ]] || return 0
+    say "installing $* from PyPI into $prefix"
+    { python3 -m venv --clear "$prefix" &&
+        "$prefix/bin/pip" install -q --disable-pip-version-check --no-deps --only-binary :all: "$@" &&
+        touch "$prefix/installed"; } || die "cannot install $* from PyPI"
+}
+
 # need_cargo CRATE VERSION: installs a program from crates.io, and puts it on the PATH.
 need_cargo() {
     local root=$tools/$1-$2

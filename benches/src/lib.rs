@@ -85,10 +85,10 @@ mod tests {
         }
     }
 
-    /// Not the ping-pong, which needs other programs, nor the C peers without their feature.
+    /// Not the ping-pong or paged writes, which need other programs, nor the C peers without their feature.
     #[test]
     fn every_target_in_one_process_gets_a_ratio() {
-        for target in built_targets().filter(|it| it.peer != "fi_pingpong") {
+        for target in built_targets().filter(|it| !["fi_pingpong", "NIXL"].contains(&it.peer)) {
             let (case, peer) = (target.case, target.peer);
             let output = run(&format!("{case} --json --rounds 1 --only pinlane,{peer}")).unwrap();
             let mut lines = output.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());

@@ -8,9 +8,11 @@ mod bitmap;
 mod device;
 mod footprint;
 mod freelist;
+mod paged;
 mod pingpong;
 mod pool;
 mod pools;
+mod programs;
 mod progress;
 mod queue;
 mod regcache;
@@ -31,5 +33,6 @@ pub(crate) fn run_all(suite: &mut Suite<'_>) {
     progress::run(suite);
     device::run(suite);
     pingpong::run(suite);
+    paged::run(suite);
     footprint::run(suite);
 }

@@ -1,18 +1,13 @@
 //! `pingpong/`: one-way time between two processes on loopback, beside libfabric's own
 //! `fi_pingpong` on the same provider. Both use tagged messages and poll without a thread.
 
-use std::io::{self, Error, Read};
+use std::fs;
+use std::io::{self, Error};
 use std::net::{Ipv4Addr, TcpListener};
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::process::Command;
 
-use serde_json::Value;
-
+use super::programs::{Binary, Process};
 use crate::harness::{Contender, OURS, Suite};
-
-const DEADLINE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy)]
 struct Shape {
@@ -29,14 +24,11 @@ pub(super) fn run(suite: &mut Suite<'_>) {
         ("pingpong/tcp-1MiB", Shape { provider: tcp, bytes: 1 << 20, round_trips: 500 }),
         ("pingpong/shm-64B", Shape { provider: "shm", bytes: 64, round_trips: 300_000 }),
     ] {
-        let mut binary = suite.options().binary.clone();
+        let mut binary = Binary::new(suite.options());
         suite.case(name, |case| {
             case.spans_cpus();
             case.enter(OURS, |contender| {
-                steady_state(contender, shape, move |shape| match &binary {
-                    Some(binary) => ours(binary, shape),
-                    None => ours(binary.insert(build_binary()?), shape),
-                });
+                steady_state(contender, shape, move |shape| ours(&mut binary, shape));
             });
             case.enter("fi_pingpong", |contender| steady_state(contender, shape, fi_pingpong));
         });
@@ -60,30 +52,9 @@ fn steady_state(
     });
 }
 
-fn build_binary() -> io::Result<PathBuf> {
-    let output = Command::new(env::var_os("CARGO").unwrap_or(env!("CARGO").into()))
-        .args(["build", "--release", "-p", "pinlane-cli", "--message-format=json"])
-        .current_dir(env!("CARGO_MANIFEST_DIR"))
-        .stderr(Stdio::inherit())
-        .output()?;
-    let executable = |line| {
-        let message: Value = serde_json::from_str(line).ok()?;
-        Some(message["executable"].as_str()?.into())
-    };
-    let binary = String::from_utf8_lossy(&output.stdout).lines().rev().find_map(executable);
-    binary.ok_or_else(|| Error::other("cargo could not build pinlane-cli; give --binary PATH"))
-}
-
-fn ours(binary: &Path, shape: Shape) -> io::Result<f64> {
-    let mut command = Command::new(binary);
-    command.args(["run", "--op", "pingpong", "--progress", "inline", "--json"]);
-    command.args(["--transport", "libfabric", "--provider", shape.provider]);
-    command.args(["--size", &shape.bytes.to_string(), "--iters", &shape.round_trips.to_string()]);
-    let output = Process::start(&mut command, "build pinlane-cli")?.finish()?;
-    let report: Value = serde_json::from_str(&output)?;
-    let usec = report["usec_per_iter"].as_f64().filter(|_| report["verified"] == true);
-    let usec = usec.ok_or_else(|| Error::other(format!("pinlane did not verify: {output}")))?;
-    Ok(usec * 1e3 * f64::from(shape.round_trips))
+fn ours(binary: &mut Binary, shape: Shape) -> io::Result<f64> {
+    let ns = binary.time("pingpong", shape.provider, shape.bytes, shape.round_trips, &[])?;
+    Ok(ns * f64::from(shape.round_trips))
 }
 
 fn fi_pingpong(shape: Shape) -> io::Result<f64> {
@@ -127,52 +98,6 @@ fn one_way_ns(table: &str, bytes: u32) -> Option<f64> {
 fn is_listening(port: u16) -> bool {
     let listener = format!(":{port:04X} 00000000:0000 0A ");
     fs::read_to_string("/proc/net/tcp").is_ok_and(|sockets| sockets.contains(&listener))
-}
-
-/// A child that prints little, and is killed if it is dropped while running.
-struct Process {
-    name: String,
-    child: Child,
-}
-
-impl Process {
-    fn start(command: &mut Command, cure: &str) -> io::Result<Self> {
-        let name = command.get_program().display().to_string();
-        match command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn() {
-            Ok(child) => Ok(Self { name, child }),
-            Err(error) => Err(Error::other(format!("cannot start {name}: {error}; {cure}"))),
-        }
-    }
-
-    /// Waits until `ready` or until the child exits, looking seldom enough not to disturb it.
-    fn wait_until(&mut self, ready: impl Fn() -> bool) -> io::Result<()> {
-        let start = Instant::now();
-        while !ready() && self.child.try_wait()?.is_none() {
-            if start.elapsed() > DEADLINE {
-                return Err(Error::other(format!("{} is stuck after {DEADLINE:?}", self.name)));
-            }
-            thread::sleep(Duration::from_millis(20));
-        }
-        Ok(())
-    }
-
-    fn finish(mut self) -> io::Result<String> {
-        self.wait_until(|| false)?;
-        let status = self.child.wait()?;
-        if !status.success() {
-            return Err(Error::other(format!("{} failed with {status}", self.name)));
-        }
-        let mut output = String::new();
-        self.child.stdout.take().expect("it was piped").read_to_string(&mut output)?;
-        Ok(output)
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
 }
 
 #[cfg(test)]

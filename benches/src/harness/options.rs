@@ -5,18 +5,18 @@ use std::path::PathBuf;
 pub(crate) const USAGE: &str = "\
 usage: cargo bench -p pinlane-benches [--features c-peers] -- [FILTER]... [OPTION]...
 
-Runs each case whose name contains a FILTER, such as `pool/`. The `pingpong/` and `footprint/`
-cases run only when a FILTER names their family, or with --all.
+Runs each case whose name contains a FILTER, such as `pool/`. The `pingpong/`, `paged/` and
+`footprint/` cases run only when a FILTER names their family, or with --all.
 
   --json          print one JSON object per case and contender
-  --all           include the `pingpong/` and `footprint/` cases
+  --all           include the `pingpong/`, `paged/` and `footprint/` cases
   --list          name the selected cases and run nothing
   --only A,B      run only these contenders, such as `pinlane,mimalloc`
   --rounds N      samples to take of each contender (15)
-  --binary PATH   the `pinlane` binary for `pingpong/` (by default cargo builds it)";
+  --binary PATH   the `pinlane` binary for `pingpong/` and `paged/` (by default cargo builds it)";
 
 /// Families that need other programs, or that report something other than a time.
-const ON_REQUEST: [&str; 2] = ["pingpong", "footprint"];
+const ON_REQUEST: [&str; 3] = ["pingpong", "paged", "footprint"];
 
 #[derive(Debug, Default)]
 pub(crate) struct Options {
