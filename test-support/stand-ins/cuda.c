@@ -101,6 +101,15 @@ int cuCtxPopCurrent_v2(struct context **result) {
     return SUCCESS;
 }
 
+int cuCtxGetDevice(int *handle) {
+    enum { NO_CONTEXT = 201 };
+    ENTER_INITIALISED;
+    MAY_FAIL;
+    if (!depth) return NO_CONTEXT;
+    *handle = HANDLE_BASE + current();
+    return SUCCESS;
+}
+
 int cuPointerGetAttributes(unsigned count, int *attributes, void **results, uint64_t address) {
     ENTER_INITIALISED;
     current();

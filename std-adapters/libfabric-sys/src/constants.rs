@@ -82,6 +82,9 @@ constants! {
         FI_RM_ENABLED = 2,
         FI_AV_TABLE = 2,
     }
+    "A bus type; see `fi_nic(3)`." c_int {
+        FI_BUS_PCI = 1,
+    }
     "An endpoint type; see `fi_endpoint(3)`." c_int {
         FI_EP_RDM = 3,
     }

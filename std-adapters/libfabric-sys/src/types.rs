@@ -105,6 +105,28 @@ structures! {
         ep_attr: *mut fi_ep_attr,
         domain_attr: *mut fi_domain_attr,
         fabric_attr: *mut fi_fabric_attr,
+        nic: *mut fid_nic,
+    }
+    Prefix fid_nic {
+        fid: fid,
+        device_attr: Unused,
+        bus_attr: *mut fi_bus_attr,
+        link_attr: *mut fi_link_attr,
+    }
+    Prefix fi_bus_attr {
+        bus_type: c_int,
+        attr: fi_pci_attr,
+    }
+    Exact fi_pci_attr {
+        domain_id: u16,
+        bus_id: u8,
+        device_id: u8,
+        function_id: u8,
+    }
+    Prefix fi_link_attr {
+        address: *mut c_char,
+        mtu: usize,
+        speed: usize,
     }
     Prefix fi_tx_attr {
         caps: u64,

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::NicInfo;
 use crate::memory::{MemoryKind, Vendor};
 
 /// Names one way of making keys. Domains can use each other's keys only within a family.
@@ -97,6 +98,11 @@ pub struct DomainInfo {
     /// Only for those does a [`RegistrationCache`](crate::buffer::RegistrationCache) keep entries
     /// that its watcher, or a buffer id, finds stale afterwards.
     pub may_outlive: MemoryKinds,
+    /// Whether [`register_dmabuf`](super::Domain::register_dmabuf) tries the descriptor, and does
+    /// not simply go by address.
+    pub takes_dmabuf: bool,
+    /// Its network device. A libfabric domain has one, unless it is borrowed.
+    pub nic: Option<NicInfo>,
     /// The vendor for whose devices it pins host memory, if it is an accelerator.
     pub(crate) pins_for: Option<Vendor>,
     pub(crate) id: DomainId,
@@ -115,6 +121,8 @@ impl DomainInfo {
             memory_kinds: MemoryKinds::HOST,
             registration_cost: None,
             may_outlive: MemoryKinds::empty(),
+            takes_dmabuf: false,
+            nic: None,
             pins_for: None,
             id: DomainId(crate::wire::unique_id()),
         }

@@ -12,6 +12,7 @@ mod info;
 mod key;
 pub(crate) mod libfabric;
 mod loader;
+mod nic;
 mod ugni;
 
 pub use accelerator::Accelerator;
@@ -22,6 +23,7 @@ pub use host::Host;
 pub use info::{DomainInfo, KeyFamily, MemoryKinds, RegistrationCost};
 pub use key::{KeyError, RemoteKey};
 pub use libfabric::{Libfabric, LibfabricOptions, ProviderBehaviour, ProviderFault, RawDomain};
+pub use nic::NicInfo;
 pub use ugni::Ugni;
 
 pub(crate) use accelerator::BufferId;

@@ -276,3 +276,34 @@ fn a_refused_pin_is_an_error_and_can_be_retried() {
         assert_eq!(library.held(), unpinned + 1);
     });
 }
+
+#[test]
+fn the_current_device_is_the_threads_or_else_the_first() {
+    with_each_gpu(|library| {
+        let second = open_gpu(library, 1).unwrap();
+        let current = || Accelerator::current(second.device().vendor).unwrap().device().ordinal;
+        assert_eq!(current(), 0);
+        // SAFETY: these are the types in `cuda.c` and `hip.c`.
+        unsafe {
+            if library != StandIn::Cuda {
+                library.function::<extern "C" fn(c_int) -> c_int>("hipSetDevice")(1);
+                return assert_eq!(current(), 1);
+            }
+            let (mut device, mut context) = (0, 0);
+            library.function::<extern "C" fn(&mut c_int, c_int) -> c_int>("cuDeviceGet")(
+                &mut device,
+                1,
+            );
+            let retain = "cuDevicePrimaryCtxRetain";
+            library.function::<extern "C" fn(&mut usize, c_int) -> c_int>(retain)(
+                &mut context,
+                device,
+            );
+            library.function::<extern "C" fn(usize) -> c_int>("cuCtxPushCurrent_v2")(context);
+            assert_eq!(current(), 1);
+            library.function::<extern "C" fn(c_int) -> c_int>("cuDevicePrimaryCtxRelease_v2")(
+                device,
+            );
+        }
+    });
+}

@@ -5,7 +5,9 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use pinlane::buffer::{Buffer, Device, Exposed, Loan, Local, Pool, RegisterError, Registered};
+use pinlane::buffer::{
+    Buffer, Device, Exposed, Loan, Local, Pool, RegisterError, Registered, RegistrationCache,
+};
 use pinlane::domain::{Accelerator, Access, Dmabuf, Domain, Host, LibfabricOptions};
 use pinlane::memory::{Memory, MemorySource, Span, Vendor, page_size};
 use pinlane_libfabric_sys as sys;
@@ -190,4 +192,22 @@ fn a_loan_uses_the_callers_descriptor_and_otherwise_an_exported_one() {
         }
         assert_eq!(ways(&double), (2, 0));
     });
+}
+
+#[test]
+fn a_cache_uses_the_descriptor_on_a_miss_and_a_hit_registers_nothing() {
+    let double = LibfabricDouble::load();
+    assert!(!open(&on(&double, "verbs")).info().takes_dmabuf);
+    let nic = open(&with_gpus(&double, "verbs"));
+    assert!(nic.info().takes_dmabuf);
+    let cache = RegistrationCache::builder().domain(nic).build().unwrap();
+    let memory = Memory::host(100).unwrap();
+    let file = pretend_dmabuf(memory.address(), 100);
+    let _loans = [0, 40].map(|offset| {
+        let span = Span::host(memory.address().wrapping_add(offset), 100 - offset);
+        let dmabuf = Dmabuf::new(file.as_fd(), offset as u64);
+        // SAFETY: the memory outlives the loans, and no device reaches it.
+        unsafe { cache.lend_with_dmabuf(span, dmabuf, Access::LOCAL, ()) }.unwrap()
+    });
+    assert_eq!(ways(&double), (1, 0));
 }

@@ -128,3 +128,15 @@ fn tcp_and_shm_start_no_thread_and_close_every_descriptor() {
         },
     );
 }
+
+#[test]
+fn a_domain_describes_its_nic() {
+    let double = LibfabricDouble::load();
+    let nic = open(&on(&double, "efa")).info().nic.clone().unwrap();
+    assert_eq!((&*nic.provider, &*nic.interface), ("efa", "nic0"));
+    assert_eq!(nic.pci_address.as_deref(), Some("0d0b:3b:1f.7"));
+    assert_eq!(nic.bits_per_second, Some(100_000_000_000));
+
+    let nic = open(&LibfabricOptions::new()).info().nic.clone().unwrap();
+    assert_eq!((&*nic.interface, nic.sysfs_path, nic.bits_per_second), ("lo", None, None));
+}

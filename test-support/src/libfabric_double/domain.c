@@ -107,6 +107,12 @@ static struct fi_info *describe(const struct profile *profile, const struct fi_i
         .name = strdup("nic0"), .threading = strongest_threading, .mr_key_size = profile->key_size,
         .mr_mode = profile->mr_mode | (hints->caps & FI_HMEM ? FI_MR_HMEM : 0),
         .data_progress = FI_PROGRESS_MANUAL};
+    if (!strcmp(profile->name, "efa")) {
+        static struct fi_bus_attr bus = {FI_BUS_PCI, {.pci = {0xd0b, 0x3b, 0x1f, 7}}};
+        static struct fi_link_attr link = {.speed = 100000000000};
+        static struct fid_nic nic = {.bus_attr = &bus, .link_attr = &link};
+        info->nic = &nic;
+    }
     info->fabric_attr->name = strdup("double");
     info->fabric_attr->prov_name = strdup(profile->name);
     return info;

@@ -31,6 +31,7 @@ const FLUSH_CURRENT_CONTEXT: c_int = 0;
 /// As an ordering and as a flush's scope: for the device that has the memory.
 const SCOPE_OWNER: c_int = 100;
 const CONTEXT_SYNC_MEMOPS: c_uint = 0x80;
+const INVALID_CONTEXT: c_int = 201;
 const HANDLE_DMABUF: c_int = 1;
 /// Map it through PCIe, where a GPU has another way to the host too. Since CUDA 12.8.
 const EXPORT_THROUGH_PCIE: u64 = 1;
@@ -75,6 +76,7 @@ struct Calls {
     pop: Function<unsafe extern "C" fn(*mut Context) -> c_int>,
     query: Function<unsafe extern "C" fn(c_uint, *mut c_int, *mut *mut c_uint, *const u8) -> c_int>,
     name: Optional<unsafe extern "C" fn(*mut u8, c_int, c_int) -> c_int>,
+    current_device: Optional<unsafe extern "C" fn(*mut c_int) -> c_int>,
     ask_device: Optional<unsafe extern "C" fn(*mut c_int, c_int, c_int) -> c_int>,
     set_attribute: Optional<unsafe extern "C" fn(*const c_uint, c_int, *const u8) -> c_int>,
     get_flags: Optional<unsafe extern "C" fn(*mut c_uint) -> c_int>,
@@ -100,12 +102,14 @@ unsafe impl Send for PrimaryContext {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for PrimaryContext {}
 
-pub(super) fn open(ordinal: u32) -> Result<Driver, DomainError> {
+/// With no `ordinal`, opens the current device.
+pub(super) fn open(ordinal: Option<u32>) -> Result<Driver, DomainError> {
     let library = Library::load(name_of(Cuda), "PINLANE_CUDA", &["libcuda.so.1"])?;
     // SAFETY: each function has the type that `cuda.h` declares for it.
     let (memory_calls, stream_calls, calls) = unsafe {
         let calls = Calls {
             name: library.function("cuDeviceGetName"),
+            current_device: library.function("cuCtxGetDevice"),
             ask_device: library.function("cuDeviceGetAttribute"),
             set_attribute: library.function("cuPointerSetAttribute"),
             get_flags: library.function("cuCtxGetFlags"),
@@ -132,6 +136,10 @@ pub(super) fn open(ordinal: u32) -> Result<Driver, DomainError> {
     unsafe {
         check_start(Cuda, calls.init.name, (calls.init.call)(0))?;
         check(Cuda, calls.count_devices.name, (calls.count_devices.call)(&mut count))?;
+    }
+    let ordinal = ordinal.map_or_else(|| calls.current_ordinal(count), Ok)?;
+    // SAFETY: as above.
+    unsafe {
         let ordinal = check_ordinal(Cuda, ordinal, count)?;
         check(Cuda, calls.get_device.name, (calls.get_device.call)(&mut device, ordinal))?;
         check(Cuda, calls.retain.name, (calls.retain.call)(&mut context, device))?;
@@ -146,6 +154,28 @@ pub(super) fn open(ordinal: u32) -> Result<Driver, DomainError> {
         runtime,
         origin,
     })
+}
+
+impl Calls {
+    /// Which of the `count` devices has this thread's context, or 0 if it has none. Follows `init`.
+    fn current_ordinal(&self, count: c_int) -> Result<u32, DomainError> {
+        let (ask, mut current, mut device) = (self.current_device.clone()?, 0, 0);
+        // SAFETY: the call writes only `current`.
+        match unsafe { (ask.call)(&mut current) } {
+            INVALID_CONTEXT => return Ok(0),
+            code => check(Cuda, ask.name, code)?,
+        }
+        // The answer is a handle, which need not be the ordinal.
+        for ordinal in 0..count {
+            // SAFETY: the call writes only `device`.
+            let code = unsafe { (self.get_device.call)(&mut device, ordinal) };
+            check(Cuda, self.get_device.name, code)?;
+            if device == current {
+                return Ok(ordinal.cast_unsigned());
+            }
+        }
+        Ok(0)
+    }
 }
 
 impl PrimaryContext {

@@ -89,7 +89,8 @@ struct Device {
     major: c_int,
 }
 
-pub(super) fn open(ordinal: u32) -> Result<Driver, DomainError> {
+/// With no `ordinal`, opens the current device.
+pub(super) fn open(ordinal: Option<u32>) -> Result<Driver, DomainError> {
     let library = Library::load(name_of(Hip), "PINLANE_HIP", &SONAMES)?;
     // SAFETY: each function has the type that `hip_runtime_api.h` declares for it.
     let (memory_calls, stream_calls, calls) = unsafe {
@@ -122,6 +123,12 @@ pub(super) fn open(ordinal: u32) -> Result<Driver, DomainError> {
         let reason = format!("its library has version {version}, and {OLDEST_MAJOR}.0 is needed");
         return Err(unavailable(name_of(Hip), reason));
     }
+    let mut current = 0;
+    if ordinal.is_none() {
+        // SAFETY: the call writes only `current`.
+        check(Hip, calls.get_device.name, unsafe { (calls.get_device.call)(&mut current) })?;
+    }
+    let ordinal = ordinal.unwrap_or(current.cast_unsigned());
     let runtime = Box::new(Device { calls, ordinal: check_ordinal(Hip, ordinal, count)?, major });
     let (device, runtime) =
         (DeviceId { vendor: Hip, ordinal }, OffProgressThread::new(runtime as _));

@@ -79,6 +79,20 @@ impl Accelerator {
     ///
     /// [`DomainError::Unavailable`] names the library, driver or device that is missing.
     pub fn open(vendor: Vendor, ordinal: u32) -> Result<Arc<Self>, DomainError> {
+        Self::open_or_current(vendor, Some(ordinal))
+    }
+
+    /// [Opens](Self::open) the device that is current on this thread, or else device 0, as the
+    /// vendor's runtime would. A plugin can so avoid making a context on another rank's GPU.
+    ///
+    /// # Errors
+    ///
+    /// As for `open`.
+    pub fn current(vendor: Vendor) -> Result<Arc<Self>, DomainError> {
+        Self::open_or_current(vendor, None)
+    }
+
+    fn open_or_current(vendor: Vendor, ordinal: Option<u32>) -> Result<Arc<Self>, DomainError> {
         let driver = match vendor {
             Vendor::Cuda => cuda::open(ordinal)?,
             Vendor::Hip => hip::open(ordinal)?,

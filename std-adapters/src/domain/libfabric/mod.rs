@@ -75,8 +75,6 @@ const DMABUF_SINCE: sys::Version = sys::Version { major: 1, minor: 20 };
 pub struct Libfabric {
     info: DomainInfo,
     registrar: Registrar,
-    /// Whether the provider may take dma-bufs.
-    tries_dmabuf: bool,
 }
 
 impl Libfabric {
@@ -137,7 +135,8 @@ impl Libfabric {
         let is_offered = device_memory
             && !entry.behaviour().is_software()
             && fabric.offer.library().version() >= DMABUF_SINCE;
-        domain.tries_dmabuf = is_offered && fabric.wants_dmabuf;
+        domain.info.takes_dmabuf = is_offered && fabric.wants_dmabuf;
+        domain.info.nic = Some(entry.nic());
         if entry.behaviour().is_software() {
             domain.info.registration_cost = Some(SOFTWARE_COST);
         }
@@ -154,7 +153,7 @@ impl Libfabric {
         if device_memory {
             info.memory_kinds |= MemoryKinds::CUDA | MemoryKinds::HIP;
         }
-        Self { info, registrar, tries_dmabuf: false }
+        Self { info, registrar }
     }
 
     /// # Safety
@@ -176,12 +175,13 @@ impl Libfabric {
         self.registrar.caller().check_process()?;
         let gpus = &self.registrar.caller().gpus;
         gpus.add(span.kind())?;
-        let exported = (self.tries_dmabuf && dmabuf.is_none()).then(|| gpus.export(span)).flatten();
+        let exported =
+            (self.info.takes_dmabuf && dmabuf.is_none()).then(|| gpus.export(span)).flatten();
         gpus.sync_memops(span)?;
         let _gpu = gpus.enter(span.kind())?;
         let exported = exported.as_ref().map(|(fd, offset)| Dmabuf::new(fd.as_fd(), *offset));
         // libfabric has no way to ask whether the provider, the NIC and the kernel all take one.
-        if let Some(dmabuf) = dmabuf.or(exported).filter(|_| self.tries_dmabuf) {
+        if let Some(dmabuf) = dmabuf.or(exported).filter(|_| self.info.takes_dmabuf) {
             match register(Some(dmabuf)) {
                 Ok(registration) => return Ok(registration),
                 Err(error) => tracing::debug!(%error, "a dma-buf was refused; trying the address"),

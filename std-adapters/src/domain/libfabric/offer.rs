@@ -9,7 +9,7 @@ use pinlane_libfabric_sys::{self as sys, Library};
 
 use super::error::{failed_call, unavailable};
 use super::{LibfabricOptions, Medium, ProviderBehaviour, SHM_DIRECTORY};
-use crate::domain::DomainError;
+use crate::domain::{DomainError, NicInfo};
 
 const CAPABILITIES: u64 = sys::FI_TAGGED
     | sys::FI_SEND
@@ -176,6 +176,26 @@ impl<'a> Entry<'a> {
     fn interface(self) -> Cow<'a, str> {
         // SAFETY: the name lives as long as the list.
         unsafe { text(self.domain_attr().name) }
+    }
+
+    pub(super) fn nic(self) -> NicInfo {
+        // SAFETY: each of these is null or lives as long as the list.
+        let (bus, link) = unsafe {
+            let nic = self.info().nic.as_ref();
+            (nic.and_then(|nic| nic.bus_attr.as_ref()), nic.and_then(|nic| nic.link_attr.as_ref()))
+        };
+        let pci_address = bus.filter(|bus| bus.bus_type == sys::FI_BUS_PCI).map(|bus| {
+            let sys::fi_pci_attr { domain_id, bus_id, device_id, function_id } = bus.attr;
+            format!("{domain_id:04x}:{bus_id:02x}:{device_id:02x}.{function_id:x}")
+        });
+        let nic = NicInfo {
+            provider: self.provider().into_owned(),
+            interface: self.interface().into_owned(),
+            pci_address,
+            sysfs_path: None,
+            bits_per_second: link.map(|link| link.speed as u64),
+        };
+        nic.completed_from("/sys".as_ref())
     }
 
     pub(crate) fn is_loopback(self) -> bool {

@@ -12,7 +12,7 @@ use crate::buffer::bindings::check_fit;
 use crate::buffer::lent::leaks::Tracked;
 use crate::buffer::lent::{LendError, check};
 use crate::buffer::region::Tenure;
-use crate::domain::{Accelerator, Access, BufferId, DomainError};
+use crate::domain::{Accelerator, Access, BufferId, Dmabuf, DomainError};
 use crate::memory::{DeviceId, Span};
 
 /// What only misses change.
@@ -72,10 +72,11 @@ impl RegistrationCache {
 
     /// # Safety
     ///
-    /// As for [`get`](Self::get).
+    /// As for [`lend_with_dmabuf`](Self::lend_with_dmabuf).
     pub(super) unsafe fn miss(
         &self,
         span: Span,
+        dmabuf: Option<Dmabuf<'_>>,
         access: Access,
     ) -> Result<Hold<Box<Entry>>, LendError> {
         // First, so that a request that can never succeed evicts nothing.
@@ -91,7 +92,7 @@ impl RegistrationCache {
                 // The claim is published or dropped, even in a panic, before this is.
                 let _wake = WakeWaiters(self);
                 // SAFETY: the same contract.
-                return unsafe { self.fill(claim, span, access, device) };
+                return unsafe { self.fill(claim, span, dmabuf, access, device) };
             }
             if let Some(hold) = self.hit(span, rights) {
                 return Ok(hold);
@@ -148,11 +149,12 @@ impl RegistrationCache {
     ///
     /// # Safety
     ///
-    /// As for [`get`](Self::get).
+    /// As for [`lend_with_dmabuf`](Self::lend_with_dmabuf).
     unsafe fn fill(
         &self,
         claim: Claim<Box<Entry>>,
         span: Span,
+        dmabuf: Option<Dmabuf<'_>>,
         access: Access,
         device: Option<Arc<Accelerator>>,
     ) -> Result<Hold<Box<Entry>>, LendError> {
@@ -170,7 +172,7 @@ impl RegistrationCache {
             _ => (false, Tenure::Lent),
         };
         // SAFETY: the same contract.
-        let region = unsafe { self.register(span, access, device.as_deref(), tenure)? };
+        let region = unsafe { self.register(span, dmabuf, access, device.as_deref(), tenure)? };
         if !keep && retention != Retention::WhileInUse {
             self.ledger().counts.unwatchable += 1;
         }
@@ -182,10 +184,11 @@ impl RegistrationCache {
     ///
     /// # Safety
     ///
-    /// As for [`get`](Self::get).
+    /// As for [`lend_with_dmabuf`](Self::lend_with_dmabuf).
     unsafe fn register(
         &self,
         span: Span,
+        dmabuf: Option<Dmabuf<'_>>,
         access: Access,
         device: Option<&Accelerator>,
         tenure: Tenure,
@@ -196,8 +199,8 @@ impl RegistrationCache {
             // invalidated, unless the watcher or the buffer id will find that it has gone.
             let region = unsafe { Region::lent(span, device, access, tenure) };
             let mut region = Tracked::new(region, &self.misses.leaks);
-            // SAFETY: there is no dma-buf.
-            let Err(error) = (unsafe { region.bind(domains, None) }) else { return Ok(region) };
+            // SAFETY: our caller vouches for the dma-buf.
+            let Err(error) = (unsafe { region.bind(domains, dmabuf) }) else { return Ok(region) };
             drop(region);
             if !domains.iter().any(|domain| error.is_exhaustion_of(domain.info())) {
                 return Err(error);

@@ -25,7 +25,7 @@ use super::leaks::Leaks;
 use super::loan::Source;
 use super::view::Lender;
 use super::{LendError, Loan, LoanError, View, check};
-use crate::domain::{Accelerator, Access};
+use crate::domain::{Accelerator, Access, Dmabuf};
 use crate::fork::Origin;
 use crate::memory::{MemoryKind, Span};
 
@@ -167,17 +167,18 @@ impl RegistrationCache {
             return Ok(View::new(Lender::Cache(Use(hold)), range, access));
         }
         // SAFETY: the same contract.
-        let hold = unsafe { self.find_or_register(span, access)? };
+        let hold = unsafe { self.find_or_register(span, None, access)? };
         Ok(View::new(Lender::Cache(Use(hold)), span.addresses(), access))
     }
 
     /// # Safety
     ///
-    /// As for [`get`](Self::get).
+    /// As for [`lend_with_dmabuf`](Self::lend_with_dmabuf).
     #[cold]
     unsafe fn find_or_register(
         &self,
         span: Span,
+        dmabuf: Option<Dmabuf<'_>>,
         access: Access,
     ) -> Result<Hold<Box<Entry>>, LendError> {
         let range = self.check(span)?;
@@ -191,7 +192,7 @@ impl RegistrationCache {
         match self.hit(span, entry::rights(span, access)) {
             Some(hold) => Ok(hold),
             // SAFETY: the same contract.
-            None => unsafe { self.miss(span, access) },
+            None => unsafe { self.miss(span, dmabuf, access) },
         }
     }
 
@@ -212,6 +213,26 @@ impl RegistrationCache {
         // SAFETY: the same contract.
         let get = || unsafe { self.get(span, access) }.map(Source::Cached);
         Loan::of(span, access, owner, &self.misses.leaks, get)
+    }
+
+    /// As [`lend`](Self::lend), but a miss registers as [`Loan::with_dmabuf`] does. A hit does not
+    /// look at the descriptor.
+    ///
+    /// # Safety
+    ///
+    /// As for `lend`, and `dmabuf` names the very bytes of `span`.
+    pub unsafe fn lend_with_dmabuf<O: Send + Sync + 'static>(
+        &self,
+        span: Span,
+        dmabuf: Dmabuf<'_>,
+        access: Access,
+        owner: O,
+    ) -> Result<Loan, LoanError<O>> {
+        Loan::of(span, access, owner, &self.misses.leaks, || {
+            // SAFETY: the same contract.
+            let hold = unsafe { self.find_or_register(span, Some(dmabuf), access)? };
+            Ok(Source::Cached(View::new(Lender::Cache(Use(hold)), span.addresses(), access)))
+        })
     }
 
     /// Ends hits on every entry that has a byte of `span`, of whatever kind.
