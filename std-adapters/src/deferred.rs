@@ -21,7 +21,10 @@ static DEFERRED: Queue<Deferred> = Queue::new();
 /// Set by the first release in stream order. It takes no lock, which a fork could leave held.
 static POLL_STREAMS: OnceBox<fn() -> bool> = OnceBox::new();
 
-thread_local!(static IS_PROGRESS_THREAD: Cell<bool> = const { Cell::new(false) });
+thread_local! {
+    static IS_PROGRESS_THREAD: Cell<bool> = const { Cell::new(false) };
+    static IS_ENGINES_COPY: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Marks the calling thread for the rest of its life.
 pub(crate) fn become_progress_thread() {
@@ -32,6 +35,26 @@ pub(crate) fn become_progress_thread() {
 #[inline]
 pub(crate) fn is_progress_thread() -> bool {
     IS_PROGRESS_THREAD.get()
+}
+
+/// Runs blocking copies that the library makes for an op. On a progress thread, those of device
+/// memory keep off the default stream, where they would wait for the application's kernels.
+pub(crate) fn as_engines_copy<T>(copy: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_ENGINES_COPY.set(self.0);
+        }
+    }
+
+    let _restore = Restore(IS_ENGINES_COPY.replace(is_progress_thread()));
+    copy()
+}
+
+/// Whether the caller is inside [`as_engines_copy`], on a progress thread.
+pub(crate) fn is_engines_copy() -> bool {
+    IS_ENGINES_COPY.get()
 }
 
 /// Leaves `value` for [`run`] to drop. Lock-free; allocates.

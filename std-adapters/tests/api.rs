@@ -25,12 +25,14 @@ assert_each!([Error, Send, Sync, Into<Boxed>]:
     buffer::LoanError<()>,
     domain::DomainError, domain::KeyError, memory::MemoryError, pattern::PatternError,
     progress::AuditError, progress::BuildError, progress::OpError, progress::Refusal,
-    progress::Report, progress::WaitError, TransportError,
+    progress::Report, progress::WaitError, TransportError, pinlane::gpu::GpuError,
     window::ExposeError, window::RecordError, window::WindowError,
     // Those that hand something back are only as shareable as it is.
     Failure<SendOp<Entry>>, Failure<transport::RecvOp<Block>>, Failure<transport::ReadOp<SlotRun>>,
     Failure<transport::WriteOp<Registered>>, Failure<RmaOp<Entry>>, Failure<window::FlushOp>,
     Failure<window::ContactOp>, Refused<SendOp<Entry>>, window::Refused<Entry>,
+    Failure<pinlane::gpu::CopyOp<Entry, Block>>, pinlane::gpu::ReleaseError<Block>,
+    Failure<transport::DeviceOp<Entry>>,
 );
 
 assert_each!([Send, Sync]:

@@ -77,6 +77,16 @@ impl StandIn {
         fail(nth as c_long, code);
     }
 
+    /// Runs `work`, whose calls [`fail`](Self::fail) does not count.
+    pub fn uncounted<T>(self, work: impl FnOnce() -> T) -> T {
+        // SAFETY: this is the type in `strict.h`.
+        let skip = unsafe { self.function::<extern "C" fn(bool)>("stand_in_skip_calls") };
+        skip(true);
+        let result = work();
+        skip(false);
+        result
+    }
+
     /// The function that [`fail`](Self::fail) hit, if that call has come.
     pub fn failed_call(self) -> Option<&'static str> {
         // SAFETY: this is the type in `strict.h`, and the result is null or a function's name.

@@ -24,22 +24,23 @@ static struct block {
     uint64_t id;
     bool syncs_memops;
 } blocks[MAX_BLOCKS];
+static struct block *blocks_end = blocks; /* No slot from here on has been used. */
 static size_t allocated;
 static __thread bool is_writing;
 
 static struct block *overlapping(uintptr_t start, size_t length) {
-    for (struct block *block = blocks; block < blocks + MAX_BLOCKS; block++)
+    for (struct block *block = blocks; block < blocks_end; block++)
         if (block->kind && start < block->start + block->length && block->start < start + length)
             return block;
     return NULL;
 }
 
-/* For calls that may wait for the whole device. STAND_IN_PROGRESS_THREAD names a thread that must
- * make none. */
+/* For calls that may wait for the whole device. STAND_IN_PROGRESS_THREAD names the threads, other
+ * than the main one, that must make none. */
 static void require_may_block(void) {
     const char *forbidden = getenv("STAND_IN_PROGRESS_THREAD");
     char name[16] = "";
-    require(!forbidden || prctl(PR_GET_NAME, name) || strcmp(name, forbidden),
+    require(!forbidden || gettid() == getpid() || prctl(PR_GET_NAME, name) || strcmp(name, forbidden),
             "the progress thread made a call that may wait for the device");
 }
 
@@ -53,6 +54,7 @@ static void add_block(struct block block) {
     while (slot->kind) require(++slot < blocks + MAX_BLOCKS, "too many blocks");
     static uint64_t last_id;
     *slot = block;
+    if (slot == blocks_end) blocks_end++;
     slot->id = ++last_id;
     held++;
 }

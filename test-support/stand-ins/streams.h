@@ -2,10 +2,12 @@
  *
  * Each stream has a thread that runs its work later, and reads and writes the bytes only then. So a
  * missing wait, or a buffer that is reused early, gives wrong bytes. A test can pause a stream for
- * as long as it likes; otherwise work starts STAND_IN_LATENCY microseconds (200) after it is queued.
+ * as long as it likes; otherwise work runs STAND_IN_LATENCY microseconds (200) after it is queued,
+ * and takes STAND_IN_NS_PER_BYTE (0).
  *
  * What a real driver allows, but answers by waiting or by spoiling a graph, aborts here: a copy of
- * pageable memory, freeing or unpinning under queued work, and disturbing a stream capture. */
+ * pageable memory on a stream that has had other work, freeing or unpinning under queued work, and
+ * disturbing a stream capture. */
 
 #include <signal.h>
 #include <time.h>
@@ -21,7 +23,7 @@ struct point {
 };
 
 struct work {
-    struct timespec due;
+    int64_t due;
     struct point after;
     uintptr_t to, from;
     size_t length;
@@ -45,6 +47,12 @@ struct event {
     int magic, device;
     struct point point;
 };
+
+static int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_REALTIME, &time);
+    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
 
 static bool is_reached(struct point point) { return !point.stream || point.stream->done >= point.count; }
 
@@ -81,10 +89,9 @@ static void *run_stream(void *argument) {
             pthread_cond_wait(&stream->wake, &state_lock);
             continue;
         }
-        struct timespec now;
-        clock_gettime(CLOCK_REALTIME, &now);
-        if (now.tv_sec < work->due.tv_sec || (now.tv_sec == work->due.tv_sec && now.tv_nsec < work->due.tv_nsec)) {
-            pthread_cond_timedwait(&stream->wake, &state_lock, &work->due);
+        if (now() < work->due) {
+            struct timespec due = {work->due / 1000000000, work->due % 1000000000};
+            pthread_cond_timedwait(&stream->wake, &state_lock, &due);
             continue;
         }
         before_reading();
@@ -111,11 +118,11 @@ static void enqueue(struct stream *stream, struct work work) {
         pthread_detach(thread);
         stream->has_thread = true;
     }
-    const char *latency = getenv("STAND_IN_LATENCY");
-    clock_gettime(CLOCK_REALTIME, &work.due);
-    work.due.tv_nsec += 1000 * (latency ? atol(latency) : 200);
-    work.due.tv_sec += work.due.tv_nsec / 1000000000;
-    work.due.tv_nsec %= 1000000000;
+    const char *latency = getenv("STAND_IN_LATENCY"), *pace = getenv("STAND_IN_NS_PER_BYTE");
+    work.due = now() + 1000 * (latency ? atol(latency) : 200);
+    if (stream->done < stream->queued && stream->ring[(stream->queued - 1) % MAX_QUEUED].due > work.due)
+        work.due = stream->ring[(stream->queued - 1) % MAX_QUEUED].due;
+    work.due += work.length * (pace ? atol(pace) : 0);
     stream->ring[stream->queued++ % MAX_QUEUED] = work;
     pthread_cond_signal(&stream->wake);
 }
@@ -133,7 +140,6 @@ static void require_unused(const struct block *block) {
 static int create_stream(int device, struct stream **result, unsigned flags) {
     require(flags == STREAM_NON_BLOCKING, "the stream would wait for the default one");
     require(stream_count < MAX_STREAMS, "too many streams");
-    require_may_block();
     MAY_FAIL;
     *result = &streams[stream_count++];
     **result = (struct stream){.is_open = true, .device = device};
@@ -155,7 +161,7 @@ static int destroy_stream(int device, struct stream *handle) {
 
 static int synchronize(int device, struct stream *handle) {
     struct stream *stream = stream_of(device, handle);
-    require_may_block();
+    if (stream->is_the_applications || stream->done < stream->queued) require_may_block();
     is_writing = false;
     MAY_FAIL;
     for (struct point end = {stream, stream->queued}; !is_reached(end);)
@@ -185,15 +191,23 @@ static int copy_async(int device, uintptr_t to, uintptr_t from, size_t length, s
     struct stream *stream = stream_of(device, handle);
     require(length, "no bytes");
     require(to + length <= from || from + length <= to, "the ranges overlap");
+    bool is_pageable = false;
     for (int i = 0; i < 2; i++) {
         uintptr_t start = i ? to : from;
         const struct block *block = overlapping(start, 1);
-        require(block, "pageable memory, which would make the caller wait");
-        if (length <= block->start + block->length - start) continue;
+        is_pageable |= !block;
+        if (!block || length <= block->start + block->length - start) continue;
         require(block->kind == PINNED, "out of bounds");
         return INVALID_VALUE; /* It runs from one pin into the next. */
     }
+    require(!is_pageable || !stream->has_thread, "pageable memory, so the caller would wait for the stream");
     MAY_FAIL;
+    if (is_pageable) {
+        before_reading();
+        memcpy(bytes_at(to), bytes_at(from), length);
+        is_writing = true;
+        return SUCCESS;
+    }
     enqueue(stream, (struct work){.to = to, .from = from, .length = length});
     copies++;
     return SUCCESS;
@@ -206,7 +220,6 @@ static struct event *checked(struct event *event) {
 
 static int create_event(int device, struct event **result, unsigned flags) {
     require(flags == EVENT_DISABLE_TIMING, "wrong flags %#x", flags);
-    require_may_block();
     MAY_FAIL;
     *result = malloc(sizeof **result);
     **result = (struct event){.magic = EVENT_MAGIC, .device = device};

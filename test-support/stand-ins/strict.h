@@ -2,7 +2,7 @@
  *
  * A test in the same process drives it through the stand_in_* functions. For another process,
  * STAND_IN_FAIL=NAME:CODE fails every call of that function, and STAND_IN_DEVICES=N sets the
- * number of devices. */
+ * number of devices. With the code -1, a call does nothing and claims success. */
 
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -19,6 +19,7 @@ static pthread_mutex_t state_lock = PTHREAD_MUTEX_INITIALIZER;
 static __thread const char *this_call = "exit";
 static long calls, call_to_fail, held, accepted_leaks;
 static int failure_code;
+static bool is_uncounted;
 static const char *failed_call;
 
 __attribute__((format(printf, 2, 3))) static void require(bool holds, const char *format, ...) {
@@ -42,7 +43,7 @@ static int injected_failure(void) {
     size_t length = strlen(this_call);
     if (wanted && !strncmp(wanted, this_call, length) && wanted[length] == ':')
         return atoi(wanted + length + 1);
-    if (++calls != call_to_fail) return 0;
+    if (is_uncounted || ++calls != call_to_fail) return 0;
     failed_call = this_call;
     return failure_code;
 }
@@ -56,7 +57,7 @@ static int injected_failure(void) {
 #define MAY_FAIL \
     do { \
         int code_ = injected_failure(); \
-        if (code_) return code_; \
+        if (code_) return code_ == -1 ? 0 : code_; \
     } while (0)
 
 static int device_count(int otherwise) {
@@ -75,6 +76,12 @@ void stand_in_fail(long nth, int code) {
     call_to_fail = nth ? calls + nth : 0;
     failure_code = code;
     failed_call = NULL;
+}
+
+/* While this is on, calls are neither counted nor failed. */
+void stand_in_skip_calls(bool is_on) {
+    LOCKED;
+    is_uncounted = is_on;
 }
 
 /* The function that was failed since then, or null. */

@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::settings::{MAX_PAGES, MAX_RANKS, Op, Progress};
+use crate::settings::{MAX_PAGES, MAX_RANKS, Memory, Op, Progress};
 use crate::size;
 
 /// Moves data between ranks over pinlane and checks every byte.
@@ -47,6 +47,9 @@ pub(crate) struct RunArgs {
     /// How many pages the paged op moves [default: 1024]
     #[arg(long, value_name = "N", value_parser = parse_pages)]
     pub pages: Option<u32>,
+    /// Where pingpong and paged keep their vectors
+    #[arg(long, value_enum, default_value_t = Memory::Host)]
+    pub memory: Memory,
     /// Timed iterations, after one to warm up [default: 20; pingpong: 1000]
     #[arg(long, value_name = "N", value_parser = parse_iters)]
     pub iters: Option<u64>,

@@ -3,7 +3,8 @@
 use std::fs;
 
 use anyhow::{Context, Result};
-use pinlane::domain::{Libfabric, LibfabricOptions, ProviderBehaviour};
+use pinlane::domain::{DomainError, Libfabric, LibfabricOptions, ProviderBehaviour};
+use pinlane::transport::Transport;
 use serde::{Deserialize, Serialize};
 
 use crate::args::FabricArgs;
@@ -26,6 +27,14 @@ impl Fabric {
         match &self.interface {
             Some(name) => options.interface(name),
             None => options,
+        }
+    }
+
+    /// Opens a transport that takes device memory, or else the best that the provider has.
+    pub(crate) fn for_device_memory(options: LibfabricOptions) -> Result<Transport, DomainError> {
+        match Transport::libfabric(&options.clone().device_memory(true)) {
+            Err(DomainError::Unavailable { .. }) => Transport::libfabric(&options),
+            opened => opened,
         }
     }
 

@@ -7,7 +7,7 @@ use crate::args::word;
 use crate::control::{Measurement, Verdict};
 use crate::exit::Exit;
 use crate::output::{self, counted};
-use crate::settings::{Op, Progress, Settings};
+use crate::settings::{Memory, Op, Progress, Settings};
 
 /// How the ranks were started.
 pub(crate) enum Launch {
@@ -48,6 +48,18 @@ struct Summary<'a> {
     peers_set_up: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     fallback: Option<&'a str>,
+    #[serde(flatten)]
+    gpu: Option<GpuSummary<'a>>,
+}
+
+#[derive(Serialize)]
+struct GpuSummary<'a> {
+    memory: Memory,
+    device: &'a str,
+    staged: bool,
+    /// Where the pages of `paged` went.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    target_memory: Option<Memory>,
 }
 
 impl Report<'_> {
@@ -83,7 +95,17 @@ impl Report<'_> {
         let slowest = measurements.iter().map(|rank| rank.timed).max().unwrap_or_default();
         let checksum = measurements.iter().find_map(|rank| rank.checksum);
         let peers_set_up = measurements.iter().filter_map(|rank| rank.peers_set_up).max();
+        let gpus = || measurements.iter().filter_map(|rank| rank.gpu.as_ref());
+        let (memory, staged) = (self.settings.memory, gpus().any(|gpu| gpu.is_staged));
+        let target_memory = (op == Op::Paged).then_some(if staged { Memory::Host } else { memory });
+        let gpu = gpus().next().map(|gpu| GpuSummary {
+            memory,
+            device: &gpu.name,
+            staged,
+            target_memory,
+        });
         Summary {
+            gpu,
             op,
             transport,
             provider: measurements.iter().find_map(|rank| rank.provider.as_deref()),
@@ -110,6 +132,7 @@ impl Report<'_> {
 
         let mut rows = vec![("transport", transport(summary))];
         rows.extend(summary.fallback.map(|why| ("fallback", why.to_owned())));
+        rows.extend(summary.gpu.as_ref().map(|gpu| ("memory", memory(gpu))));
         rows.push(("progress", word(summary.progress)));
         let each = if op == Op::Pingpong { "round trip" } else { "iteration" };
         rows.push(("time", format!("{} per {each}", time(usec_per_iter))));
@@ -129,6 +152,15 @@ fn transport(summary: &Summary<'_>) -> String {
     };
     let network = summary.network.map(|name| format!(" over {name}")).unwrap_or_default();
     format!("libfabric ({provider}), separate processes{network}")
+}
+
+fn memory(gpu: &GpuSummary<'_>) -> String {
+    let path = match (gpu.staged, gpu.target_memory) {
+        (false, _) => "direct, with FI_HMEM",
+        (true, None) => "staged, with no FI_HMEM",
+        (true, Some(_)) => "staged; with no FI_HMEM, the pages go to host memory",
+    };
+    format!("{} ({}), {path}", word(gpu.memory), gpu.device)
 }
 
 /// How many times `--size` one rank's iteration is worth.

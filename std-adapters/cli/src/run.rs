@@ -14,7 +14,7 @@ use crate::launch::{processes, threads};
 use crate::ops::ELEMENT;
 use crate::output;
 use crate::report::{Launch, Report};
-use crate::settings::{MAX_LOCAL_RANKS, Op, Settings};
+use crate::settings::{MAX_LOCAL_RANKS, Memory, Op, Settings};
 use crate::signals::Signals;
 
 pub(crate) fn run(args: RunArgs) -> Result<Exit> {
@@ -92,12 +92,18 @@ fn settings(args: &RunArgs, ranks: u32) -> Result<Settings> {
         args::word(args.op)
     );
     ensure_usage!(args.pages.is_none() || args.op == Op::Paged, "--pages needs --op paged");
+    ensure_usage!(
+        args.memory == Memory::Host || matches!(args.op, Op::Pingpong | Op::Paged),
+        "--memory {} needs --op pingpong or --op paged",
+        args::word(args.memory)
+    );
     Ok(Settings {
         op: args.op,
         ranks,
         ranks_per_node: args.ranks_per_node,
         bytes,
         pages: if args.op == Op::Paged { args.pages.unwrap_or(1024) } else { 0 },
+        memory: args.memory,
         iters: args.iters.unwrap_or(default_iters),
         progress: args.progress,
         timeout: args.timeout,

@@ -115,6 +115,11 @@ impl<'a> Session<'a> {
         Pending::new(verb, peer, self.submitter.borrow_mut().submit(&self.sends, op))
     }
 
+    #[inline]
+    pub(crate) fn submit_receive<O: Op>(&self, from: Rank, op: O) -> Result<Pending<O>> {
+        Pending::new("receive from", from, self.submitter.borrow_mut().submit(&self.receives, op))
+    }
+
     /// Waits for a send, and gives its buffer back.
     #[inline]
     pub(crate) fn sent<B: Buffer>(&self, sending: Sending<B>) -> Result<B> {
@@ -188,8 +193,7 @@ impl<'a> Session<'a> {
 
     #[inline]
     fn receive_tagged<B: Buffer>(&self, from: Rank, tag: Tag, buffer: B) -> Result<Receiving<B>> {
-        let op = self.endpoint.recv(from, tag, buffer);
-        Pending::new("receive from", from, self.submitter.borrow_mut().submit(&self.receives, op))
+        self.submit_receive(from, self.endpoint.recv(from, tag, buffer))
     }
 
     fn empty_buffer(&self) -> Result<Empty> {

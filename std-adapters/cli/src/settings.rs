@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use clap::ValueEnum;
+use pinlane::memory::Vendor;
 use serde::{Deserialize, Serialize};
 
 use crate::output::counted;
@@ -27,6 +28,8 @@ pub(crate) struct Settings {
     /// 0 unless the op is `paged`.
     #[serde(default)]
     pub pages: u32,
+    #[serde(default)]
+    pub memory: Memory,
     pub iters: u64,
     pub progress: Progress,
     pub timeout: Duration,
@@ -85,4 +88,26 @@ pub(crate) enum Progress {
     Thread,
     /// The rank itself, while it waits
     Inline,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Memory {
+    /// Ordinary memory
+    #[default]
+    Host,
+    /// The memory of CUDA device 0
+    Cuda,
+    /// The memory of HIP device 0
+    Hip,
+}
+
+impl Memory {
+    pub(crate) fn vendor(self) -> Option<Vendor> {
+        match self {
+            Self::Host => None,
+            Self::Cuda => Some(Vendor::Cuda),
+            Self::Hip => Some(Vendor::Hip),
+        }
+    }
 }

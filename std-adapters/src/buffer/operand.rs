@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::ops::Range;
 
 use super::{Buffer, Region};
+use crate::deferred::as_engines_copy;
 use crate::domain::{Access, Domain, Registration};
 use crate::memory::{MemoryError, Span, check_range};
 
@@ -96,7 +97,7 @@ impl dyn Readable {
         }
         check_range(offset, source.len(), range.len())?;
         // SAFETY: the bytes are inside the operand, which is writable and borrowed exclusively.
-        unsafe { region.copy_in(range.start + offset, source) }
+        as_engines_copy(|| unsafe { region.copy_in(range.start + offset, source) })
     }
 
     /// As [`Buffer::copy_out`].
@@ -104,6 +105,6 @@ impl dyn Readable {
         let Extent { region, range, .. } = self.extent();
         check_range(offset, target.len(), range.len())?;
         // SAFETY: the bytes are inside the operand, which is borrowed.
-        unsafe { region.copy_out(range.start + offset, target) }
+        as_engines_copy(|| unsafe { region.copy_out(range.start + offset, target) })
     }
 }

@@ -126,7 +126,7 @@ impl<S: Readable, T: Readable> CopyOp<S, T> {
         let end = self.end.as_mut().map_err(|error| error.clone())?;
         // SAFETY: `check` has seen to the ranges, the pins and the rights. We own the buffers, and
         // neither give them back nor drop them while the fence is pending.
-        let queued = unsafe { end.copy(source, target, self.after.as_ref()) };
+        let queued = unsafe { end.copy([(source, target)], self.after.as_ref()) };
         // The copy's end now stands for it too.
         self.after.take_if(|_| end.is_pending());
         queued

@@ -48,8 +48,8 @@ impl Fence {
         self.state != State::Clear
     }
 
-    /// Queues a copy, behind `after` if there is one, and stands for its end. Even after an error
-    /// the copy may be running, if the fence [is pending](Self::is_pending).
+    /// Queues copies, behind `after` if there is one, and stands for their end. Even after an error
+    /// some may be running, if the fence [is pending](Self::is_pending).
     ///
     /// # Safety
     ///
@@ -57,8 +57,7 @@ impl Fence {
     /// they are the device's to read and to write until the fence is no longer pending.
     pub(crate) unsafe fn copy(
         &mut self,
-        source: Span,
-        target: *mut u8,
+        copies: impl IntoIterator<Item = (Span, *mut u8)>,
         after: Option<&Self>,
     ) -> Result<(), GpuError> {
         debug_assert!(!self.is_pending());
@@ -68,9 +67,10 @@ impl Fence {
             // to be of one vendor.
             unsafe { api.wait(stream, after.event.raw()) }?;
         }
-        if !source.is_empty() {
+        for (source, target) in copies.into_iter().filter(|(source, _)| !source.is_empty()) {
             // SAFETY: we keep the stream, and the caller vouches for the ranges.
             unsafe { api.copy(source, target, stream) }?;
+            self.state = State::Unrecorded;
         }
         self.state = State::Unrecorded;
         self.state = self.record(&api)?;

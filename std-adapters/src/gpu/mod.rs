@@ -41,5 +41,7 @@ pub use error::{GpuError, ReleaseError};
 pub use release::reclaim;
 pub use stream::Stream;
 
+pub(crate) use fence::Fence;
+
 static_assertions::assert_impl_all!(Copier: Send, Sync);
 static_assertions::assert_impl_all!(Stream: Send, Sync);

@@ -94,6 +94,7 @@ pub struct Context<'a> {
     pub(super) token: Token,
     pub(super) posted: bool,
     pub(super) is_lane_independent: bool,
+    pub(super) delays_outcome: bool,
     pub(super) stop_reason: Option<&'a OpError>,
     pub(super) sources: &'a mut Sources,
     pub(super) wakeups: Wakeups<'a>,
@@ -108,7 +109,8 @@ impl<'a> Context<'a> {
         is_lane_independent: bool,
     ) -> Self {
         let (token, wakeups) = (lanes.token(op), Wakeups { lanes, woke: false });
-        Self { token, posted: false, is_lane_independent, stop_reason: None, sources, wakeups }
+        let (posted, delays_outcome, stop_reason) = (false, false, None);
+        Self { token, posted, delays_outcome, is_lane_independent, stop_reason, sources, wakeups }
     }
 
     /// The token that wakes this op once it has parked. It is the same in every call.
@@ -140,6 +142,12 @@ impl<'a> Context<'a> {
         let result = inner(self);
         self.posted = posted;
         result
+    }
+
+    /// In the first call of [`Op::stop`]: acts as if the op had been submitted with
+    /// [`return_retained`](super::Options::return_retained), because it has a result that must not be lost.
+    pub(crate) fn delay_outcome(&mut self) {
+        self.delays_outcome = true;
     }
 
     /// Why the op is ending, in [`Op::abandon`] and in the first call of [`Op::stop`].

@@ -1,6 +1,8 @@
 use super::PageSide;
 use crate::Rank;
+use crate::buffer::StagingError;
 use crate::domain::{Access, DomainError, KeyError};
+use crate::gpu::GpuError;
 use crate::memory::MemoryError;
 
 /// Why a transfer failed, or an endpoint could not be connected.
@@ -82,6 +84,12 @@ pub enum TransportError {
     /// The buffer could not be copied.
     #[error(transparent)]
     Memory(Box<MemoryError>),
+    /// The buffer could not be copied between its GPU and pinned staging.
+    #[error(transparent)]
+    Gpu(Box<GpuError>),
+    /// There was no pinned staging for a GPU's buffer.
+    #[error(transparent)]
+    Staging(Box<StagingError>),
     /// A page is not all inside the buffer, or the key's range.
     #[error(
         "entry {position} of the {side} page list ends at byte {end}, beyond the {size} there are"
@@ -132,6 +140,12 @@ pub enum TransportError {
 impl From<DomainError> for TransportError {
     fn from(error: DomainError) -> Self {
         Self::Provider(Box::new(error))
+    }
+}
+
+impl From<GpuError> for TransportError {
+    fn from(error: GpuError) -> Self {
+        Self::Gpu(Box::new(error))
     }
 }
 

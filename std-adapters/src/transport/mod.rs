@@ -7,6 +7,7 @@
 mod address;
 mod announcing;
 mod backend;
+mod device;
 mod directory;
 mod driver;
 pub mod embedded;
@@ -25,6 +26,7 @@ mod tag;
 mod transfer;
 
 pub use backend::Transport;
+pub use device::{DeviceEndpoint, DeviceOp};
 pub use endpoint::Endpoint;
 pub(crate) use endpoint::KeptMemory;
 pub use error::TransportError;

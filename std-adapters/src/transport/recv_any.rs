@@ -25,12 +25,16 @@ impl Endpoint {
     #[inline]
     #[must_use = "an op does nothing until it is submitted"]
     pub fn recv_any<B: Writable>(&self, tags: impl Into<Tags>, buffer: B) -> RecvAnyOp<B> {
-        let transfer = Transfer::new(self.driver(), self.rank(), buffer);
-        RecvAnyOp { transfer, tags: tags.into(), envelope: None }
+        RecvAnyOp::new(Transfer::new(self.driver(), self.rank(), buffer), tags.into())
     }
 }
 
 impl<B> RecvAnyOp<B> {
+    #[inline]
+    pub(super) fn new(transfer: Transfer<B>, tags: Tags) -> Self {
+        Self { transfer, tags, envelope: None }
+    }
+
     /// Who sent the message, if it has taken one. That includes one that was too long for it.
     #[inline]
     pub fn source(&self) -> Option<Rank> {

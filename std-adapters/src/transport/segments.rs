@@ -71,3 +71,5 @@ pub(super) struct SegmentsPtr(pub(super) NonNull<Segments>);
 
 // SAFETY: it is only read, and segments belong to no thread.
 unsafe impl Send for SegmentsPtr {}
+// SAFETY: sharing it shares only the address, which takes `unsafe` to follow.
+unsafe impl Sync for SegmentsPtr {}

@@ -13,7 +13,7 @@ use pinlane::transport::Transport;
 use pinlane_test_support::{LibfabricDouble, StandIn};
 
 use crate::support::{
-    A, B, TAG, connect, contents, finish, host, pattern, run, start, with_each_gpu,
+    A, B, PATIENCE, TAG, connect, contents, finish, host, pattern, run, start, with_each_gpu,
 };
 
 fn options(double: &LibfabricDouble, provider: &str) -> LibfabricOptions {
@@ -49,6 +49,26 @@ fn a_progress_thread_sends_receives_reads_and_writes_the_memory_of_two_devices()
             assert!(contents(&target) == bytes, "{provider}");
             assert_eq!((gpu.library.copies(), gpu.library.current_device()), (0, before));
         }
+    });
+}
+
+#[test]
+fn a_message_that_a_stopped_receive_passes_on_keeps_off_the_default_stream() {
+    with_each_gpu(|gpu| {
+        let (double, engine) = (LibfabricDouble::load(), Engine::spawn().unwrap());
+        let [a, b] = transports(&double, "verbs");
+        let [first, second] =
+            [(); 2].map(|()| gpu.registered::<Device>(b"none", &[b.domain().clone()]).unwrap());
+        let [a, b] = connect(&engine, [a, b]);
+        // With its cancel refused, the first receive still takes the message.
+        double.fail("fi_cancel", u32::MAX, pinlane_libfabric_sys::FI_ENOSYS);
+        let stopped = start(&engine, b.recv(A, TAG, first));
+        engine.wait_until(PATIENCE, || double.calls("fi_trecv") > 0).unwrap();
+        stopped.cancel();
+        assert!(finish(stopped).unwrap_err().op.is_none());
+        run(&engine, a.send(B, TAG, host::<Local>(b"only", &[a.domain().clone()]).unwrap()))
+            .unwrap();
+        assert_eq!(contents(run(&engine, b.recv(A, TAG, second)).unwrap().buffer()), b"only");
     });
 }
 

@@ -2,14 +2,15 @@
 
 use std::sync::mpsc::Receiver;
 
-use pinlane::buffer::{Device, Exposed, Staging};
+use pinlane::buffer::{Buffer, Device, Exposed, Staging};
 use pinlane::domain::LibfabricOptions;
 use pinlane::gpu::{self, Copier, Stream};
 use pinlane::progress::{Direction, Engine, Op, Ticket};
-use pinlane::transport::Transport;
+use pinlane::transport::embedded::Network;
+use pinlane::transport::{DeviceEndpoint, PageList, Transport};
 use pinlane_test_support::{LibfabricDouble, StandIn, error_log, isolated_rounds};
 
-use crate::support::{B, Fallible, Gpu, connect, host};
+use crate::support::{A, B, Fallible, Gpu, TAG, connect, host};
 
 /// Means nothing to either library, so that none of it is explained away.
 const CODE: i32 = 999;
@@ -143,4 +144,22 @@ each_call_of!(no_failure_in_a_direct_transfer_leaks_more_than_it_reports, 60, |g
     let open = double.into_leaks();
     assert!(open.is_empty() || pinlane::buffer::leaked_bytes() > 0, "{open:?}");
     outcome
+});
+
+each_call_of!(no_failure_in_a_staged_transfer_leaks_more_than_it_reports, 70, |gpu| {
+    let (engine, network) = (Engine::inline()?, Network::new());
+    let [a, b] = connect(&engine, [network.open()?.into(), network.open()?.into()]);
+    let target = host::<Exposed>(&[0; 4], &[b.domain().clone()])?;
+    let (a, key) = (DeviceEndpoint::new(&a, &gpu.device)?, target.remote_key(&**b.domain())?);
+    // HIP is asked about each page of a segment.
+    gpu.library.uncounted(|| a.staging().take(1))?;
+    // Two copies for one chunk, so that the second can fail while the first is running.
+    let lists = [PageList::numbered(vec![1, 0], 2), PageList::contiguous(0..4)];
+    let write = a.write_pages(B, &key, gpu.registered::<Device>(b"ngpi", &[])?, lists, None);
+    let buffer = run_in_step(gpu, &engine, write)?.into_buffer();
+    let _send = engine.lane(Direction::Send).submit(b.send(A, TAG, target))?;
+    let (received, mut bytes) = (run_in_step(gpu, &engine, a.recv(B, TAG, buffer))?, [0; 4]);
+    received.buffer().copy_out(0, &mut bytes)?;
+    assert_eq!(&bytes, b"ping");
+    Ok(())
 });

@@ -7,6 +7,7 @@ mod direct;
 mod failures;
 mod progress_thread;
 mod release;
+mod staged;
 mod support;
 
 #[global_allocator]

@@ -1,6 +1,7 @@
 //! `pinlane check`: takes one memory domain through a pool's whole life, and moves data if it has a
 //! transport.
 
+mod gpu;
 mod transfers;
 
 use std::process;
@@ -31,6 +32,8 @@ struct Passed {
     passed: bool,
     steps: Vec<Step>,
     transfers: Vec<Step>,
+    #[serde(flatten)]
+    gpu: Option<gpu::Checked>,
 }
 
 #[derive(Serialize)]
@@ -43,11 +46,14 @@ struct Step {
 struct Steps {
     domain: Vec<Step>,
     transfers: Vec<Step>,
+    gpu: Option<gpu::Checked>,
 }
 
 pub(crate) fn run(args: &CheckArgs) -> Result<Exit> {
     if let Some(flag) = args.fabric.given() {
-        ensure_usage!(args.domain == DomainName::Libfabric, "{flag} needs --domain libfabric");
+        let has_use =
+            matches!(args.domain, DomainName::Libfabric | DomainName::Cuda | DomainName::Hip);
+        ensure_usage!(has_use, "{flag} needs --domain libfabric, cuda or hip");
     }
     let mut steps = Steps::default();
     let outcome = tracing_errors::as_failures(|| match args.domain {
@@ -60,20 +66,21 @@ pub(crate) fn run(args: &CheckArgs) -> Result<Exit> {
             steps.transport(Transport::libfabric(&options)?, args.timeout)
         }
         DomainName::Ugni => steps.domain(Ugni::open()?),
-        DomainName::Cuda => steps.accelerator(Accelerator::open(Vendor::Cuda, 0)?),
-        DomainName::Hip => steps.accelerator(Accelerator::open(Vendor::Hip, 0)?),
+        DomainName::Cuda => steps.accelerator(Accelerator::open(Vendor::Cuda, 0)?, args),
+        DomainName::Hip => steps.accelerator(Accelerator::open(Vendor::Hip, 0)?, args),
     });
     // An endpoint that was stuck is still open.
     outcome.inspect_err(|_| fabric::remove_files_of(process::id()))?;
 
-    let Steps { domain: steps, transfers } = steps;
-    let passed = Passed { domain: word(args.domain), passed: true, steps, transfers };
+    let Steps { domain: steps, transfers, gpu } = steps;
+    let passed = Passed { domain: word(args.domain), passed: true, steps, transfers, gpu };
     if args.json {
         output::print_json(&passed)?;
     } else {
-        let Passed { mut steps, transfers, .. } = passed;
+        let Passed { mut steps, transfers, gpu, .. } = passed;
         let teardown = steps.pop();
-        let steps = steps.into_iter().chain(transfers).chain(teardown);
+        let on_gpu = gpu.into_iter().flat_map(gpu::Checked::into_steps);
+        let steps = steps.into_iter().chain(on_gpu).chain(transfers).chain(teardown);
         let rows: Vec<_> = steps.map(|done| (done.step, done.result)).collect();
         output::print(&output::table(&format!("{} passed every check", passed.domain), &rows))?;
     }
@@ -95,12 +102,15 @@ impl Steps {
         self.close(domain)
     }
 
-    fn accelerator(&mut self, accelerator: Arc<Accelerator>) -> Result<()> {
+    fn accelerator(&mut self, accelerator: Arc<Accelerator>, args: &CheckArgs) -> Result<()> {
         self.record("open", accelerator.device().to_string());
         let domain: Arc<dyn Domain> = accelerator.clone();
         self.registered_pool(&domain)?;
-        let on_device = Pool::builder(ENTRY_BYTES).device().memory_source(accelerator);
+        let on_device = Pool::builder(ENTRY_BYTES).device().memory_source(accelerator.clone());
         self.grow_and_copy("device pool", on_device)?;
+        self.gpu = Some(gpu::run(&accelerator, args.timeout)?);
+        self.transfers = gpu::transfers(&accelerator, args)?;
+        drop(accelerator);
         self.close(domain)
     }
 

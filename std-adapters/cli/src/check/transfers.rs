@@ -14,11 +14,11 @@ use pinlane::transport::{Endpoint, Tag, Transport};
 
 use super::Step;
 
-const RANK: Rank = Rank::new(0);
-const TAG: Tag = Tag::new(1);
+pub(super) const RANK: Rank = Rank::new(0);
+pub(super) const TAG: Tag = Tag::new(1);
 
 /// Providers copy a short message, and move a long one with a handshake.
-const SHORT: usize = 61;
+pub(super) const SHORT: usize = 61;
 const LONG: usize = 300_007;
 
 /// Runs each transfer within `timeout`, and closes the transport.
@@ -40,24 +40,24 @@ fn step(step: &'static str, len: usize, transfer: impl Fn(usize) -> Result<()>) 
     Ok(Step { step, result: format!("{len} bytes moved and compared") })
 }
 
-struct Loopback {
-    endpoint: Endpoint,
+pub(super) struct Loopback {
+    pub(super) endpoint: Endpoint,
     /// It has its own thread, so that a provider that never returns cannot outlast the timeout.
-    engine: Engine,
-    sends: Lane,
-    receives: Lane,
+    pub(super) engine: Engine,
+    pub(super) sends: Lane,
+    pub(super) receives: Lane,
     timeout: Duration,
 }
 
 impl Loopback {
-    fn connect(transport: Transport, timeout: Duration) -> Result<Self> {
+    pub(super) fn connect(transport: Transport, timeout: Duration) -> Result<Self> {
         let (engine, addresses) = (Engine::spawn()?, [transport.address()]);
         let endpoint = Endpoint::with_addresses(&engine, transport, RANK, &addresses)?;
         let (sends, receives) = (engine.lane(Direction::Send), engine.lane(Direction::Receive));
         Ok(Self { endpoint, engine, sends, receives, timeout })
     }
 
-    fn message(&self, len: usize) -> Result<()> {
+    pub(super) fn message(&self, len: usize) -> Result<()> {
         let (source, target) = (self.source::<Local>(len)?, self.zeros::<Local>(len)?);
         let receiving = submit(&self.receives, self.endpoint.recv(RANK, TAG, target))?;
         self.wait(submit(&self.sends, self.endpoint.send(RANK, TAG, source))?)?;
@@ -82,17 +82,17 @@ impl Loopback {
         compare(op.buffer())
     }
 
-    fn zeros<E: Exposure>(&self, len: usize) -> Result<Registered<E>> {
+    pub(super) fn zeros<E: Exposure>(&self, len: usize) -> Result<Registered<E>> {
         Ok(Registered::new(Memory::host(len)?, &[self.endpoint.domain().clone()])?)
     }
 
-    fn source<E: Exposure>(&self, len: usize) -> Result<Registered<E>> {
+    pub(super) fn source<E: Exposure>(&self, len: usize) -> Result<Registered<E>> {
         let mut buffer = self.zeros(len)?;
         buffer.copy_in(0, &(0..len).map(byte_at).collect::<Vec<_>>())?;
         Ok(buffer)
     }
 
-    fn wait<O: Op>(&self, mut ticket: Ticket<O>) -> Result<O> {
+    pub(super) fn wait<O: Op>(&self, mut ticket: Ticket<O>) -> Result<O> {
         match ticket.wait(self.timeout) {
             Ok(outcome) => outcome.map_err(|failure| failure.error.into()),
             Err(WaitError::TimedOut) => bail!(
@@ -104,19 +104,22 @@ impl Loopback {
     }
 }
 
-fn submit<O: Op>(lane: &Lane, op: O) -> Result<Ticket<O>> {
+pub(super) fn submit<O: Op>(lane: &Lane, op: O) -> Result<Ticket<O>> {
     lane.submit(op).map_err(|refused| anyhow!(refused.to_string()))
 }
 
 /// Never zero, and with no power-of-two period.
-fn byte_at(offset: usize) -> u8 {
+pub(super) fn byte_at(offset: usize) -> u8 {
     (offset % 251 + 1) as u8
 }
 
-fn compare(buffer: &impl Buffer) -> Result<()> {
+pub(super) fn compare(buffer: &impl Buffer) -> Result<()> {
     let mut bytes = vec![0; buffer.len()];
     buffer.copy_out(0, &mut bytes)?;
-    for (offset, found) in bytes.into_iter().enumerate() {
+    let period: Vec<_> = (0..251).map(byte_at).collect();
+    let right =
+        bytes.chunks(period.len()).take_while(|&chunk| chunk == period).count() * period.len();
+    for (offset, found) in bytes.into_iter().enumerate().skip(right) {
         let expected = byte_at(offset);
         ensure!(found == expected, "byte {offset} is {found:#04x}, but should be {expected:#04x}");
     }

@@ -15,6 +15,6 @@ mod watch;
 
 pub(crate) use self::bootstrap::Bootstrap;
 pub(crate) use self::mailbox::Mailbox;
-pub(crate) use self::status::{Gathered, Measurement, Status, Verdict, all_ranks};
+pub(crate) use self::status::{Gathered, GpuUse, Measurement, Status, Verdict, all_ranks};
 pub(crate) use self::supervisor::{names, never_joined, unresponsive};
 pub(crate) use self::watch::{Stopwatch, Watch};

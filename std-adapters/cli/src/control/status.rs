@@ -38,6 +38,15 @@ pub(crate) struct Measurement {
     pub peers_set_up: Option<u64>,
     pub provider: Option<String>,
     pub network: Option<String>,
+    #[serde(default)]
+    pub gpu: Option<GpuUse>,
+}
+
+/// The GPU that had a rank's vectors, and how they reached the network.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct GpuUse {
+    pub name: String,
+    pub is_staged: bool,
 }
 
 /// How a job has ended.

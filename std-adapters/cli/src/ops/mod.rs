@@ -3,6 +3,8 @@
 mod alltoall;
 mod collective;
 mod exercise;
+mod gpu;
+mod gpu_pingpong;
 mod paged;
 mod pingpong;
 mod pipeline;
@@ -14,7 +16,10 @@ mod series;
 mod tests;
 mod vector;
 
+use std::sync::Arc;
+
 use anyhow::Result;
+use pinlane::domain::Accelerator;
 
 use self::exercise::measure;
 use self::pipeline::{DEPTH, PIECE};
@@ -23,8 +28,11 @@ use crate::control::Measurement;
 use crate::session::Session;
 use crate::settings::{Op, Settings};
 
-pub(crate) fn run(session: &Session<'_>) -> Result<Measurement> {
+pub(crate) fn run(session: &Session<'_>, gpu: Option<&Arc<Accelerator>>) -> Result<Measurement> {
     use self::collective::Collective;
+    if let Some(gpu) = gpu {
+        return run_on_gpu(session, &gpu::Gpu::new(session, gpu)?);
+    }
     match session.settings.op {
         Op::Allreduce => measure(session, Collective::ring_allreduce(session)?),
         Op::TreeAllreduce => measure(session, Collective::tree_allreduce(session)?),
@@ -36,6 +44,14 @@ pub(crate) fn run(session: &Session<'_>) -> Result<Measurement> {
         Op::RmaDynamic => measure(session, rma::Rma::dynamic(session)?),
         Op::Paged => measure(session, paged::Paged::on_host(session)?),
     }
+}
+
+fn run_on_gpu(session: &Session<'_>, gpu: &gpu::Gpu) -> Result<Measurement> {
+    let measurement = match session.settings.op {
+        Op::Paged => measure(session, paged::Paged::on_gpu(session, gpu)?)?,
+        _ => gpu_pingpong::Pingpong::measure(session, gpu)?,
+    };
+    Ok(Measurement { gpu: Some(gpu.usage()?), ..measurement })
 }
 
 /// An upper estimate of the buffers of one rank, in bytes.

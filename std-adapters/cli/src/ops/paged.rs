@@ -5,12 +5,13 @@
 
 use anyhow::{Context, Result, ensure};
 use pinlane::Rank;
-use pinlane::buffer::{Buffer, Exposed, Local, Registered, Slice};
+use pinlane::buffer::{Buffer, Device, Exposed, Local, Registered, Slice};
 use pinlane::domain::RemoteKey;
 use pinlane::memory::{HugePages, MemorySource};
 use pinlane::transport::PageList;
 
 use super::exercise::Exercise;
+use super::gpu::Gpu;
 use super::pipeline::PIECE;
 use super::series::{POISON, Salt, Series};
 use crate::session::{Session, step_tag};
@@ -38,6 +39,7 @@ pub(super) struct Paged<S, T> {
     notice: Option<Slice<Registered>>,
     /// The regions are filled and checked through this.
     scratch: Vec<u8>,
+    gpu: Option<Gpu>,
 }
 
 impl Paged<Registered<Local>, Registered<Exposed>> {
@@ -51,6 +53,25 @@ impl Paged<Registered<Local>, Registered<Exposed>> {
             let key = target.remote_key(&*domain)?;
             Ok((target, key))
         })
+    }
+}
+
+impl Paged<Registered<Device>, Registered<Exposed>> {
+    /// The target is on the host if peers cannot write the GPU's memory.
+    pub(super) fn on_gpu(session: &Session<'_>, gpu: &Gpu) -> Result<Self> {
+        let paged = Self::new(
+            session,
+            |len| gpu.buffer(len),
+            |len| {
+                let target: Registered<Exposed> = match gpu.endpoint.is_direct() {
+                    true => gpu.buffer(len)?,
+                    false => Registered::new(HugePages.allocate(len, 1)?, &[session.domain()])?,
+                };
+                let key = target.remote_key(&*session.domain())?;
+                Ok((target, key))
+            },
+        )?;
+        Ok(Self { gpu: Some(gpu.clone()), ..paged })
     }
 }
 
@@ -73,6 +94,7 @@ impl<S: Buffer, T: Buffer> Paged<S, T> {
             target: None,
             notice: Some(message(session, &[])?),
             scratch: vec![POISON; bytes.clamp(1, PIECE)],
+            gpu: None,
         };
         let mut key_sent = None;
         if rank >= peer {
@@ -114,11 +136,18 @@ impl<S: Buffer, T: Buffer> Exercise for Paged<S, T> {
         let notice = room.map(|room| session.receive(peer, NOTICE_STEP, room)).transpose()?;
         if let Some((source, key)) = self.writer.take() {
             let (from, to) = (self.sources.clone(), self.targets.clone());
-            let write = session.endpoint.write_pages(peer, &key, source, from, to);
-            let write = session.submit("write to", peer, write.notice(step_tag(NOTICE_STEP)))?;
-            self.writer = Some((session.wait(write)?.into_buffer(), key));
+            let landed = step_tag(NOTICE_STEP);
+            let source = if let Some(gpu) = &self.gpu {
+                let write = gpu.endpoint.write_pages(peer, &key, source, [from, to], Some(landed));
+                session.wait(session.submit("write to", peer, write)?)?.into_buffer()
+            } else {
+                let write = session.endpoint.write_pages(peer, &key, source, from, to);
+                session.wait(session.submit("write to", peer, write.notice(landed))?)?.into_buffer()
+            };
+            self.writer = Some((source, key));
         }
         self.notice = notice.map(|notice| session.received(notice)).transpose()?;
+        self.gpu.iter().filter(|_| self.target.is_some()).try_for_each(Gpu::flush)?;
         Ok(())
     }
 

@@ -15,7 +15,17 @@ const MESSAGE_OPS: [Op; 6] =
 
 fn settings(op: Op, iters: u64) -> Settings {
     let (progress, timeout) = (Progress::Inline, Duration::from_secs(60));
-    Settings { op, ranks: 3, ranks_per_node: 1, bytes: 4096, pages: 0, iters, progress, timeout }
+    Settings {
+        op,
+        ranks: 3,
+        ranks_per_node: 1,
+        bytes: 4096,
+        pages: 0,
+        memory: Default::default(),
+        iters,
+        progress,
+        timeout,
+    }
 }
 
 /// The message of a job in which `sabotage` has had the port of rank 1. That

@@ -8,6 +8,7 @@ use std::thread;
 
 use anyhow::{Context, Result, anyhow};
 use pinlane::Rank;
+use pinlane::domain::Accelerator;
 use pinlane::transport::{Endpoint, Transport, embedded};
 
 use self::placement::Placement;
@@ -53,12 +54,18 @@ fn run(
 ) -> Result<Measurement> {
     let placement = settle(&mut link, settings, Bootstrap::new(mailbox))?;
     let engine = placement.engine(settings)?;
+    // Before libfabric, some of whose providers look for a GPU that is in use.
+    let gpu = settings.memory.vendor().map(|vendor| Accelerator::open(vendor, 0)).transpose()?;
     let (transport, fabric) = match link {
         Link::Embedded(port) => (port.into(), None),
         Link::Libfabric(fabric) | Link::Rendezvous(fabric) => {
             let options =
                 fabric.options().wait_descriptor(placement.wants_wait_descriptor(settings));
-            (Transport::libfabric(&options)?, Some(fabric))
+            let transport = match gpu {
+                Some(_) => Fabric::for_device_memory(options)?,
+                None => Transport::libfabric(&options)?,
+            };
+            (transport, Some(fabric))
         }
     };
     let bootstrap = Bootstrap::new(mailbox).driving(&engine);
@@ -68,7 +75,8 @@ fn run(
     let network = fabric.as_ref().and_then(Fabric::network).map(str::to_owned);
 
     let session = Session::new(settings, mailbox, &engine, endpoint);
-    let measurement = ops::run(&session).inspect_err(|error| session.give_up(error))?;
+    let measurement =
+        ops::run(&session, gpu.as_ref()).inspect_err(|error| session.give_up(error))?;
     // Another rank's last transfer may still need this endpoint.
     bootstrap.barrier()?;
     drop(session);

@@ -3,6 +3,7 @@
 mod checksums;
 mod domains;
 mod endings;
+mod gpus;
 mod inspection;
 mod namespaces;
 mod ops;

@@ -3,25 +3,60 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use once_cell::race::OnceBox;
+
 use super::driver::Driver;
 use super::status::OUT_OF_MEMORY;
-use crate::deferred::OffProgressThread;
+use super::streams::{OwnedStream, StreamApi};
+use crate::deferred::{self, OffProgressThread};
 use crate::domain::DomainError;
 use crate::memory::{Backing, Memory, MemoryError, MemoryKind, Span};
 
 /// Copies through a driver, for memory that lives as long as `_owner`.
 pub(super) struct OnDevice<O: Send + 'static> {
-    pub(super) _owner: OffProgressThread<O>,
-    pub(super) driver: Arc<Driver>,
+    _owner: OffProgressThread<O>,
+    driver: Arc<Driver>,
+    /// For the engine's own copies, and made by the first.
+    private_stream: OnceBox<OffProgressThread<OwnedStream>>,
+}
+
+impl<O: Send + 'static> OnDevice<O> {
+    pub(super) fn new(owner: O, driver: &Arc<Driver>) -> Self {
+        let (_owner, driver) = (OffProgressThread::new(owner), Arc::clone(driver));
+        Self { _owner, driver, private_stream: OnceBox::new() }
+    }
+
+    /// Copies on a stream that has no other work, so that it waits only for these bytes.
+    ///
+    /// # Safety
+    ///
+    /// The caller may read `source`, and write as many bytes at `target`.
+    unsafe fn copy_privately(&self, source: Span, target: *mut u8) -> Result<(), MemoryError> {
+        let make = || OwnedStream::new(&self.driver).map(OffProgressThread::new).map(Box::new);
+        let stream = self.private_stream.get_or_try_init(make)?.raw;
+        // SAFETY: we keep the stream, and the caller vouches for the ranges.
+        Ok(unsafe { StreamApi::enter(&self.driver)?.copy_and_wait(source, target, stream) }?)
+    }
 }
 
 impl<O: Send + Sync + 'static> Backing for OnDevice<O> {
     unsafe fn copy_in(&self, target: *mut u8, source: &[u8]) -> Result<(), MemoryError> {
+        if deferred::is_engines_copy() {
+            let source = Span::host(source.as_ptr().cast_mut(), source.len());
+            // SAFETY: as below.
+            return unsafe { self.copy_privately(source, target) };
+        }
         // SAFETY: our caller checked that the range is inside the memory that we keep alive.
         Ok(unsafe { self.driver.copy_in(target, source) }?)
     }
 
     unsafe fn copy_out(&self, source: *const u8, target: &mut [u8]) -> Result<(), MemoryError> {
+        if deferred::is_engines_copy() {
+            let source =
+                Span::new(source.cast_mut(), target.len(), MemoryKind::Device(self.driver.device));
+            // SAFETY: as in `copy_in`.
+            return unsafe { self.copy_privately(source, target.as_mut_ptr()) };
+        }
         // SAFETY: as in `copy_in`.
         Ok(unsafe { self.driver.copy_out(source, target) }?)
     }
@@ -83,8 +118,7 @@ pub(super) fn allocate_zeroed(
         .ok_or(MemoryError::Unsuitable("the driver allocated a null address"))?;
     // SAFETY: this is the whole of our fresh allocation.
     unsafe { driver.zero(span.address(), span.len())? };
-    let backing =
-        OnDevice { _owner: OffProgressThread::new(allocation), driver: Arc::clone(driver) };
+    let backing = OnDevice::new(allocation, driver);
     // SAFETY: the padding is at most the slack, so these are zeroed bytes of the allocation, which
     // the backing owns and nobody else knows. The driver's copies work on any thread.
     Ok(unsafe { Memory::from_raw(start, len, span.kind(), backing) })

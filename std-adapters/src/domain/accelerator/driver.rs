@@ -107,7 +107,7 @@ pub(super) struct MemoryCalls {
     fill: Function<unsafe extern "C" fn(*mut u8, u8, usize) -> c_int>,
     copy_in: Function<unsafe extern "C" fn(*mut u8, *const u8, usize) -> c_int>,
     copy_out: Function<unsafe extern "C" fn(*mut u8, *const u8, usize) -> c_int>,
-    synchronize: Function<unsafe extern "C" fn(*mut c_void) -> c_int>,
+    pub(super) synchronize: Function<unsafe extern "C" fn(*mut c_void) -> c_int>,
 }
 
 impl MemoryCalls {

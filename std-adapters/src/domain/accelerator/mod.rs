@@ -22,7 +22,7 @@ pub(crate) use self::driver::{BufferId, Current};
 pub(crate) use self::events::{Event, EventPool, Parcel};
 pub(crate) use self::streams::{OwnedStream, RawEvent, RawStream, StreamApi};
 use super::{Access, Domain, DomainError, DomainInfo, MemoryKinds, Registration};
-use crate::deferred::{self, OffProgressThread};
+use crate::deferred;
 use crate::memory::{
     Backing, DeviceId, Memory, MemoryError, MemoryKind, MemorySource, Span, Vendor, page_size,
 };
@@ -172,7 +172,7 @@ impl Accelerator {
 
     /// Copies for memory of this device that `owner` keeps allocated.
     pub(crate) fn backing<O: Send + Sync + 'static>(&self, owner: O) -> impl Backing + use<O> {
-        OnDevice { _owner: OffProgressThread::new(owner), driver: Arc::clone(&self.driver) }
+        OnDevice::new(owner, &self.driver)
     }
 
     /// A dma-buf that covers `span`, and how far into it that starts, if the device can make one.

@@ -1,4 +1,4 @@
-//! One device's calls on streams and events. None of them waits for the device's work.
+//! One device's calls on streams and events. Only `copy_and_wait` waits for the device.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr;
@@ -164,6 +164,25 @@ impl<'a> StreamApi<'a> {
         }
     }
 
+    /// As [`copy`](Self::copy), of pageable memory too, and returns once the stream has passed it.
+    ///
+    /// # Safety
+    ///
+    /// See [`StreamApi`]. The caller may read `source`, and write as many other bytes at `target`.
+    pub(super) unsafe fn copy_and_wait(
+        &mut self,
+        source: Span,
+        target: *mut u8,
+        stream: RawStream,
+    ) -> Result<(), DomainError> {
+        self.relax_capture_mode()?;
+        // SAFETY: the caller vouches for the handle and the ranges, and we wait for the copy.
+        unsafe {
+            self.copy(source, target, stream)?;
+            self.call(self.current.driver.calls.synchronize, |wait| wait(stream.0))
+        }
+    }
+
     /// Makes `event` stand for all that is queued on `stream` now.
     ///
     /// # Safety
@@ -198,10 +217,7 @@ impl<'a> StreamApi<'a> {
     ///
     /// See [`StreamApi`].
     pub(crate) unsafe fn has_fired(&mut self, event: RawEvent) -> Result<bool, DomainError> {
-        // In the default mode, a query spoils any graph that another thread is capturing.
-        if self.capture_mode.is_none() {
-            self.capture_mode = Some(self.exchange_capture_mode(CAPTURE_MODE_RELAXED)?);
-        }
+        self.relax_capture_mode()?;
         // SAFETY: the caller vouches for the handle.
         match unsafe { (self.calls.query.call)(event) } {
             NOT_READY => {
@@ -210,6 +226,14 @@ impl<'a> StreamApi<'a> {
             }
             code => self.call(self.calls.query, |_| code).map(|()| true),
         }
+    }
+
+    /// In the default mode, a query or a wait spoils any graph that another thread is capturing.
+    fn relax_capture_mode(&mut self) -> Result<(), DomainError> {
+        if self.capture_mode.is_none() {
+            self.capture_mode = Some(self.exchange_capture_mode(CAPTURE_MODE_RELAXED)?);
+        }
+        Ok(())
     }
 
     fn exchange_capture_mode(&self, mut mode: c_int) -> Result<c_int, DomainError> {

@@ -95,6 +95,7 @@ impl Driver {
             contain(|| job.op().abandon(&mut cx));
             Ok(Custody::Released)
         };
+        record.returns_retained |= cx.delays_outcome;
         match custody {
             Ok(Custody::Retained) => return true,
             Ok(Custody::Released) => self.release(op, shared),

@@ -107,7 +107,7 @@ impl PageList {
     }
 
     /// Checks that the entries at `positions` lie within `size` bytes, and adds up their lengths.
-    pub(super) fn check(
+    pub(in crate::transport) fn check(
         &self,
         positions: Range<usize>,
         side: PageSide,

@@ -62,10 +62,12 @@ pub(crate) fn run(
 fn shared_flags(settings: &Settings, fabric: &Fabric) -> String {
     let Settings { op, ranks, ranks_per_node, bytes, pages, iters, .. } = settings;
     let pages = if *pages > 0 { format!(" --pages {pages}") } else { String::new() };
+    let memory = settings.memory.vendor().map(|_| format!(" --memory {}", word(settings.memory)));
     format!(
         "--op {} --ranks {ranks} --ranks-per-node {ranks_per_node} --size {bytes} --iters {iters} \
-         --provider {}{pages}",
+         --provider {}{pages}{}",
         word(*op),
         fabric.provider,
+        memory.unwrap_or_default(),
     )
 }
