@@ -114,6 +114,10 @@ pub enum WindowError {
 }
 
 impl WindowError {
+    pub(super) fn closed() -> Self {
+        Self::invalid("the window is closed, or belongs to another engine")
+    }
+
     pub(super) fn invalid(message: impl fmt::Display) -> Self {
         Self::Invalid(message.to_string())
     }

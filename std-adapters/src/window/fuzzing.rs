@@ -1,8 +1,8 @@
 //! The fuzzer's way into the decoders of a window. It is no part of the API.
 
-use super::frame::Owner;
-use super::message::{self, Body, Close, Fence, Grant, Holders, Proposal, Request};
-use super::record::{Entry, RegionList, Stamp, State};
+use super::collective::message::{self, Body, Close, Fence, Grant, Holders, Proposal, Request};
+use super::wire::frame::Owner;
+use super::wire::record::{DirectoryEntry, ListStamp, RegionList, StateRecord};
 use crate::Rank;
 
 /// Gives `bytes` to every decoder, and returns what those that accept them would write back.
@@ -12,14 +12,14 @@ pub fn reencode(bytes: &[u8], window: u64, rank: Rank, endpoints: usize) -> Vec<
     }
     let owner = Owner { window, rank };
     let answers = [
-        Entry::decode(bytes, owner, endpoints).ok().map(|entry| entry.encode(owner)),
-        State::decode(bytes, owner, endpoints).ok().map(|state| state.encode(owner)),
-        Stamp::decode(bytes, owner, 64).ok().map(|stamp| stamp.encode(owner)),
+        DirectoryEntry::decode(bytes, owner, endpoints).ok().map(|entry| entry.encode(owner)),
+        StateRecord::decode(bytes, owner, endpoints).ok().map(|state| state.encode(owner)),
+        ListStamp::decode(bytes, owner, 64).ok().map(|stamp| stamp.encode(owner)),
         RegionList::decode(bytes, owner, endpoints).ok().map(|list| searched(list).encode(owner)),
         body::<Proposal>(bytes, owner),
         body::<Request>(bytes, owner),
         body::<Grant>(bytes, owner),
-        body::<Entry>(bytes, owner),
+        body::<DirectoryEntry>(bytes, owner),
         body::<Holders>(bytes, owner),
         body::<Fence>(bytes, owner),
         body::<Close>(bytes, owner),

@@ -6,23 +6,21 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::approach::Approach;
-use super::attachments::Detached;
-use super::creation::entrust;
-use super::ledger::{Ledger, Scope};
-use super::messenger::Messenger;
-use super::plan::Flavour;
-use super::rma::Verb;
-use super::shared::{Shared, local_offset};
-use super::{
-    ContactOp, ExposeError, FlushOp, Refused, RmaOp, Shape, WindowBuilder, WindowError, WindowStats,
-};
+use super::collective::communicator::Communicator;
+use super::inner::WindowInner;
+use super::layout::place::local_offset;
+use super::layout::plan::Flavour;
+use super::ops::rma::Verb;
+use super::ops::setup::TargetSetup;
+use super::ops::tracker::{OpTracker, Scope};
+use super::regions::attachments::Detached;
+use super::regions::keep_alive::attach_or_leak;
+use super::{ContactOp, ExposeError, FlushOp, Refused, RmaOp, Shape, WindowError, WindowStats};
 use crate::Rank;
 use crate::buffer::{Extent, Readable, Writable};
 use crate::fork::Origin;
 use crate::memory::Memory;
 use crate::progress::{Direction, Lane, Op, Options, SourceKey, Ticket};
-use crate::transport::Endpoint;
 
 /// Memory that every rank of a job has exposed to the others, for one-sided puts and gets.
 ///
@@ -74,11 +72,11 @@ use crate::transport::Endpoint;
 /// Dropping a window does not wait for anybody. Since peers may still be using its memory, that
 /// and its endpoints then stay until the engine stops. [`close`](Self::close) releases them.
 pub struct Window {
-    pub(super) shared: Arc<Shared>,
-    pub(super) ledger: SourceKey<Ledger>,
+    pub(super) inner: Arc<WindowInner>,
+    pub(super) tracker: SourceKey<OpTracker>,
     lane: Lane,
     /// Locked for the length of a collective. An error is why the last one failed.
-    pub(super) messenger: Mutex<Result<Messenger, WindowError>>,
+    pub(super) communicator: Mutex<Result<Communicator, WindowError>>,
     shape: Shape,
     /// Where our data starts in the segment, if the window is allocated.
     offset: u64,
@@ -89,28 +87,23 @@ pub struct Window {
 }
 
 impl Window {
-    /// Starts on a window between all the ranks of `endpoint`, whose engine will run its ops.
-    pub fn builder(endpoint: &Endpoint) -> WindowBuilder {
-        WindowBuilder::new(endpoint)
-    }
-
     pub(super) fn start(
-        shared: Shared,
+        inner: WindowInner,
         descriptor: Option<OwnedFd>,
-        messenger: Messenger,
+        communicator: Communicator,
         shape: Shape,
         offset: u64,
         timeout: Duration,
     ) -> Result<Self, WindowError> {
-        let shared = Arc::new(shared);
-        let engine = shared.endpoints[0].engine();
+        let inner = Arc::new(inner);
+        let engine = inner.endpoints[0].engine();
         let lane = engine.independent_lane(Direction::Send);
-        let ledger = entrust(engine, Ledger::new(Arc::clone(&shared), lane.clone()))?;
+        let tracker = attach_or_leak(engine, OpTracker::new(Arc::clone(&inner), lane.clone()))?;
         Ok(Self {
-            shared,
-            ledger,
+            inner,
+            tracker,
             lane,
-            messenger: Mutex::new(Ok(messenger)),
+            communicator: Mutex::new(Ok(communicator)),
             shape,
             offset,
             timeout,
@@ -127,13 +120,13 @@ impl Window {
 
     /// This rank.
     pub fn rank(&self) -> Rank {
-        self.shared.atlas.me
+        self.inner.topology.me
     }
 
     /// How many ranks there are.
     #[inline]
     pub fn ranks(&self) -> u32 {
-        self.shared.atlas.plan.ranks
+        self.inner.topology.plan.ranks
     }
 
     /// Changes how long each later op, and each round of a later collective, may take.
@@ -187,7 +180,7 @@ impl Window {
         if let Err(reason) = self.check_access(target, displacement, buffer.extent()) {
             return Err(Refused { reason, value: buffer });
         }
-        self.submit(RmaOp::new(self.approach(target), verb, displacement, buffer))
+        self.submit(RmaOp::new(self.setup(target), verb, displacement, buffer))
             .map_err(|Refused { reason, value }| Refused { reason, value: value.into_buffer() })
     }
 
@@ -199,11 +192,11 @@ impl Window {
         Extent { region, range, .. }: Extent<'_>,
     ) -> Result<(), WindowError> {
         self.check_rank(target)?;
-        if let Some(shape) = self.shared.peers.shape(target) {
+        if let Some(shape) = self.inner.peers.shape(target) {
             shape.offset(target, displacement, range.len() as u64)?;
         }
         // Even for a direct copy, so that what works does not depend on where ranks are placed.
-        match self.shared.domains.iter().find(|&domain| region.registration(&**domain).is_none()) {
+        match self.inner.domains.iter().find(|&domain| region.registration(&**domain).is_none()) {
             Some(domain) => Err(WindowError::NotRegistered { domain: domain.info().name.clone() }),
             None => Ok(()),
         }
@@ -218,8 +211,8 @@ impl Window {
     }
 
     #[inline]
-    fn approach(&self, target: Rank) -> Approach {
-        Approach::new(self.ledger, target, self.timeout)
+    fn setup(&self, target: Rank) -> TargetSetup {
+        TargetSetup::new(self.tracker, target, self.timeout)
     }
 
     #[inline]
@@ -239,13 +232,13 @@ impl Window {
     pub fn flush(&self, target: Rank) -> Result<Ticket<FlushOp>, WindowError> {
         self.check_rank(target)?;
         let scope = Scope { target: Some(target), until_released: false };
-        Ok(self.submit(FlushOp::new(self.ledger, scope, self.timeout))?)
+        Ok(self.submit(FlushOp::new(self.tracker, scope, self.timeout))?)
     }
 
     /// As [`flush`](Self::flush), for every target. Of several failures it reports one.
     pub fn flush_all(&self) -> Result<Ticket<FlushOp>, WindowError> {
         let scope = Scope { target: None, until_released: false };
-        Ok(self.submit(FlushOp::new(self.ledger, scope, self.timeout))?)
+        Ok(self.submit(FlushOp::new(self.tracker, scope, self.timeout))?)
     }
 
     /// Sets `rank` up now rather than on first use, which makes its [`shape`](Self::shape) known.
@@ -254,21 +247,21 @@ impl Window {
     /// Its guarantees are those of [`put`](Self::put).
     pub fn contact(&self, rank: Rank) -> Result<Ticket<ContactOp>, WindowError> {
         self.check_rank(rank)?;
-        Ok(self.submit(ContactOp(self.approach(rank)))?)
+        Ok(self.submit(ContactOp(self.setup(rank)))?)
     }
 
     /// The size and unit of `rank`'s part: known from the start for this rank or if all are alike,
     /// and otherwise once it is set up. `None` in a dynamic window. Wait-free; allocates nothing.
     pub fn shape(&self, rank: Rank) -> Option<Shape> {
         self.check_rank(rank).ok()?;
-        let is_ours = rank == self.rank() && self.shared.atlas.plan.flavour != Flavour::Dynamic;
-        if is_ours { Some(self.shape) } else { self.shared.peers.shape(rank) }
+        let is_ours = rank == self.rank() && self.inner.topology.plan.flavour != Flavour::Dynamic;
+        if is_ours { Some(self.shape) } else { self.inner.peers.shape(rank) }
     }
 
     /// The addresses that `rank` had attached to a dynamic window when an op last looked, in order.
     /// Lock-free, apart from allocating the result.
     pub fn regions(&self, rank: Rank) -> Vec<Range<u64>> {
-        self.shared.peers.dynamic(rank).map_or_else(Vec::new, |peer| {
+        self.inner.peers.dynamic(rank).map_or_else(Vec::new, |peer| {
             peer.with_list(|list| {
                 list.regions.iter().map(|each| each.address..each.address + each.len).collect()
             })
@@ -277,7 +270,7 @@ impl Window {
 
     /// How many peers this rank has set up, and the remote reads that took. Wait-free.
     pub fn stats(&self) -> WindowStats {
-        let counters = &self.shared.counters;
+        let counters = &self.inner.counters;
         WindowStats {
             peers_set_up: counters.peers_set_up.get(),
             set_up_reads: counters.set_up_reads.get(),
@@ -306,8 +299,8 @@ impl Window {
     ) -> Result<(), WindowError> {
         self.check_origin()?;
         let (rank, len) = (self.rank(), len as u64);
-        if self.shared.atlas.plan.flavour == Flavour::Dynamic {
-            let attachments = self.shared.attachments();
+        if self.inner.topology.plan.flavour == Flavour::Dynamic {
+            let attachments = self.inner.attachments();
             return match attachments.find(offset, len) {
                 Some((memory, offset)) => copy(memory, offset),
                 None if len == 0 => Ok(()),
@@ -315,9 +308,9 @@ impl Window {
             };
         }
         let offset = Shape { displacement_unit: 1, ..self.shape }.offset(rank, offset, len)?;
-        match &self.shared.own {
+        match &self.inner.own {
             Some(own) => copy(own.memory(), local_offset(offset)),
-            None => copy(self.shared.segment.memory(), local_offset(self.offset + offset)),
+            None => copy(self.inner.segment.memory(), local_offset(self.offset + offset)),
         }
     }
 
@@ -326,8 +319,9 @@ impl Window {
     /// Addresses are the caller's to choose: numbers that the ranks have agreed on, or the memory's
     /// real address. One access cannot span two regions. Not collective; blocking; allocates.
     pub fn attach(&self, address: u64, memory: Memory) -> Result<(), ExposeError> {
+        let WindowInner { topology, segment, domains, .. } = &*self.inner;
         match self.check_dynamic() {
-            Ok(()) => self.shared.attachments().attach(&self.shared, address, memory),
+            Ok(()) => self.inner.attachments().attach(topology, segment, domains, address, memory),
             Err(reason) => Err(ExposeError::new(reason, Some(memory))),
         }
     }
@@ -339,12 +333,12 @@ impl Window {
     /// towards `max_regions`, until the next [`fence`](Self::fence).
     pub fn detach(&self, address: u64) -> Result<Detached, WindowError> {
         self.check_dynamic()?;
-        self.shared.attachments().detach(&self.shared, address)
+        self.inner.attachments().detach(&self.inner.topology, &self.inner.segment, address)
     }
 
     fn check_dynamic(&self) -> Result<(), WindowError> {
         self.check_origin()?;
-        match self.shared.atlas.plan.flavour {
+        match self.inner.topology.plan.flavour {
             Flavour::Dynamic => Ok(()),
             _ => Err(WindowError::invalid("only a dynamic window attaches and detaches memory")),
         }
@@ -356,7 +350,7 @@ impl fmt::Debug for Window {
         f.debug_struct("Window")
             .field("rank", &self.rank())
             .field("ranks", &self.ranks())
-            .field("flavour", &self.shared.atlas.plan.flavour)
+            .field("flavour", &self.inner.topology.plan.flavour)
             .field("stats", &self.stats())
             .finish_non_exhaustive()
     }

@@ -2,7 +2,7 @@
 //!
 //! Every rank exposes some memory, and any rank can [put](Window::put) to or [get](Window::get)
 //! from any other without its help. Nothing per rank is exchanged when a window is made. The first
-//! op for a peer reads two records by RMA: the peer's line of a directory that is spread over the
+//! op for a peer reads two records by RMA: the peer's entry in a directory that is spread over the
 //! node leaders, and then its size, unit and key. Later ops go straight there.
 //!
 //! | Made by | The memory is | Reached by |
@@ -13,43 +13,36 @@
 //!
 //! A rank's engine must make progress for others to reach it, or the node that it leads.
 
-mod approach;
-mod atlas;
-mod attachments;
-mod builder;
-mod creation;
-mod discovery;
+// Each of these uses only those in the groups above it.
 mod error;
-mod fence;
-mod flush;
-mod frame;
+mod shape;
+mod wire;
+
+mod layout;
+
+mod peers;
+mod regions;
+
+mod collective;
+mod inner;
+
+mod ops;
+
+mod handle;
+
+mod lifecycle;
+
 #[cfg(feature = "unstable-fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
-mod handle;
-mod inquiry;
-mod keeper;
-mod ledger;
-mod message;
-mod messenger;
-mod node;
-mod peers;
-mod plan;
-mod publication;
-mod record;
-mod refresh;
-mod rma;
-mod scratch;
-mod shape;
-mod shared;
 #[cfg(test)]
 mod simulation;
 
-pub use attachments::Detached;
-pub use builder::WindowBuilder;
 pub use error::{Destination, ExposeError, RecordError, Refused, WindowError};
-pub use flush::FlushOp;
 pub use handle::Window;
-pub use rma::{ContactOp, RmaOp};
+pub use inner::WindowStats;
+pub use lifecycle::builder::WindowBuilder;
+pub use ops::flush::FlushOp;
+pub use ops::rma::{ContactOp, RmaOp};
+pub use regions::attachments::Detached;
 pub use shape::Shape;
-pub use shared::WindowStats;

@@ -5,14 +5,15 @@ use std::collections::HashMap;
 
 use pinlane_test_support::Counting;
 
-use super::atlas::{Atlas, EndpointIndex, Place};
-use super::discovery::{Discovery, Progress, Question};
-use super::message::{Holders, Proposal, Reduce, Request};
-use super::node::Node;
-use super::peers::{Peer, Peers, Standing};
-use super::plan::{Flavour, MAX_HOLDERS, Plan};
-use super::publication::{self, Part};
-use super::record::{Entry, State};
+use super::collective::message::{Holders, Proposal, Reduce, Request};
+use super::layout::node::Node;
+use super::layout::place::{EndpointIndex, Place};
+use super::layout::plan::{Flavour, MAX_HOLDERS, Plan};
+use super::layout::topology::Topology;
+use super::lifecycle::own_records::{self, Part};
+use super::peers::discovery::{Discovery, Progress, ReadRequest};
+use super::peers::table::{Peer, PeerStatus, Peers};
+use super::wire::record::{DirectoryEntry, StateRecord};
 use super::{RecordError, Shape, WindowError};
 use crate::Rank;
 use crate::domain::{Access, DomainInfo, KeyFamily, RemoteKey};
@@ -74,44 +75,44 @@ impl World {
                 shape: Some(Job::shape(rank)),
                 holders: node.is_led_by_us().then_some(rank).into_iter().collect(),
             };
-            Proposal { plan, balance: node.balance() }
+            Proposal { plan, placement_checksum: node.placement_checksum() }
         };
         let mut tree: Vec<_> = nodes.iter().flat_map(Node::members).map(propose).collect();
         while tree.len() > 1 {
             let (child, position) = (tree.pop().unwrap(), tree.len());
             tree[(position - 1) / 2].merge(Rank::new(position as u32), child).unwrap();
         }
-        assert_eq!(tree[0].balance, 0);
+        assert_eq!(tree[0].placement_checksum, 0);
         tree.remove(0).plan
     }
 
     /// Makes `node`'s segment, and returns its ranks' lines of the directory.
-    fn populate(&mut self, node: &Node) -> Vec<(Rank, Entry)> {
+    fn populate(&mut self, node: &Node) -> Vec<(Rank, DirectoryEntry)> {
         let plan = &self.plan;
         let sizes: Vec<_> =
             node.members().iter().map(|&rank| Request(Job::shape(rank).size)).collect();
-        let (offsets, len) = publication::lay_out(plan, node, &sizes).unwrap();
+        let (offsets, len) = own_records::lay_out(plan, node, &sizes).unwrap();
         let keys = [key_of(node.leader(), len)];
         let mut segment = vec![0; len];
         let mut entries = Vec::new();
         for (&rank, offset) in node.members().iter().zip(offsets) {
             let view = self.job.node(rank.get());
             let part = Part { shape: Job::shape(rank), offset, own_keys: &[] };
-            let (state, entry) = publication::records(plan, &view, &keys, &part).unwrap();
+            let (state, entry) = own_records::records(plan, &view, &keys, &part).unwrap();
             let slot = plan.slot_offset(view.own_local_rank()) as usize;
             segment[slot..][..state.len()].copy_from_slice(&state);
             self.offsets.insert(rank, offset);
             entries.push((rank, entry));
         }
-        let holding = publication::holding(plan, node, &keys).unwrap();
-        if !holding.0.is_empty() {
-            self.holders.merge(node.leader(), holding).unwrap();
+        let directory_keys = own_records::directory_keys(plan, node, &keys).unwrap();
+        if !directory_keys.0.is_empty() {
+            self.holders.merge(node.leader(), directory_keys).unwrap();
         }
         self.segments.insert(node.leader(), segment);
         entries
     }
 
-    fn write_entry(&mut self, rank: Rank, entry: &Entry) {
+    fn write_entry(&mut self, rank: Rank, entry: &DirectoryEntry) {
         let (holder, offset) = self.plan.entry_of(rank);
         let holder = self.plan.holders[holder];
         assert!(self.plan.held_by(holder).contains(&rank.get()));
@@ -124,38 +125,38 @@ impl World {
         segment[offset as usize..][..bytes.len()].copy_from_slice(bytes);
     }
 
-    fn atlas(&self, me: u32) -> Atlas {
+    fn topology(&self, me: u32) -> Topology {
         let choose = Box::new(|_| Some(EndpointIndex(0)));
-        Atlas::new(self.plan.clone(), Rank::new(me), self.job.node(me), &self.holders, choose)
+        Topology::new(self.plan.clone(), Rank::new(me), self.job.node(me), &self.holders.0, choose)
             .unwrap()
     }
 
     /// Runs a first contact, and counts its remote reads.
-    fn contact(&self, atlas: &Atlas, rank: Rank) -> Result<(Peer, usize), WindowError> {
-        let (mut progress, mut reads) = (Discovery::start(atlas, rank)?, 0);
+    fn contact(&self, topology: &Topology, rank: Rank) -> Result<(Peer, usize), WindowError> {
+        let (mut progress, mut reads) = (Discovery::start(topology, rank)?, 0);
         loop {
             let discovery = match progress {
                 Progress::Found(peer) => return Ok((peer, reads)),
-                Progress::Ask(discovery) => discovery,
+                Progress::Read(discovery) => discovery,
             };
-            let Question { place, len } = discovery.question;
+            let ReadRequest { place, len } = discovery.next_read;
             if let Place::Remote { host, key, .. } = place {
                 assert!(key.token() == host.get().to_le_bytes() && len as u64 <= key.len());
                 reads += 1;
             }
-            let (leader, offset) = resolve(atlas, place);
+            let (leader, offset) = resolve(topology, place);
             progress =
-                discovery.answer(atlas, &self.segments[&leader][offset as usize..][..len])?;
+                discovery.on_record(topology, &self.segments[&leader][offset as usize..][..len])?;
         }
     }
 
     /// As `contact`, and checks that it finds the rank's own bytes.
-    fn checked_contact(&self, atlas: &Atlas, rank: Rank) -> (Peer, usize) {
-        let (peer, reads) = self.contact(atlas, rank).unwrap();
+    fn checked_contact(&self, topology: &Topology, rank: Rank) -> (Peer, usize) {
+        let (peer, reads) = self.contact(topology, rank).unwrap();
         let Peer::Fixed { data, shape } = peer else { panic!("the window is not dynamic") };
         let leader = Rank::new(rank.get() % self.job.nodes);
         assert_eq!(
-            (resolve(atlas, data), shape),
+            (resolve(topology, data), shape),
             ((leader, self.offsets[&rank]), Job::shape(rank))
         );
         (peer, reads)
@@ -172,9 +173,9 @@ fn key_of(leader: Rank, len: usize) -> RemoteKey {
 }
 
 /// Whose segment `place` is in, and where.
-fn resolve(atlas: &Atlas, place: Place) -> (Rank, u64) {
+fn resolve(topology: &Topology, place: Place) -> (Rank, u64) {
     match place {
-        Place::Segment(offset) => (atlas.node.leader(), offset),
+        Place::Segment(offset) => (topology.node.leader(), offset),
         Place::Remote { host, key, .. } => (host, key.base()),
         Place::Own(_) => panic!("an allocated window has no memory of the caller's"),
     }
@@ -190,16 +191,16 @@ fn first_contact_takes_at_most_two_remote_reads_among_ten_ranks_or_a_hundred_tho
         let world = whole(Job { ranks, nodes });
         assert_eq!(world.holders.0.len(), MAX_HOLDERS.min(nodes as usize));
         for me in [0, ranks - 1] {
-            let atlas = world.atlas(me);
+            let topology = world.topology(me);
             let targets = (0..ranks).step_by(ranks.div_ceil(5000) as usize).chain([me, ranks - 1]);
             for rank in targets.map(Rank::new) {
                 let holder = world.plan.holders[world.plan.entry_of(rank).0];
-                let expected = match atlas.node.local_rank(rank) {
+                let expected = match topology.node.local_rank(rank) {
                     Some(_) => 0,
-                    None if holder == atlas.node.leader() => 1,
+                    None if holder == topology.node.leader() => 1,
                     None => 2,
                 };
-                assert_eq!(world.checked_contact(&atlas, rank).1, expected, "{me} to {rank}");
+                assert_eq!(world.checked_contact(&topology, rank).1, expected, "{me} to {rank}");
             }
         }
     }
@@ -213,11 +214,11 @@ fn a_million_ranks_with_a_hundred_touched_take_under_a_mebibyte() {
     let world = World::new(job, &(0..MAX_HOLDERS as u32).chain(touched()).collect::<Vec<_>>());
 
     let before = Counting::bytes_on_this_thread();
-    let (atlas, peers) = (world.atlas(1), Peers::new(&world.plan).unwrap());
+    let (topology, peers) = (world.topology(1), Peers::new(&world.plan).unwrap());
     assert!(matches!(peers, Peers::Varied(_)));
     for rank in touched().map(Rank::new) {
-        let Ok(Standing::Claimed(claim)) = peers.lookup(rank) else { panic!("it is new") };
-        claim.publish(world.checked_contact(&atlas, rank).0);
+        let Ok(PeerStatus::Claimed(claim)) = peers.lookup(rank) else { panic!("it is new") };
+        claim.publish(world.checked_contact(&topology, rank).0);
         assert_eq!(peers.shape(rank), Some(Job::shape(rank)));
     }
     let bytes = Counting::bytes_on_this_thread() - before;
@@ -229,7 +230,7 @@ fn records_with_good_checksums_and_bad_numbers_are_errors() {
     let job = Job { ranks: 12, nodes: 4 };
     let (rank, leader) = (Rank::new(10), Rank::new(2));
     let table = |world: &World| key_of(leader, world.plan.table_len(&job.node(2)) as usize);
-    let cause = |world: &World, me| match world.contact(&world.atlas(me), rank) {
+    let cause = |world: &World, me| match world.contact(&world.topology(me), rank) {
         Err(WindowError::Corrupt(destination, cause)) if destination.rank == rank => cause,
         other => panic!("{other:?}"),
     };
@@ -237,7 +238,8 @@ fn records_with_good_checksums_and_bad_numbers_are_errors() {
     // A leader above the rank, one beyond the job, our own, a neighbour's slot, and no slot at all.
     for (claimed, local_rank) in [(11, 1), (u32::MAX, 1), (0, 2), (2, 1), (2, 3), (2, u32::MAX)] {
         let mut world = whole(job);
-        let entry = Entry { leader: Rank::new(claimed), local_rank, keys: vec![table(&world)] };
+        let entry =
+            DirectoryEntry { leader: Rank::new(claimed), local_rank, keys: vec![table(&world)] };
         world.write_entry(rank, &entry);
         cause(&world, 0);
     }
@@ -246,14 +248,14 @@ fn records_with_good_checksums_and_bad_numbers_are_errors() {
     let states = [
         (
             0,
-            State {
+            StateRecord {
                 shape: Shape { displacement_unit: 0, ..shape },
                 offset: 4096,
                 keys: vec![key_of(leader, 8)],
             },
         ),
-        (0, State { shape, offset: 4096, keys: vec![key_of(leader, 7)] }),
-        (6, State { shape, offset: 0, keys: vec![key_of(leader, 8)] }),
+        (0, StateRecord { shape, offset: 4096, keys: vec![key_of(leader, 7)] }),
+        (6, StateRecord { shape, offset: 0, keys: vec![key_of(leader, 8)] }),
     ];
     for (me, state) in states {
         let mut world = whole(job);

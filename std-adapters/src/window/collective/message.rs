@@ -1,25 +1,23 @@
 //! What ranks tell each other while they create, fence and close a window.
 
-use super::frame::{Decoder, Encoder, Kind, OVERHEAD, Owner, require};
-use super::plan::{Flavour, MAX_ENDPOINTS, MAX_HOLDERS, MAX_REGIONS, Plan};
-use super::record::Entry;
-use super::{RecordError, Shape, WindowError};
 use crate::Rank;
 use crate::domain::RemoteKey;
 use crate::memory::SharedName;
+use crate::window::layout::plan::{Flavour, MAX_ENDPOINTS, MAX_HOLDERS, MAX_REGIONS, Plan};
+use crate::window::wire::frame::{Decoder, Encoder, Kind, OVERHEAD, Owner, SHORT_LEN, require};
+use crate::window::wire::record::DirectoryEntry;
+use crate::window::{RecordError, WindowError};
 
 const KIND: Kind = *b"PLWM";
 /// A longer account of a failure is cut short.
 const MAX_REPORT_LEN: usize = 400;
-/// Room for a failure, and for every message that has no list in it.
-pub(super) const SHORT_LEN: usize = 512;
 
 const _: () = assert!(OVERHEAD + 20 + MAX_REPORT_LEN <= SHORT_LEN);
-const _: () = assert!(OVERHEAD + 12 + Entry::len(MAX_ENDPOINTS) <= SHORT_LEN);
+const _: () = assert!(OVERHEAD + 12 + DirectoryEntry::len(MAX_ENDPOINTS) <= SHORT_LEN);
 
 /// Two ranks can be related in three ways at once, and each way has a tag of its own.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Channel {
+pub(crate) enum Channel {
     Tree,
     Node,
     Directory,
@@ -27,26 +25,26 @@ pub(super) enum Channel {
 
 /// Why a collective failed. It travels in place of a body, so that nobody waits in vain.
 #[derive(Clone, Debug)]
-pub(super) struct Setback {
-    pub(super) error: WindowError,
+pub(crate) struct CollectiveError {
+    pub(crate) error: WindowError,
     /// No rank can have seen the collective succeed.
-    pub(super) unanimous: bool,
+    pub(crate) unanimous: bool,
 }
 
-impl From<WindowError> for Setback {
+impl From<WindowError> for CollectiveError {
     fn from(error: WindowError) -> Self {
         Self { error, unanimous: true }
     }
 }
 
-impl From<Setback> for WindowError {
-    fn from(setback: Setback) -> Self {
-        setback.error
+impl From<CollectiveError> for WindowError {
+    fn from(failure: CollectiveError) -> Self {
+        failure.error
     }
 }
 
 /// The contents of one kind of message.
-pub(super) trait Body: Sized {
+pub(crate) trait Body: Sized {
     /// Tells the kinds apart, so that ranks in different collectives notice.
     const STEP: u32;
     const CHANNEL: Channel = Channel::Tree;
@@ -58,16 +56,16 @@ pub(super) trait Body: Sized {
 }
 
 /// A body that is combined on its way up the tree.
-pub(super) trait Reduce: Body {
+pub(crate) trait Reduce: Body {
     /// Adds what `child` sent on behalf of its subtree.
     fn merge(&mut self, child: Rank, other: Self) -> Result<(), WindowError>;
 }
 
-pub(super) fn encode<B: Body>(sender: Owner, message: &Result<B, Setback>) -> Vec<u8> {
+pub(crate) fn encode<B: Body>(sender: Owner, message: &Result<B, CollectiveError>) -> Vec<u8> {
     let frame = Encoder::new(KIND, sender).u32(B::STEP);
-    let Setback { error, unanimous } = match message {
+    let CollectiveError { error, unanimous } = match message {
         Ok(body) => return body.encode(frame.u32(0)).finish(),
-        Err(setback) => setback,
+        Err(failure) => failure,
     };
     let (rank, mut report) = match error {
         WindowError::Reported { rank, message } => (*rank, message.clone()),
@@ -80,10 +78,10 @@ pub(super) fn encode<B: Body>(sender: Owner, message: &Result<B, Setback>) -> Ve
     frame.u32(report.len() as u32).bytes(report.as_bytes()).finish()
 }
 
-pub(super) fn decode<B: Body>(
+pub(crate) fn decode<B: Body>(
     bytes: &[u8],
     sender: Owner,
-) -> Result<Result<B, Setback>, RecordError> {
+) -> Result<Result<B, CollectiveError>, RecordError> {
     Decoder::read(bytes, KIND, sender, |from| {
         require(from.u32()? == B::STEP, "it comes from another collective than this rank is in")?;
         if !flag(from)? {
@@ -94,7 +92,7 @@ pub(super) fn decode<B: Body>(
         require(report.len() <= MAX_REPORT_LEN, "its report of a failure is too long")?;
         let message = String::from_utf8(report)
             .map_err(|_| RecordError::Field("its report of a failure is not text"))?;
-        Ok(Err(Setback { error: WindowError::Reported { rank, message }, unanimous }))
+        Ok(Err(CollectiveError { error: WindowError::Reported { rank, message }, unanimous }))
     })
 }
 
@@ -114,10 +112,10 @@ fn read_counted_keys(from: &mut Decoder<'_>) -> Result<Vec<RemoteKey>, RecordErr
 
 /// The first round of creation: what all ranks must agree on.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Proposal {
-    pub(super) plan: Plan,
-    /// See [`Node::balance`](super::node::Node::balance).
-    pub(super) balance: u64,
+pub(crate) struct Proposal {
+    pub(crate) plan: Plan,
+    /// See [`Node::placement_checksum`](crate::window::layout::node::Node::placement_checksum).
+    pub(crate) placement_checksum: u64,
 }
 
 impl Body for Proposal {
@@ -128,11 +126,14 @@ impl Body for Proposal {
         let Plan { window, ranks, flavour, endpoints, max_regions, shape, holders } = &self.plan;
         let frame = frame.u64(*window).u32(*ranks).u32(*flavour as u32).u32(*endpoints as u32);
         let frame = match shape {
-            Some(shape) => shape.encode(frame.u32(*max_regions).u32(1)),
+            Some(shape) => frame.u32(*max_regions).u32(1).shape(*shape),
             None => frame.u32(*max_regions).u32(0),
         };
         let frame = frame.u32(holders.len() as u32);
-        holders.iter().fold(frame, |frame, holder| frame.u32(holder.get())).u64(self.balance)
+        holders
+            .iter()
+            .fold(frame, |frame, holder| frame.u32(holder.get()))
+            .u64(self.placement_checksum)
     }
 
     fn decode(from: &mut Decoder<'_>) -> Result<Self, RecordError> {
@@ -142,7 +143,7 @@ impl Body for Proposal {
             flavour: Flavour::from_wire(from.u32()?)?,
             endpoints: from.u32()? as usize,
             max_regions: from.u32()?,
-            shape: if flag(from)? { Some(Shape::decode(from)?) } else { None },
+            shape: if flag(from)? { Some(from.shape()?) } else { None },
             holders: from.list(Decoder::rank)?,
         };
         let within_limits = (1..=MAX_ENDPOINTS).contains(&plan.endpoints)
@@ -152,20 +153,20 @@ impl Body for Proposal {
         let in_order = plan.holders.is_sorted_by(|a, b| a < b)
             && plan.holders.iter().all(|holder| holder.get() < plan.ranks);
         require(in_order, "its leaders are out of order or out of range")?;
-        Ok(Self { plan, balance: from.u64()? })
+        Ok(Self { plan, placement_checksum: from.u64()? })
     }
 }
 
 impl Reduce for Proposal {
     fn merge(&mut self, child: Rank, other: Self) -> Result<(), WindowError> {
-        self.balance = self.balance.wrapping_add(other.balance);
+        self.placement_checksum = self.placement_checksum.wrapping_add(other.placement_checksum);
         self.plan.merge(child, other.plan)
     }
 }
 
 /// From a rank to its leader: how many bytes of the segment it needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Request(pub(super) u64);
+pub(crate) struct Request(pub(crate) u64);
 
 impl Body for Request {
     const STEP: u32 = 2;
@@ -182,11 +183,11 @@ impl Body for Request {
 
 /// From a leader to a rank of its node: the segment, and the rank's place in it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Grant {
-    pub(super) segment: SharedName,
-    pub(super) offset: u64,
+pub(crate) struct Grant {
+    pub(crate) segment: SharedName,
+    pub(crate) offset: u64,
     /// The leader's keys for the whole segment.
-    pub(super) keys: Vec<RemoteKey>,
+    pub(crate) keys: Vec<RemoteKey>,
 }
 
 impl Body for Grant {
@@ -204,8 +205,8 @@ impl Body for Grant {
     }
 }
 
-/// From a rank to the leader that holds its line of the directory.
-impl Body for Entry {
+/// From a rank to the leader that holds its directory entry.
+impl Body for DirectoryEntry {
     const STEP: u32 = 4;
     const CHANNEL: Channel = Channel::Directory;
 
@@ -220,7 +221,7 @@ impl Body for Entry {
 
 /// The last round of creation: each holder's keys for its part of the directory, in rank order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Holders(pub(super) Vec<(Rank, Vec<RemoteKey>)>);
+pub(crate) struct Holders(pub(crate) Vec<(Rank, Vec<RemoteKey>)>);
 
 impl Body for Holders {
     const STEP: u32 = 5;
@@ -246,11 +247,11 @@ impl Reduce for Holders {
 
 /// A barrier that also tells everybody whether anybody raised its flag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Barrier<const STEP: u32>(pub(super) bool);
+pub(crate) struct Barrier<const STEP: u32>(pub(crate) bool);
 
 /// Its flag says that a region has been detached.
-pub(super) type Fence = Barrier<6>;
-pub(super) type Close = Barrier<7>;
+pub(crate) type Fence = Barrier<6>;
+pub(crate) type Close = Barrier<7>;
 
 impl<const STEP: u32> Body for Barrier<STEP> {
     const STEP: u32 = STEP;

@@ -1,20 +1,20 @@
 //! The peers that have been set up, in the smallest form that the window allows.
 
-use crossbeam_epoch::{self as epoch, Atomic, Owned};
-use pinlane_core::sync::Ordering;
+use pinlane_core::rcu::RcuCell;
 use pinlane_core::table::{self, Lookup, Table};
 use static_assertions::const_assert;
 
-use super::atlas::{EndpointIndex, Place};
-use super::plan::{Flavour, Plan};
-use super::record::RegionList;
-use super::{Shape, WindowError};
+use super::epoch::Pinned;
 use crate::Rank;
 use crate::memory::MemoryError;
+use crate::window::layout::place::{EndpointIndex, Place};
+use crate::window::layout::plan::{Flavour, Plan};
+use crate::window::wire::record::RegionList;
+use crate::window::{Shape, WindowError};
 
 /// What first contact finds out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Peer {
+pub(crate) enum Peer {
     Fixed {
         data: Place,
         shape: Shape,
@@ -26,7 +26,7 @@ pub(super) enum Peer {
     },
 }
 
-pub(super) enum Peers {
+pub(crate) enum Peers {
     /// Every rank has this shape, so no peer stores it.
     Uniform(Shape, Table<Place>),
     Varied(Table<(Place, Shape)>),
@@ -38,20 +38,20 @@ const_assert!(size_of::<Place>() < size_of::<(Place, Shape)>());
 const_assert!(size_of::<(Place, Shape)>() <= 128 && size_of::<DynamicPeer>() <= 128);
 
 /// The right to set up one peer.
-pub(super) enum Claim {
+pub(crate) enum Claim {
     Uniform(table::Claim<Place>),
     Varied(table::Claim<(Place, Shape)>),
     Dynamic(table::Claim<DynamicPeer>),
 }
 
-pub(super) enum Standing {
+pub(crate) enum PeerStatus {
     Ready,
     Claimed(Claim),
     Pending,
 }
 
 impl Peers {
-    pub(super) fn new(plan: &Plan) -> Result<Self, WindowError> {
+    pub(crate) fn new(plan: &Plan) -> Result<Self, WindowError> {
         let peers = match (plan.flavour, plan.shape) {
             (Flavour::Dynamic, _) => Table::new(plan.ranks).map(Self::Dynamic),
             (_, Some(shape)) => Table::new(plan.ranks).map(|table| Self::Uniform(shape, table)),
@@ -61,17 +61,17 @@ impl Peers {
     }
 
     #[inline]
-    pub(super) fn lookup(&self, rank: Rank) -> Result<Standing, WindowError> {
+    pub(crate) fn lookup(&self, rank: Rank) -> Result<PeerStatus, WindowError> {
         #[inline]
         fn find<T>(
             table: &Table<T>,
             rank: Rank,
             wrap: fn(table::Claim<T>) -> Claim,
-        ) -> Result<Standing, WindowError> {
+        ) -> Result<PeerStatus, WindowError> {
             match table.lookup(rank) {
-                Ok(Lookup::Ready(_)) => Ok(Standing::Ready),
-                Ok(Lookup::Claimed(claim)) => Ok(Standing::Claimed(wrap(claim))),
-                Ok(Lookup::Pending) => Ok(Standing::Pending),
+                Ok(Lookup::Ready(_)) => Ok(PeerStatus::Ready),
+                Ok(Lookup::Claimed(claim)) => Ok(PeerStatus::Claimed(wrap(claim))),
+                Ok(Lookup::Pending) => Ok(PeerStatus::Pending),
                 Err(_) => Err(WindowError::NoSuchRank { rank, ranks: table.ranks() }),
             }
         }
@@ -84,7 +84,7 @@ impl Peers {
 
     /// The shape of `rank`, which is in range, if it is known yet.
     #[inline]
-    pub(super) fn shape(&self, rank: Rank) -> Option<Shape> {
+    pub(crate) fn shape(&self, rank: Rank) -> Option<Shape> {
         match self {
             Self::Uniform(shape, _) => Some(*shape),
             Self::Varied(table) => table.get(rank).map(|(_, shape)| *shape),
@@ -93,7 +93,7 @@ impl Peers {
     }
 
     #[inline]
-    pub(super) fn dynamic(&self, rank: Rank) -> Option<&DynamicPeer> {
+    pub(crate) fn dynamic(&self, rank: Rank) -> Option<&DynamicPeer> {
         match self {
             Self::Dynamic(table) => table.get(rank),
             Self::Uniform(..) | Self::Varied(_) => None,
@@ -102,7 +102,7 @@ impl Peers {
 
     /// Where `len` bytes at `displacement` are, on a `rank` that has been set up.
     #[inline]
-    pub(super) fn locate(
+    pub(crate) fn locate(
         &self,
         rank: Rank,
         displacement: u64,
@@ -129,13 +129,13 @@ impl Peers {
 }
 
 impl Claim {
-    pub(super) fn publish(self, peer: Peer) {
+    pub(crate) fn publish(self, peer: Peer) {
         match (self, peer) {
             (Self::Uniform(claim), Peer::Fixed { data, .. }) => claim.publish(data),
             (Self::Varied(claim), Peer::Fixed { data, shape }) => claim.publish((data, shape)),
             (Self::Dynamic(claim), Peer::Dynamic { slot, endpoint }) => {
                 // Generation 0 is the empty list that every rank starts with.
-                let list = Atomic::new(RegionList::default());
+                let list = RcuCell::new(RegionList::default());
                 claim.publish(DynamicPeer { slot, endpoint, list });
             }
             _ => unreachable!("the table and the peer both follow from the window's flavour"),
@@ -143,35 +143,24 @@ impl Claim {
     }
 }
 
-/// A peer of a dynamic window, and the last edition of its list that we read.
+/// A peer of a dynamic window, and the latest generation of its region list that we read.
 #[derive(Debug)]
-pub(super) struct DynamicPeer {
-    pub(super) slot: Place,
+pub(crate) struct DynamicPeer {
+    pub(crate) slot: Place,
     endpoint: EndpointIndex,
-    /// Never null. The engine replaces it while other threads may be reading it.
-    list: Atomic<RegionList>,
+    /// The engine replaces it while other threads may be reading it.
+    list: RcuCell<RegionList, Pinned>,
 }
 
 impl DynamicPeer {
     #[inline]
-    pub(super) fn with_list<R>(&self, read: impl FnOnce(&RegionList) -> R) -> R {
-        let guard = epoch::pin();
-        // SAFETY: the pointer is never null, and `update` frees a list only once every thread that
-        // was pinned when it was replaced has unpinned.
-        read(unsafe { self.list.load_consume(&guard).deref() })
+    pub(crate) fn with_list<R>(&self, read: impl FnOnce(&RegionList) -> R) -> R {
+        self.list.read(read)
     }
 
-    /// Caches `list`, unless a refresh that began later has finished first. Only ops call this,
-    /// and they run one at a time.
-    pub(super) fn update(&self, list: RegionList) {
-        if self.with_list(|cached| cached.generation >= list.generation) {
-            return;
-        }
-        let guard = epoch::pin();
-        // Ordering: Release publishes the list to the `load_consume` in `with_list`.
-        let old = self.list.swap(Owned::new(list), Ordering::Release, &guard);
-        // SAFETY: our swap unlinked it, so only threads that are pinned now can still see it.
-        unsafe { guard.defer_destroy(old) };
+    /// Caches `list`, unless a refresh that began later has finished first.
+    pub(crate) fn update(&self, list: RegionList) {
+        self.list.replace_if(list, |new, cached| new.generation > cached.generation);
     }
 
     fn locate(&self, rank: Rank, address: u64, len: u64) -> Option<Place> {
@@ -180,12 +169,5 @@ impl DynamicPeer {
             let key = region.keys[self.endpoint.get()].slice(offset, len).ok()?;
             Some(Place::Remote { host: rank, endpoint: self.endpoint, key })
         })
-    }
-}
-
-impl Drop for DynamicPeer {
-    fn drop(&mut self) {
-        // SAFETY: the pointer is never null, and readers borrow `self`, so there are none.
-        drop(unsafe { std::mem::take(&mut self.list).into_owned() });
     }
 }

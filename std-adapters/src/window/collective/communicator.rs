@@ -2,38 +2,38 @@
 
 use std::time::{Duration, Instant};
 
-use super::frame::Owner;
-use super::message::{self, Body, Reduce, Setback};
-use super::scratch::{Note, Scratch};
-use super::{Destination, WindowError};
+use super::message::{self, Body, CollectiveError, Reduce};
 use crate::Rank;
 use crate::progress::{Direction, Op, Options, Ticket, WaitError};
 use crate::transport::{Endpoint, SendOp, Tag};
+use crate::window::regions::scratch::{Scratch, ScratchBuffer};
+use crate::window::wire::frame::Owner;
+use crate::window::{Destination, WindowError};
 
 /// Every endpoint has at least this many internal tags.
 const TAGS: u32 = 1 << 16;
 const TAGS_PER_WINDOW: u32 = 4;
 /// How long a busy engine is given to act on an op whose time is up.
-pub(super) const ENGINE_GRACE: Duration = Duration::from_secs(1);
+pub(crate) const ENGINE_GRACE: Duration = Duration::from_secs(1);
 
 /// The time that one round of messages has.
 ///
 /// Earlier steps must end sooner than the ones that wait for them. That way the rank next to a
 /// silent one gives up first, and has time to tell everybody whose fault it was.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Clock {
+pub(crate) struct RoundTimer {
     start: Instant,
     timeout: Duration,
 }
 
-impl Clock {
-    pub(super) fn start(timeout: Duration) -> Self {
+impl RoundTimer {
+    pub(crate) fn start(timeout: Duration) -> Self {
         Self { start: Instant::now(), timeout }
     }
 
     /// The time left until `percent` of the timeout has passed. It is never less than 1%, so that
     /// a step that starts late can still pass on, or pick up, what is ready.
-    pub(super) fn until(self, percent: u32) -> Duration {
+    pub(crate) fn until(self, percent: u32) -> Duration {
         let hundredth = self.timeout / 100;
         (hundredth * percent).saturating_sub(self.start.elapsed()).max(hundredth)
     }
@@ -41,10 +41,10 @@ impl Clock {
 
 /// A message that has been submitted.
 #[must_use]
-pub(super) struct Sending(Result<Pending<SendOp<Note>>, WindowError>);
+pub(crate) struct PendingSend(Result<Pending<SendOp<ScratchBuffer>>, WindowError>);
 
-impl Sending {
-    pub(super) fn wait(self) -> Result<(), WindowError> {
+impl PendingSend {
+    pub(crate) fn wait(self) -> Result<(), WindowError> {
         self.0?.wait().map(drop)
     }
 }
@@ -83,23 +83,23 @@ impl<O: Op> Pending<O> {
 }
 
 /// One rank's end of a window's collectives.
-pub(super) struct Messenger {
+pub(crate) struct Communicator {
     me: Rank,
     ranks: u32,
     /// Each endpoint, and how many windows were made on it before this one.
     endpoints: Vec<(Endpoint, u32)>,
 }
 
-impl Messenger {
+impl Communicator {
     /// Takes the next window number of each endpoint, as every other rank does.
-    pub(super) fn new(endpoints: &[Endpoint]) -> Self {
+    pub(crate) fn new(endpoints: &[Endpoint]) -> Self {
         let numbered = |endpoint: &Endpoint| (endpoint.clone(), endpoint.next_window());
         let (me, ranks) = (endpoints[0].rank(), endpoints[0].ranks());
         Self { me, ranks, endpoints: endpoints.iter().map(numbered).collect() }
     }
 
     /// The endpoint, the tag and the window number for a `B` to or from `peer`.
-    fn line<B: Body>(&self, peer: Rank) -> Result<(&Endpoint, Tag, u64), WindowError> {
+    fn route<B: Body>(&self, peer: Rank) -> Result<(&Endpoint, Tag, u64), WindowError> {
         let found = self.endpoints.iter().find(|(endpoint, _)| endpoint.reaches(peer));
         let (endpoint, window) =
             found.ok_or(WindowError::Unreachable(Destination::direct(peer)))?;
@@ -107,29 +107,29 @@ impl Messenger {
         Ok((endpoint, Tag::internal(tag), (*window).into()))
     }
 
-    pub(super) fn send<B: Body>(
+    pub(crate) fn send<B: Body>(
         &self,
         scratch: &Scratch,
         to: Rank,
-        message: &Result<B, Setback>,
+        message: &Result<B, CollectiveError>,
         timeout: Duration,
-    ) -> Sending {
-        Sending(self.line::<B>(to).and_then(|(endpoint, tag, window)| {
+    ) -> PendingSend {
+        PendingSend(self.route::<B>(to).and_then(|(endpoint, tag, window)| {
             let bytes = message::encode(Owner { window, rank: self.me }, message);
-            let mut note = scratch.take(bytes.len())?;
-            note.copy_from_slice(&bytes);
-            Pending::submit(endpoint, Direction::Send, to, endpoint.send(to, tag, note), timeout)
+            let mut buffer = scratch.take(bytes.len())?;
+            buffer.copy_from_slice(&bytes);
+            Pending::submit(endpoint, Direction::Send, to, endpoint.send(to, tag, buffer), timeout)
         }))
     }
 
     /// The outer error is ours, and the inner one is what `from` had to say.
-    pub(super) fn receive<B: Body>(
+    pub(crate) fn receive<B: Body>(
         &self,
         scratch: &Scratch,
         from: Rank,
         timeout: Duration,
-    ) -> Result<Result<B, Setback>, WindowError> {
-        let (endpoint, tag, window) = self.line::<B>(from)?;
+    ) -> Result<Result<B, CollectiveError>, WindowError> {
+        let (endpoint, tag, window) = self.route::<B>(from)?;
         let op = endpoint.recv(from, tag, scratch.take(B::MAX_LEN)?);
         let op = Pending::submit(endpoint, Direction::Receive, from, op, timeout)?.wait()?;
         message::decode(&op.buffer()[..op.received()], Owner { window, rank: from })
@@ -139,21 +139,21 @@ impl Messenger {
     /// Combines what every rank brings, and gives all of them the result or a failure.
     ///
     /// It is a barrier too: nobody gets a result before everybody has brought something.
-    pub(super) fn all_reduce<B: Reduce>(
+    pub(crate) fn all_reduce<B: Reduce>(
         &self,
         scratch: &Scratch,
         ours: Result<B, WindowError>,
-        clock: Clock,
-    ) -> Result<B, Setback> {
+        timer: RoundTimer,
+    ) -> Result<B, CollectiveError> {
         let position = u64::from(self.me.get()) + 1;
         let (depth, height) = (position.ilog2(), self.ranks.ilog2().max(1));
         let children = [2 * position - 1, 2 * position].into_iter();
         let children = children.filter(|&child| child < self.ranks.into());
 
-        let mut value = ours.map_err(Setback::from);
+        let mut value = ours.map_err(CollectiveError::from);
         let mut heard_from = Vec::new();
         for child in children.map(|child| Rank::new(child as u32)) {
-            let heard = self.receive::<B>(scratch, child, clock.until(90 - 15 * depth / height));
+            let heard = self.receive::<B>(scratch, child, timer.until(90 - 15 * depth / height));
             heard_from.push((child, heard.is_ok()));
             value = value.and_then(|mut value| {
                 value.merge(child, heard??)?;
@@ -163,18 +163,19 @@ impl Messenger {
 
         if position > 1 {
             let parent = Rank::new((position / 2 - 1) as u32);
-            let sent = self.send(scratch, parent, &value, clock.until(92)).wait();
-            let timeout = clock.until(94 + 6 * depth / height);
+            let sent = self.send(scratch, parent, &value, timer.until(92)).wait();
+            let timeout = timer.until(94 + 6 * depth / height);
             let verdict = sent.and_then(|()| self.receive(scratch, parent, timeout));
-            // If we lose touch after saying yes, the others may have gone ahead.
-            value =
-                value.and(verdict.unwrap_or_else(|error| Err(Setback { error, unanimous: false })));
+            // If we sent our part and then heard nothing, the other ranks may have succeeded.
+            value = value.and(
+                verdict.unwrap_or_else(|error| Err(CollectiveError { error, unanimous: false })),
+            );
         }
 
         // The result stands whether or not a child gets it, and a silent child is not waited for.
-        let tell = |(child, heard)| (self.send(scratch, child, &value, clock.until(100)), heard);
-        for (sending, heard) in heard_from.into_iter().map(tell).collect::<Vec<_>>() {
-            if heard && let Err(error) = sending.wait() {
+        let tell = |(child, heard)| (self.send(scratch, child, &value, timer.until(100)), heard);
+        for (send, heard) in heard_from.into_iter().map(tell).collect::<Vec<_>>() {
+            if heard && let Err(error) = send.wait() {
                 tracing::warn!(%error, "cannot pass on the result of a window's collective");
             }
         }

@@ -1,34 +1,34 @@
 //! The records in a node's segment, which other ranks read by RMA.
 
 use super::frame::{Decoder, Encoder, Kind, OVERHEAD, Owner, require};
-use super::{RecordError, Shape};
 use crate::Rank;
 use crate::domain::RemoteKey;
+use crate::window::{RecordError, Shape};
 
-/// Where a rank's state is: one line of the directory.
+/// Where a rank's state is: one directory entry.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Entry {
+pub(crate) struct DirectoryEntry {
     /// The leader of the rank's node.
-    pub(super) leader: Rank,
+    pub(crate) leader: Rank,
     /// The rank's number within its node, and so of its slot in the node's state table.
-    pub(super) local_rank: u32,
+    pub(crate) local_rank: u32,
     /// The leader's keys for that table, one for each endpoint.
-    pub(super) keys: Vec<RemoteKey>,
+    pub(crate) keys: Vec<RemoteKey>,
 }
 
-impl Entry {
+impl DirectoryEntry {
     const KIND: Kind = *b"PLWD";
 
-    pub(super) const fn len(endpoints: usize) -> usize {
+    pub(crate) const fn len(endpoints: usize) -> usize {
         OVERHEAD + 8 + endpoints * RemoteKey::PACKED_LEN
     }
 
-    pub(super) fn encode(&self, owner: Owner) -> Vec<u8> {
+    pub(crate) fn encode(&self, owner: Owner) -> Vec<u8> {
         let frame = Encoder::new(Self::KIND, owner);
         frame.u32(self.leader.get()).u32(self.local_rank).keys(&self.keys).finish()
     }
 
-    pub(super) fn decode(
+    pub(crate) fn decode(
         bytes: &[u8],
         owner: Owner,
         endpoints: usize,
@@ -49,33 +49,33 @@ impl Entry {
 
 /// A rank's part of a window that is not dynamic.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct State {
-    pub(super) shape: Shape,
+pub(crate) struct StateRecord {
+    pub(crate) shape: Shape,
     /// In an allocated window, where the data starts in the node's segment. Otherwise 0.
-    pub(super) offset: u64,
+    pub(crate) offset: u64,
     /// Keys for exactly the data: the leader's in an allocated window, otherwise the rank's own.
-    pub(super) keys: Vec<RemoteKey>,
+    pub(crate) keys: Vec<RemoteKey>,
 }
 
-impl State {
+impl StateRecord {
     const KIND: Kind = *b"PLWS";
 
-    pub(super) const fn len(endpoints: usize) -> usize {
+    pub(crate) const fn len(endpoints: usize) -> usize {
         OVERHEAD + 20 + endpoints * RemoteKey::PACKED_LEN
     }
 
-    pub(super) fn encode(&self, owner: Owner) -> Vec<u8> {
-        let frame = self.shape.encode(Encoder::new(Self::KIND, owner));
+    pub(crate) fn encode(&self, owner: Owner) -> Vec<u8> {
+        let frame = Encoder::new(Self::KIND, owner).shape(self.shape);
         frame.u64(self.offset).keys(&self.keys).finish()
     }
 
-    pub(super) fn decode(
+    pub(crate) fn decode(
         bytes: &[u8],
         owner: Owner,
         endpoints: usize,
     ) -> Result<Self, RecordError> {
         Decoder::read(bytes, Self::KIND, owner, |from| {
-            let shape = Shape::decode(from)?;
+            let shape = from.shape()?;
             Ok(Self { shape, offset: from.u64()?, keys: covering(from, endpoints, shape.size)? })
         })
     }
@@ -83,21 +83,21 @@ impl State {
 
 /// Says which edition of a rank's region list is current. It is written after the list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Stamp {
-    pub(super) generation: u64,
-    pub(super) count: u32,
+pub(crate) struct ListStamp {
+    pub(crate) generation: u64,
+    pub(crate) count: u32,
 }
 
-impl Stamp {
+impl ListStamp {
     const KIND: Kind = *b"PLWG";
-    pub(super) const LEN: usize = OVERHEAD + 12;
+    pub(crate) const LEN: usize = OVERHEAD + 12;
 
-    pub(super) fn encode(self, owner: Owner) -> Vec<u8> {
+    pub(crate) fn encode(self, owner: Owner) -> Vec<u8> {
         Encoder::new(Self::KIND, owner).u64(self.generation).u32(self.count).finish()
     }
 
     /// Allocates nothing, because every access to a dynamic window comes here.
-    pub(super) fn decode(bytes: &[u8], owner: Owner, max: u32) -> Result<Self, RecordError> {
+    pub(crate) fn decode(bytes: &[u8], owner: Owner, max: u32) -> Result<Self, RecordError> {
         Decoder::read(bytes, Self::KIND, owner, |from| {
             let stamp = Self { generation: from.u64()?, count: from.u32()? };
             require(stamp.count <= max, "it counts more regions than the window allows")?;
@@ -108,32 +108,32 @@ impl Stamp {
 
 /// The regions that a rank has attached to a dynamic window.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct RegionList {
-    pub(super) generation: u64,
+pub(crate) struct RegionList {
+    pub(crate) generation: u64,
     /// In order of address. None is empty, and none overlaps another.
-    pub(super) regions: Vec<ListedRegion>,
+    pub(crate) regions: Vec<ListedRegion>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct ListedRegion {
-    pub(super) address: u64,
-    pub(super) len: u64,
+pub(crate) struct ListedRegion {
+    pub(crate) address: u64,
+    pub(crate) len: u64,
     /// The rank's own keys for exactly this region.
-    pub(super) keys: Vec<RemoteKey>,
+    pub(crate) keys: Vec<RemoteKey>,
 }
 
 impl RegionList {
     const KIND: Kind = *b"PLWR";
 
-    pub(super) const fn len(endpoints: usize, count: u32) -> usize {
+    pub(crate) const fn len(endpoints: usize, count: u32) -> usize {
         OVERHEAD + 12 + count as usize * (16 + endpoints * RemoteKey::PACKED_LEN)
     }
 
-    pub(super) fn stamp(&self) -> Stamp {
-        Stamp { generation: self.generation, count: self.regions.len() as u32 }
+    pub(crate) fn stamp(&self) -> ListStamp {
+        ListStamp { generation: self.generation, count: self.regions.len() as u32 }
     }
 
-    pub(super) fn encode(&self, owner: Owner) -> Vec<u8> {
+    pub(crate) fn encode(&self, owner: Owner) -> Vec<u8> {
         let frame = Encoder::new(Self::KIND, owner).u64(self.generation).u32(self.stamp().count);
         let add = |frame: Encoder, region: &ListedRegion| {
             frame.u64(region.address).u64(region.len).keys(&region.keys)
@@ -141,7 +141,7 @@ impl RegionList {
         self.regions.iter().fold(frame, add).finish()
     }
 
-    pub(super) fn decode(
+    pub(crate) fn decode(
         bytes: &[u8],
         owner: Owner,
         endpoints: usize,
@@ -161,7 +161,7 @@ impl RegionList {
     }
 
     /// The one region that holds all `len` bytes at `address`, and how far into it they start.
-    pub(super) fn find(&self, address: u64, len: u64) -> Option<(&ListedRegion, u64)> {
+    pub(crate) fn find(&self, address: u64, len: u64) -> Option<(&ListedRegion, u64)> {
         let after = self.regions.partition_point(|region| region.address <= address);
         let region = &self.regions[after.checked_sub(1)?];
         let offset = address - region.address;
@@ -195,24 +195,24 @@ mod tests {
         nic.key_family = Some(KeyFamily::new(*b"test"));
         let key = RemoteKey::new(&nic, &[1], 0, 0x100, Access::REMOTE).unwrap();
         let (keys, with_key) = (vec![key], |fields: &[u8]| [fields, &key.pack()].concat());
-        let entry = Entry { leader: Rank::new(4), local_rank: 2, keys: keys.clone() };
+        let entry = DirectoryEntry { leader: Rank::new(4), local_rank: 2, keys: keys.clone() };
         let shape = Shape { size: 0x100, displacement_unit: 8 };
-        let state = State { shape, offset: 0x40, keys: keys.clone() };
+        let state = StateRecord { shape, offset: 0x40, keys: keys.clone() };
         let regions = vec![ListedRegion { address: 0x30, len: 0x100, keys }];
         let list = RegionList { generation: 5, regions };
         let stamp = b"\x05\0\0\0\0\0\0\0\x01\0\0\0";
         [
             (entry.encode(OWNER), *b"PLWD", with_key(b"\x04\0\0\0\x02\0\0\0"), |bytes| {
-                Entry::decode(bytes, OWNER, 1).is_ok()
+                DirectoryEntry::decode(bytes, OWNER, 1).is_ok()
             }),
             (
                 state.encode(OWNER),
                 *b"PLWS",
                 with_key(b"\0\x01\0\0\0\0\0\0\x08\0\0\0\x40\0\0\0\0\0\0\0"),
-                |bytes| State::decode(bytes, OWNER, 1).is_ok(),
+                |bytes| StateRecord::decode(bytes, OWNER, 1).is_ok(),
             ),
             (list.stamp().encode(OWNER), *b"PLWG", stamp.into(), |bytes| {
-                Stamp::decode(bytes, OWNER, 1).is_ok()
+                ListStamp::decode(bytes, OWNER, 1).is_ok()
             }),
             (
                 list.encode(OWNER),

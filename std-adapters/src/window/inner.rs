@@ -4,14 +4,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use pinlane_core::sync::{AtomicUsize, Ordering};
 
-use super::atlas::{Atlas, Place};
-use super::attachments::Attachments;
-use super::peers::Peers;
-use super::scratch::Scratch;
-use super::{ExposeError, WindowError};
-use crate::buffer::{Exposed, Refusal, Region};
-use crate::domain::{Access, Domain, RemoteKey};
-use crate::memory::{Memory, MemoryError};
+use super::layout::place::{Place, local_offset};
+use super::layout::topology::Topology;
+use super::peers::table::Peers;
+use super::regions::attachments::Attachments;
+use super::regions::scratch::Scratch;
+use crate::buffer::Region;
+use crate::domain::Domain;
+use crate::memory::Memory;
 use crate::transport::Endpoint;
 
 /// How much a rank has had to find out about the others.
@@ -47,8 +47,8 @@ pub(super) struct Counters {
     pub(super) region_list_reads: Counter,
 }
 
-pub(super) struct Shared {
-    pub(super) atlas: Atlas,
+pub(crate) struct WindowInner {
+    pub(super) topology: Topology,
     pub(super) peers: Peers,
     pub(super) counters: Counters,
     pub(super) scratch: Scratch,
@@ -63,7 +63,7 @@ pub(super) struct Shared {
     pub(super) endpoints: Vec<Endpoint>,
 }
 
-impl Shared {
+impl WindowInner {
     /// The memory that holds `place` and the offset in it, unless it takes an endpoint to get there.
     #[inline]
     pub(super) fn local(&self, place: &Place) -> Option<(&Memory, usize)> {
@@ -77,43 +77,5 @@ impl Shared {
 
     pub(super) fn attachments(&self) -> MutexGuard<'_, Attachments> {
         self.attachments.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// An offset that is too big for this machine becomes one that every copy refuses.
-#[inline]
-pub(super) fn local_offset(offset: u64) -> usize {
-    usize::try_from(offset).unwrap_or(usize::MAX)
-}
-
-/// A region that peers may reach, and its key for each of the window's endpoints.
-pub(super) struct KeyedRegion {
-    pub(super) region: Region,
-    pub(super) keys: Vec<RemoteKey>,
-}
-
-impl KeyedRegion {
-    /// Registers `memory` with every domain. A refusal carries it back, unless a domain then failed
-    /// to deregister it.
-    pub(super) fn new(
-        memory: Memory,
-        domains: &[Arc<dyn Domain>],
-        access: Access,
-    ) -> Result<Self, ExposeError> {
-        let region = Region::with_access::<Exposed>(memory, domains, access).map_err(|error| {
-            let reason = match &error.cause {
-                Refusal::Memory(cause) => MemoryError::clone(cause).into(),
-                Refusal::Domain(cause) => WindowError::Domain(cause.clone()),
-            };
-            ExposeError::new(reason, error.into_memory())
-        })?;
-        let key = |domain: &Arc<dyn Domain>| region.remote_key(&**domain, 0..region.len());
-        match domains.iter().map(key).collect() {
-            Ok(keys) => Ok(Self { region, keys }),
-            Err(error) => {
-                let reason = WindowError::invalid(format_args!("cannot expose memory: {error}"));
-                Err(ExposeError::new(reason, region.into_memory().ok()))
-            }
-        }
     }
 }

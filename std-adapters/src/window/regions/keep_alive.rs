@@ -4,17 +4,19 @@
 
 use std::sync::{Arc, PoisonError};
 
-use crate::progress::{Activity, Sleep, Source, Wakeups};
+use crate::progress::{Activity, Handle, Sleep, Source, SourceKey, Wakeups};
 use crate::transport::{Endpoint, KeptMemory};
+use crate::window::WindowError;
 
 /// An engine must own this until it stops, which closes its endpoints first.
 #[must_use]
-pub(super) struct Keeper {
+pub(crate) struct KeepAlive {
     _kept: Arc<KeptMemory>,
 }
 
-/// Adds `memory` to what is kept for `endpoint`. If that has no keeper yet, this is it.
-pub(super) fn keep(endpoint: &Endpoint, memory: impl Send + 'static) -> Option<Keeper> {
+/// Adds `memory` to what is kept for `endpoint`. The first call for an endpoint returns the
+/// [`KeepAlive`] that owns it all.
+pub(crate) fn keep(endpoint: &Endpoint, memory: impl Send + 'static) -> Option<KeepAlive> {
     let mut current = endpoint.kept_memory().lock().unwrap_or_else(PoisonError::into_inner);
     let existing = current.upgrade();
     let is_new = existing.is_none();
@@ -22,10 +24,22 @@ pub(super) fn keep(endpoint: &Endpoint, memory: impl Send + 'static) -> Option<K
     *current = Arc::downgrade(&kept);
     drop(current);
     kept.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(memory));
-    is_new.then_some(Keeper { _kept: kept })
+    is_new.then_some(KeepAlive { _kept: kept })
 }
 
-impl Source for Keeper {
+/// Gives the engine a source that holds memory which peers may be using, or leaks it if refused.
+pub(crate) fn attach_or_leak<S: Source>(
+    engine: &Handle,
+    source: S,
+) -> Result<SourceKey<S>, WindowError> {
+    engine.attach(source).map_err(|refused| {
+        // The engine is stopping, but may not have closed its endpoints yet.
+        std::mem::forget(refused.value);
+        refused.reason.into()
+    })
+}
+
+impl Source for KeepAlive {
     fn poll(&mut self, _: &mut Wakeups<'_>) -> Activity {
         Activity::Idle
     }
@@ -39,13 +53,13 @@ impl Source for Keeper {
 mod tests {
     use std::time::Duration;
 
-    use super::super::ledger::Ledger;
     use crate::progress::{Context, Direction, Engine, Op, SourceKey, Step};
     use crate::transport::embedded::Network;
     use crate::window::Window;
+    use crate::window::ops::tracker::OpTracker;
 
-    /// Forgets the ledgers that the engine no longer polls.
-    struct Attached(Vec<SourceKey<Ledger>>);
+    /// Forgets the trackers that the engine no longer polls.
+    struct Attached(Vec<SourceKey<OpTracker>>);
 
     impl Op for Attached {
         fn poll(&mut self, cx: &mut Context<'_>) -> Step {
@@ -66,7 +80,7 @@ mod tests {
             let mut ticket = engine.lane(Direction::Send).submit(Attached(keys)).unwrap();
             ticket.wait(Duration::from_secs(60)).unwrap().ok().unwrap().0
         };
-        let keys = attached(windows.iter().map(|window| window.ledger).collect());
+        let keys = attached(windows.iter().map(|window| window.tracker).collect());
         assert_eq!(keys.len(), 400);
         drop(windows);
         assert_eq!(attached(keys).len(), 1);

@@ -2,14 +2,14 @@
 
 use std::sync::{Arc, PoisonError};
 
-use super::flush::RetireOp;
-use super::ledger::Scope;
-use super::message::{Barrier, Close, Fence};
-use super::messenger::{Clock, ENGINE_GRACE, Messenger};
-use super::shared::Shared;
-use super::{FlushOp, Window, WindowError};
 use crate::memory::Memory;
 use crate::progress::{Op, Outcome};
+use crate::window::collective::communicator::{Communicator, ENGINE_GRACE, RoundTimer};
+use crate::window::collective::message::{Barrier, Close, Fence};
+use crate::window::inner::WindowInner;
+use crate::window::ops::flush::RetireOp;
+use crate::window::ops::tracker::Scope;
+use crate::window::{FlushOp, Window, WindowError};
 
 impl Window {
     /// Waits until every op that any rank submitted before its own fence has ended, so that all
@@ -24,34 +24,38 @@ impl Window {
     /// An op or callback of the window's engine is refused at once, and changes nothing.
     pub fn fence(&self) -> Result<(), WindowError> {
         self.check_origin()?;
-        self.shared.endpoints[0].engine().check_may_wait()?;
-        let mut messenger = self.messenger.lock().unwrap_or_else(PoisonError::into_inner);
-        let retired = self.shared.attachments().retired();
+        self.inner.endpoints[0].engine().check_may_wait()?;
+        let mut communicator = self.communicator.lock().unwrap_or_else(PoisonError::into_inner);
+        let retired = self.inner.attachments().retired();
         let mut op_failure = None;
-        let mut round = |messenger: &Messenger, detached: bool| {
-            let drained = self.drain(self.flush_for_good()).map(|failure| {
+        let mut round = |communicator: &Communicator, detached: bool| {
+            let drained = self.drain(self.flush_until_released()).map(|failure| {
                 op_failure = op_failure.take().or(failure);
                 Barrier(detached)
             });
-            messenger.all_reduce::<Fence>(&self.shared.scratch, drained, Clock::start(self.timeout))
+            communicator.all_reduce::<Fence>(
+                &self.inner.scratch,
+                drained,
+                RoundTimer::start(self.timeout),
+            )
         };
         // Another thread may start an op after its rank has drained but before a slower rank has
         // detached. An op that starts after the first round sees every detach, so a second round
         // drains all that can still reach a detached region.
-        let in_step = usable(&messenger)?;
+        let in_step = usable(&communicator)?;
         let rounds = round(in_step, retired > 0)
             .and_then(|Barrier(any)| if any { round(in_step, false).map(drop) } else { Ok(()) });
-        if let Err(setback) = rounds {
-            *messenger = Err(setback.error.clone());
-            return Err(setback.error);
+        if let Err(failure) = rounds {
+            *communicator = Err(failure.error.clone());
+            return Err(failure.error);
         }
         // SAFETY: every rank has drained twice since these were unlisted.
-        let released = unsafe { self.shared.attachments().release(retired) };
+        let released = unsafe { self.inner.attachments().release(retired) };
         op_failure.map_or(released, Err)
     }
 
     /// Waits for every rank's ops to end, then deregisters and releases the window's memory. It
-    /// gives back what the window was [created](super::WindowBuilder::create) over, if anything.
+    /// gives back what the window was [created](crate::window::WindowBuilder::create) over, if anything.
     ///
     /// Collective and blocking; allocates. It does not report ops that failed: flush to learn that.
     ///
@@ -62,19 +66,19 @@ impl Window {
     pub fn close(self) -> Result<Option<Memory>, WindowError> {
         self.check_origin()?;
         {
-            let messenger = self.messenger.lock().unwrap_or_else(PoisonError::into_inner);
-            let messenger = usable(&messenger)?;
-            let drained = self.drain(self.flush_for_good().closing()).map(|_| Barrier(false));
-            messenger.all_reduce::<Close>(
-                &self.shared.scratch,
+            let communicator = self.communicator.lock().unwrap_or_else(PoisonError::into_inner);
+            let communicator = usable(&communicator)?;
+            let drained = self.drain(self.flush_until_released().closing()).map(|_| Barrier(false));
+            communicator.all_reduce::<Close>(
+                &self.inner.scratch,
                 drained,
-                Clock::start(self.timeout),
+                RoundTimer::start(self.timeout),
             )?;
         }
-        self.run(RetireOp(self.ledger))?.map_err(|failure| WindowError::Engine(failure.error))?;
+        self.run(RetireOp(self.tracker))?.map_err(|failure| WindowError::Engine(failure.error))?;
 
-        let shared = Arc::into_inner(self.shared).expect("the ledger had the only other handle");
-        let Shared { attachments, own, segment, .. } = shared;
+        let inner = Arc::into_inner(self.inner).expect("the tracker had the only other handle");
+        let WindowInner { attachments, own, segment, .. } = inner;
         let attachments = attachments.into_inner().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: every rank has drained, and admits no further op.
         let (attachments, own, segment) = unsafe {
@@ -86,8 +90,8 @@ impl Window {
         Ok(own?)
     }
 
-    fn flush_for_good(&self) -> FlushOp {
-        FlushOp::new(self.ledger, Scope { target: None, until_released: true }, self.timeout)
+    fn flush_until_released(&self) -> FlushOp {
+        FlushOp::new(self.tracker, Scope { target: None, until_released: true }, self.timeout)
     }
 
     /// Waits until no op of ours can touch a peer any more, and returns how one of them failed.
@@ -103,6 +107,6 @@ impl Window {
     }
 }
 
-fn usable(messenger: &Result<Messenger, WindowError>) -> Result<&Messenger, WindowError> {
-    messenger.as_ref().map_err(|error| WindowError::Broken(Box::new(error.clone())))
+fn usable(communicator: &Result<Communicator, WindowError>) -> Result<&Communicator, WindowError> {
+    communicator.as_ref().map_err(|error| WindowError::Broken(Box::new(error.clone())))
 }

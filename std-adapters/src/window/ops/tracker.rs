@@ -1,31 +1,33 @@
-//! The engine's book of a window's running ops: their deadlines, who queues behind which first
-//! contact, and what each flush still waits for. Only the engine touches it, so it has no lock.
+//! Tracks a window's running ops: their deadlines, which of them wait for another's first contact,
+//! and which each flush still waits for. It is a source of the engine, so it needs no lock.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::flush::LastOp;
-use super::keeper::{Keeper, keep};
-use super::shared::Shared;
-use super::{Destination, WindowError};
+use super::reader::RecordReader;
 use crate::Rank;
-use crate::progress::{Activity, Context, Lane, Sleep, Source, SourceKey, Ticket, Token, Wakeups};
+use crate::progress::{
+    Activity, Context, Lane, Op, Sleep, Source, SourceKey, Step, Ticket, Token, Wakeups,
+};
+use crate::window::inner::WindowInner;
+use crate::window::regions::keep_alive::{KeepAlive, keep};
+use crate::window::{Destination, WindowError};
 
-/// Running ops for which there is room from the start. More allocate, once.
+/// How many running ops fit before the tracker's vectors have to grow.
 const INITIAL_ROOM: usize = 64;
 
-/// A running op's line in the ledger.
+/// The index of a running op in the tracker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct LineId(usize);
+pub(crate) struct TrackingId(usize);
 
 /// Which earlier ops a flush waits for.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Scope {
+pub(crate) struct Scope {
     /// `None` for every rank.
-    pub(super) target: Option<Rank>,
+    pub(crate) target: Option<Rank>,
     /// Also wait until no device holds the buffer of an op that has failed.
-    pub(super) until_released: bool,
+    pub(crate) until_released: bool,
 }
 
 impl Scope {
@@ -45,11 +47,18 @@ enum Stage {
 
 #[derive(Clone, Copy, Debug)]
 enum Role {
-    Access { destination: Destination, stage: Stage },
-    Flush { scope: Scope, waiting_for: usize },
+    /// A put, a get or a contact.
+    Access {
+        destination: Destination,
+        stage: Stage,
+    },
+    Flush {
+        scope: Scope,
+        waiting_for: usize,
+    },
 }
 
-struct Line {
+struct TrackedOp {
     /// Ops are numbered in the order in which they start, which is that of their submission.
     number: u64,
     token: Token,
@@ -60,7 +69,7 @@ struct Line {
     inherited: BTreeMap<Rank, WindowError>,
 }
 
-impl Line {
+impl TrackedOp {
     /// The destination of this op, if it is one that a flush of `scope` has to wait for.
     fn holds_up(&self, scope: Scope) -> Option<Destination> {
         let Role::Access { destination, stage } = self.role else { return None };
@@ -75,58 +84,66 @@ enum Phase {
     InUse(Lane),
     /// The handle has gone, and some of its ops may be unfinished.
     Dropped(Ticket<LastOp>),
-    /// It was its endpoint's first to be dropped, and stays to keep the memory of all.
-    Keeping { _keeper: Keeper },
+    /// This was the first window of its endpoint to be dropped. Its tracker stays attached, and keeps
+    /// the memory of every such window alive.
+    KeepingAlive { _keep_alive: KeepAlive },
 }
 
-pub(super) struct Ledger {
-    /// Given up by a successful close. Otherwise it goes to a [`Keeper`], for the peers' sake.
-    shared: Option<Arc<Shared>>,
+/// The last op of a window whose handle has gone. Once it has run, all the others have started.
+struct LastOp;
+
+impl Op for LastOp {
+    fn poll(&mut self, _: &mut Context<'_>) -> Step {
+        Step::Done
+    }
+}
+
+pub(crate) struct OpTracker {
+    /// Given up by a successful close. Otherwise it goes to a [`KeepAlive`], for the peers' sake.
+    inner: Option<Arc<WindowInner>>,
     phase: Phase,
-    pub(super) closing: bool,
-    lines: Vec<Option<Line>>,
-    free: Vec<LineId>,
-    flushes: Vec<LineId>,
+    /// A close has begun, so no further put or get is admitted.
+    pub(crate) closing: bool,
+    ops: Vec<Option<TrackedOp>>,
+    free: Vec<TrackingId>,
+    flushes: Vec<TrackingId>,
+    /// How many ops have started, which numbers the next.
     started: u64,
     /// No deadline is earlier than this.
     next_deadline: Option<Instant>,
     /// The first failure towards each rank that no flush has reported yet.
     unreported: BTreeMap<Rank, WindowError>,
-    /// Ops to wake, which the op that is running does on our behalf.
+    /// Ops to wake. Only a running op has a context to wake them with, so [`with`] does it.
     to_wake: Vec<Token>,
     /// Boxes that ops have finished with, so that the next ones need not allocate.
     #[expect(clippy::vec_box, reason = "the boxes are what is being reused")]
-    pub(super) spare: Vec<Box<super::inquiry::Inquiry>>,
+    pub(crate) spare: Vec<Box<RecordReader>>,
 }
 
-pub(super) fn closed() -> WindowError {
-    WindowError::invalid("the window is closed, or belongs to another engine")
-}
-
-/// Runs `change` on the ledger, then wakes the ops that it has news for.
+/// Runs `change` on the tracker, then wakes the ops whose waits that has ended.
 #[inline]
-pub(super) fn with<R>(
-    key: SourceKey<Ledger>,
+pub(crate) fn with<R>(
+    key: SourceKey<OpTracker>,
     cx: &mut Context<'_>,
-    change: impl FnOnce(&mut Ledger) -> R,
+    change: impl FnOnce(&mut OpTracker) -> R,
 ) -> Result<R, WindowError> {
-    let ledger = cx.source(key).ok_or_else(closed)?;
-    let result = change(ledger);
-    if !ledger.to_wake.is_empty() {
-        let mut tokens = std::mem::take(&mut ledger.to_wake);
+    let tracker = cx.source(key).ok_or_else(WindowError::closed)?;
+    let result = change(tracker);
+    if !tracker.to_wake.is_empty() {
+        let mut tokens = std::mem::take(&mut tracker.to_wake);
         tokens.drain(..).for_each(|token| cx.wake(token));
-        cx.source(key).ok_or_else(closed)?.to_wake = tokens;
+        cx.source(key).ok_or_else(WindowError::closed)?.to_wake = tokens;
     }
     Ok(result)
 }
 
-impl Ledger {
-    pub(super) fn new(shared: Arc<Shared>, lane: Lane) -> Self {
+impl OpTracker {
+    pub(crate) fn new(inner: Arc<WindowInner>, lane: Lane) -> Self {
         Self {
-            shared: Some(shared),
+            inner: Some(inner),
             phase: Phase::InUse(lane),
             closing: false,
-            lines: Vec::with_capacity(INITIAL_ROOM),
+            ops: Vec::with_capacity(INITIAL_ROOM),
             free: Vec::with_capacity(INITIAL_ROOM),
             flushes: Vec::with_capacity(INITIAL_ROOM),
             started: 0,
@@ -138,31 +155,32 @@ impl Ledger {
     }
 
     #[inline]
-    pub(super) fn shared(&self) -> Result<&Shared, WindowError> {
-        self.shared.as_deref().ok_or_else(closed)
+    pub(crate) fn inner(&self) -> Result<&WindowInner, WindowError> {
+        self.inner.as_deref().ok_or_else(WindowError::closed)
     }
 
-    /// Lets go of the window's memory. The engine then drops the ledger.
-    pub(super) fn retire(&mut self) {
-        self.shared = None;
+    /// Lets go of the window's memory. The engine then drops the tracker.
+    pub(crate) fn retire(&mut self) {
+        self.inner = None;
     }
 
-    /// Passes the memory of a window whose handle has gone to a keeper, once its ops have ended.
+    /// Passes the memory of a window whose handle has gone to a [`KeepAlive`], once its ops have ended.
     fn leave_if_dropped(&mut self) {
-        let Some(shared) = &mut self.shared else { return };
+        let Some(inner) = &mut self.inner else { return };
         match &self.phase {
-            // The count is only a cheap first look. `get_mut` orders us after the handle's last use.
-            Phase::InUse(lane) if Arc::strong_count(shared) == 1 => {
+            // The count is a cheap test that the handle has gone. `get_mut` confirms it, and orders
+            // us after the handle's last use.
+            Phase::InUse(lane) if Arc::strong_count(inner) == 1 => {
                 // If the engine is full, the next poll tries again.
-                if let Some(Ok(ticket)) = Arc::get_mut(shared).map(|_| lane.submit(LastOp)) {
+                if let Some(Ok(ticket)) = Arc::get_mut(inner).map(|_| lane.submit(LastOp)) {
                     self.phase = Phase::Dropped(ticket);
                 }
             }
-            Phase::Dropped(last) if last.is_resolved() && self.free.len() == self.lines.len() => {
-                let keeper = keep(&shared.endpoints[0], Arc::clone(shared));
-                self.shared = None;
-                if let Some(keeper) = keeper {
-                    self.phase = Phase::Keeping { _keeper: keeper };
+            Phase::Dropped(last) if last.is_resolved() && self.free.len() == self.ops.len() => {
+                let keep_alive = keep(&inner.endpoints[0], Arc::clone(inner));
+                self.inner = None;
+                if let Some(keep_alive) = keep_alive {
+                    self.phase = Phase::KeepingAlive { _keep_alive: keep_alive };
                 }
             }
             _ => {}
@@ -170,20 +188,20 @@ impl Ledger {
     }
 
     #[inline]
-    fn line(&mut self, id: LineId) -> &mut Line {
-        self.lines[id.0].as_mut().expect("an op keeps its line until it removes it")
+    fn op(&mut self, id: TrackingId) -> &mut TrackedOp {
+        self.ops[id.0].as_mut().expect("an op is tracked until it removes itself")
     }
 
-    fn add(&mut self, token: Token, role: Role, timeout: Duration) -> LineId {
+    fn add(&mut self, token: Token, role: Role, timeout: Duration) -> TrackingId {
         let deadline = Instant::now().checked_add(timeout);
         self.next_deadline = self.next_deadline.into_iter().chain(deadline).min();
         let id = self.free.pop().unwrap_or_else(|| {
-            self.lines.push(None);
-            LineId(self.lines.len() - 1)
+            self.ops.push(None);
+            TrackingId(self.ops.len() - 1)
         });
         self.started += 1;
         let number = self.started;
-        self.lines[id.0] = Some(Line {
+        self.ops[id.0] = Some(TrackedOp {
             number,
             token,
             role,
@@ -194,49 +212,58 @@ impl Ledger {
         id
     }
 
-    pub(super) fn add_access(&mut self, token: Token, target: Rank, timeout: Duration) -> LineId {
+    pub(crate) fn add_access(
+        &mut self,
+        token: Token,
+        target: Rank,
+        timeout: Duration,
+    ) -> TrackingId {
         let destination = Destination::direct(target);
         self.add(token, Role::Access { destination, stage: Stage::Running }, timeout)
     }
 
-    pub(super) fn add_flush(&mut self, token: Token, scope: Scope, timeout: Duration) -> LineId {
-        let waiting_for =
-            self.lines.iter().flatten().filter_map(|line| line.holds_up(scope)).count();
+    pub(crate) fn add_flush(
+        &mut self,
+        token: Token,
+        scope: Scope,
+        timeout: Duration,
+    ) -> TrackingId {
+        let waiting_for = self.ops.iter().flatten().filter_map(|op| op.holds_up(scope)).count();
         let id = self.add(token, Role::Flush { scope, waiting_for }, timeout);
         self.flushes.push(id);
-        self.line(id).inherited = match scope.target {
+        self.op(id).inherited = match scope.target {
             Some(target) => self.unreported.remove_entry(&target).into_iter().collect(),
             None => std::mem::take(&mut self.unreported),
         };
         id
     }
 
-    /// Notes whom an op is now waiting for, so that a timeout can name them.
+    /// Notes which rank an op now waits for, so that a timeout can name it.
     #[inline]
-    pub(super) fn set_destination(&mut self, id: LineId, now: Destination) {
-        if let Role::Access { destination, .. } = &mut self.line(id).role {
+    pub(crate) fn set_destination(&mut self, id: TrackingId, now: Destination) {
+        if let Role::Access { destination, .. } = &mut self.op(id).role {
             *destination = now;
         }
     }
 
-    /// Has an op woken when the first contact with its target ends.
-    pub(super) fn enqueue(&mut self, id: LineId) {
-        if let Role::Access { stage, .. } = &mut self.line(id).role {
+    /// Marks an op to be woken when the first contact with its target ends.
+    pub(crate) fn enqueue(&mut self, id: TrackingId) {
+        if let Role::Access { stage, .. } = &mut self.op(id).role {
             *stage = Stage::Queued;
         }
     }
 
     /// Wakes, in order, the ops that queue behind the first contact with `rank`. If that failed,
     /// they fail with it; otherwise they look again.
-    pub(super) fn end_first_contact(&mut self, rank: Rank, failure: Option<&WindowError>) {
+    pub(crate) fn end_first_contact(&mut self, rank: Rank, failure: Option<&WindowError>) {
         let mut queued = Vec::new();
-        for line in self.lines.iter_mut().flatten() {
-            if let Role::Access { destination, stage: stage @ Stage::Queued } = &mut line.role
+        for op in self.ops.iter_mut().flatten() {
+            if let Role::Access { destination, stage: stage @ Stage::Queued } = &mut op.role
                 && destination.rank == rank
             {
                 *stage = Stage::Running;
-                line.inherited.extend(failure.map(|failure| (rank, failure.clone())));
-                queued.push((line.number, line.token));
+                op.inherited.extend(failure.map(|failure| (rank, failure.clone())));
+                queued.push((op.number, op.token));
             }
         }
         queued.sort_unstable_by_key(|&(number, _)| number);
@@ -245,8 +272,8 @@ impl Ledger {
 
     /// The failure of another op that this one has to report.
     #[inline]
-    pub(super) fn inherited(&mut self, id: LineId) -> Result<(), WindowError> {
-        match &mut self.line(id).inherited {
+    pub(crate) fn inherited(&mut self, id: TrackingId) -> Result<(), WindowError> {
+        match &mut self.op(id).inherited {
             none if none.is_empty() => Ok(()),
             failures => std::mem::take(failures).into_values().next().map_or(Ok(()), Err),
         }
@@ -254,15 +281,14 @@ impl Ledger {
 
     /// Removes a flush that was stopped. What it had yet to report goes to the flushes that are
     /// behind it, or else is kept for the next.
-    pub(super) fn withdraw_flush(&mut self, id: LineId) {
-        let (number, failures) =
-            (self.line(id).number, std::mem::take(&mut self.line(id).inherited));
+    pub(crate) fn withdraw_flush(&mut self, id: TrackingId) {
+        let (number, failures) = (self.op(id).number, std::mem::take(&mut self.op(id).inherited));
         self.remove(id);
         for (rank, failure) in failures {
             let mut is_passed_on = false;
-            for line in self.lines.iter_mut().flatten().filter(|line| line.number > number) {
-                if matches!(line.role, Role::Flush { scope, .. } if scope.covers(rank)) {
-                    line.inherited.insert(rank, failure.clone());
+            for op in self.ops.iter_mut().flatten().filter(|op| op.number > number) {
+                if matches!(op.role, Role::Flush { scope, .. } if scope.covers(rank)) {
+                    op.inherited.insert(rank, failure.clone());
                     is_passed_on = true;
                 }
             }
@@ -273,55 +299,55 @@ impl Ledger {
     }
 
     /// Whether a flush has nothing left to wait for.
-    pub(super) fn is_settled(&mut self, id: LineId) -> bool {
-        matches!(self.line(id).role, Role::Flush { waiting_for: 0, .. })
+    pub(crate) fn is_settled(&mut self, id: TrackingId) -> bool {
+        matches!(self.op(id).role, Role::Flush { waiting_for: 0, .. })
     }
 
     /// Fails if the op's deadline has passed.
     #[inline]
-    pub(super) fn in_time(&mut self, id: LineId) -> Result<(), WindowError> {
-        if self.line(id).expired { Err(WindowError::TimedOut(self.culprit(id))) } else { Ok(()) }
+    pub(crate) fn in_time(&mut self, id: TrackingId) -> Result<(), WindowError> {
+        if self.op(id).expired { Err(WindowError::TimedOut(self.waiting_on(id))) } else { Ok(()) }
     }
 
-    /// Whom an op is waiting for. One that waits for other ops blames what the oldest waits for.
+    /// The destination that a timeout should name. For an op that waits for other ops, it is that
+    /// of the oldest of them.
     #[cold]
-    fn culprit(&mut self, id: LineId) -> Destination {
-        let scope = match self.line(id).role {
+    fn waiting_on(&mut self, id: TrackingId) -> Destination {
+        let scope = match self.op(id).role {
             Role::Access { destination, stage: Stage::Queued } => {
                 Scope { target: Some(destination.rank), until_released: false }
             }
             Role::Access { destination, .. } => return destination,
             Role::Flush { scope, .. } => scope,
         };
-        let ahead = self.lines.iter().flatten();
-        let ahead = ahead.filter_map(|line| Some((line.number, line.holds_up(scope)?)));
+        let ahead = self.ops.iter().flatten();
+        let ahead = ahead.filter_map(|op| Some((op.number, op.holds_up(scope)?)));
         let oldest = ahead.min_by_key(|&(number, _)| number);
         oldest.expect("a waiting op waits for at least one").1
     }
 
     /// Notes that an access has ended badly, for a flush to report. Only the first cause counts.
-    pub(super) fn fail(&mut self, id: LineId, failure: &WindowError) {
-        let Role::Access { destination, stage: Stage::Running | Stage::Queued } =
-            self.line(id).role
+    pub(crate) fn fail(&mut self, id: TrackingId, failure: &WindowError) {
+        let Role::Access { destination, stage: Stage::Running | Stage::Queued } = self.op(id).role
         else {
             return;
         };
         if !self.tell_flushes(id, Some(failure), |scope| !scope.until_released) {
             self.unreported.entry(destination.rank).or_insert_with(|| failure.clone());
         }
-        self.line(id).role = Role::Access { destination, stage: Stage::Stopped };
+        self.op(id).role = Role::Access { destination, stage: Stage::Stopped };
     }
 
-    /// Removes the line of an op that has ended and whose buffer no device holds.
+    /// Forgets an op that has ended and whose buffer no device holds.
     #[inline]
-    pub(super) fn remove(&mut self, id: LineId) {
+    pub(crate) fn remove(&mut self, id: TrackingId) {
         if !self.flushes.is_empty() {
             self.flushes.retain(|&flush| flush != id);
             self.tell_flushes(id, None, |_| true);
         }
-        self.lines[id.0] = None;
+        self.ops[id.0] = None;
         self.free.push(id);
-        if self.free.len() == self.lines.len() {
+        if self.free.len() == self.ops.len() {
             self.next_deadline = None;
         }
     }
@@ -330,13 +356,13 @@ impl Ledger {
     /// `satisfied` picks, and says whether there were any.
     fn tell_flushes(
         &mut self,
-        id: LineId,
+        id: TrackingId,
         failure: Option<&WindowError>,
         satisfied: impl Fn(Scope) -> bool,
     ) -> bool {
         let mut any = false;
         for flush in &self.flushes {
-            let Ok([Some(op), Some(flush)]) = self.lines.get_disjoint_mut([id.0, flush.0]) else {
+            let Ok([Some(op), Some(flush)]) = self.ops.get_disjoint_mut([id.0, flush.0]) else {
                 continue;
             };
             let Role::Flush { scope, waiting_for } = &mut flush.role else { continue };
@@ -356,10 +382,10 @@ impl Ledger {
     }
 }
 
-impl Source for Ledger {
+impl Source for OpTracker {
     fn poll(&mut self, wakeups: &mut Wakeups<'_>) -> Activity {
         self.leave_if_dropped();
-        if self.shared.is_none() && !matches!(self.phase, Phase::Keeping { .. }) {
+        if self.inner.is_none() && !matches!(self.phase, Phase::KeepingAlive { .. }) {
             return Activity::Finished;
         }
         let Some(due) = self.next_deadline else { return Activity::Idle };
@@ -367,19 +393,19 @@ impl Source for Ledger {
         if now < due {
             return Activity::Idle;
         }
-        for line in self.lines.iter_mut().flatten() {
-            if line.deadline.take_if(|deadline| *deadline <= now).is_some() {
-                line.expired = true;
-                wakeups.wake(line.token);
+        for op in self.ops.iter_mut().flatten() {
+            if op.deadline.take_if(|deadline| *deadline <= now).is_some() {
+                op.expired = true;
+                wakeups.wake(op.token);
             }
         }
-        self.next_deadline = self.lines.iter().flatten().filter_map(|line| line.deadline).min();
+        self.next_deadline = self.ops.iter().flatten().filter_map(|op| op.deadline).min();
         Activity::Progressed
     }
 
     fn prepare_sleep(&mut self) -> Sleep<'_> {
-        match (&self.shared, self.next_deadline) {
-            _ if matches!(self.phase, Phase::Keeping { .. }) => Sleep::Indefinitely,
+        match (&self.inner, self.next_deadline) {
+            _ if matches!(self.phase, Phase::KeepingAlive { .. }) => Sleep::Indefinitely,
             (None, _) => Sleep::Busy,
             (_, Some(_)) => Sleep::Backoff,
             (_, None) => Sleep::Indefinitely,

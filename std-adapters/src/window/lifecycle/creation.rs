@@ -10,31 +10,57 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::atlas::{Atlas, Chooser, EndpointIndex};
-use super::frame::require;
-use super::keeper::keep;
-use super::message::{Body, Grant, Holders, Proposal, Request, Setback};
-use super::messenger::{Clock, Messenger};
-use super::node::Node;
-use super::peers::Peers;
-use super::plan::{Flavour, Plan};
-use super::publication::{self, Part};
-use super::record::Entry;
-use super::scratch::Scratch;
-use super::shared::{KeyedRegion, Shared, local_offset};
-use super::{Destination, ExposeError, RecordError, Shape, Window, WindowBuilder, WindowError};
+use super::own_records::{self, Part};
 use crate::Rank;
 use crate::buffer::Region;
 use crate::domain::{Access, Domain, RemoteKey};
 use crate::memory::{Memory, MemoryError};
-use crate::progress::{Handle, Source, SourceKey, WaitError};
+use crate::progress::WaitError;
+use crate::window::collective::communicator::{Communicator, RoundTimer};
+use crate::window::collective::message::{
+    Body, CollectiveError, Grant, Holders, Proposal, Request,
+};
+use crate::window::inner::WindowInner;
+use crate::window::layout::node::Node;
+use crate::window::layout::place::{EndpointIndex, local_offset};
+use crate::window::layout::plan::{Flavour, Plan};
+use crate::window::layout::topology::{EndpointSelector, Topology};
+use crate::window::peers::table::Peers;
+use crate::window::regions::keep_alive::{attach_or_leak, keep};
+use crate::window::regions::keyed::KeyedRegion;
+use crate::window::regions::scratch::Scratch;
+use crate::window::wire::frame::require;
+use crate::window::wire::record::DirectoryEntry;
+use crate::window::{
+    Destination, ExposeError, RecordError, Shape, Window, WindowBuilder, WindowError,
+};
 
 // When each step of the second round gives up, in percent of the timeout. The tree starts at 75.
 const REQUESTS_BY: u32 = 55;
 const GRANTS_BY: u32 = 62;
 const ENTRIES_BY: u32 = 70;
 
-pub(super) enum Content {
+impl WindowBuilder {
+    /// Makes a window in which this rank has `size` zeroed bytes, in its node's shared segment.
+    ///
+    /// Ranks of one node copy to each other directly, and others go through the node's leader.
+    pub fn allocate(self, size: usize) -> Result<Window, WindowError> {
+        Ok(create(self, Content::Allocated(size))?)
+    }
+
+    /// Makes a window over `memory`, of any kind that the endpoints' domains can register.
+    /// [`Window::close`] gives it back, and so does an error.
+    pub fn create(self, memory: Memory) -> Result<Window, ExposeError> {
+        create(self, Content::Created(memory))
+    }
+
+    /// Makes a window with no memory until ranks [`attach`](Window::attach) some.
+    pub fn dynamic(self) -> Result<Window, WindowError> {
+        Ok(create(self, Content::Dynamic)?)
+    }
+}
+
+enum Content {
     Created(Memory),
     Allocated(usize),
     Dynamic,
@@ -43,11 +69,11 @@ pub(super) enum Content {
 struct Creation {
     options: WindowBuilder,
     domains: Vec<Arc<dyn Domain>>,
-    messenger: Messenger,
+    communicator: Communicator,
     scratch: Scratch,
 }
 
-pub(super) fn create(options: WindowBuilder, content: Content) -> Result<Window, ExposeError> {
+fn create(options: WindowBuilder, content: Content) -> Result<Window, ExposeError> {
     let (flavour, size, mut memory) = match content {
         Content::Created(memory) => (Flavour::Created, memory.len(), Some(memory)),
         Content::Allocated(size) => (Flavour::Allocated, size, None),
@@ -59,9 +85,9 @@ pub(super) fn create(options: WindowBuilder, content: Content) -> Result<Window,
     }
     let shape = Shape { size: size as u64, displacement_unit: options.displacement_unit };
     let domains: Vec<_> = options.endpoints.iter().map(|each| Arc::clone(each.domain())).collect();
-    let messenger = Messenger::new(&options.endpoints);
+    let communicator = Communicator::new(&options.endpoints);
     let creation = match Scratch::new(&domains, Holders::MAX_LEN) {
-        Ok(scratch) => Creation { options, domains, messenger, scratch },
+        Ok(scratch) => Creation { options, domains, communicator, scratch },
         Err(reason) => return Err(ExposeError::new(reason, memory)),
     };
 
@@ -93,15 +119,6 @@ fn borrow<T>(result: &Result<T, WindowError>) -> Result<&T, WindowError> {
     result.as_ref().map_err(Clone::clone)
 }
 
-/// Gives the engine a source that holds memory which peers may be using.
-pub(super) fn entrust<S: Source>(engine: &Handle, source: S) -> Result<SourceKey<S>, WindowError> {
-    engine.attach(source).map_err(|refused| {
-        // The engine is stopping, but may not have closed its endpoints yet.
-        std::mem::forget(refused.value);
-        refused.reason.into()
-    })
-}
-
 impl Creation {
     fn me(&self) -> Rank {
         self.options.endpoints[0].rank()
@@ -115,7 +132,7 @@ impl Creation {
     ) -> Result<(Plan, Node), WindowError> {
         let options = &self.options;
         let ours = borrow(&node).map(|node| Proposal {
-            balance: node.balance(),
+            placement_checksum: node.placement_checksum(),
             plan: Plan {
                 window: crate::wire::unique_id(),
                 ranks: options.endpoints[0].ranks(),
@@ -126,9 +143,10 @@ impl Creation {
                 holders: node.is_led_by_us().then_some(self.me()).into_iter().collect(),
             },
         });
-        let clock = Clock::start(options.timeout);
-        let Proposal { plan, balance } = self.messenger.all_reduce(&self.scratch, ours, clock)?;
-        if balance != 0 || plan.holders.is_empty() {
+        let timer = RoundTimer::start(options.timeout);
+        let Proposal { plan, placement_checksum } =
+            self.communicator.all_reduce(&self.scratch, ours, timer)?;
+        if placement_checksum != 0 || plan.holders.is_empty() {
             return Err(WindowError::invalid(
                 "the ranks disagree about which of them share a node",
             ));
@@ -143,31 +161,34 @@ impl Creation {
         shape: Shape,
         own: Option<KeyedRegion>,
     ) -> Result<Window, ExposeError> {
-        let clock = Clock::start(self.options.timeout);
+        let timer = RoundTimer::start(self.options.timeout);
         let request = Request(if plan.flavour == Flavour::Allocated { shape.size } else { 0 });
         let mut descriptor = None;
         let joined = match node.is_led_by_us() {
-            true => self.lead(&plan, &node, request, clock, &mut descriptor),
-            false => self.follow(&plan, &node, request, clock),
+            true => self.lead(&plan, &node, request, timer, &mut descriptor),
+            false => self.follow(&plan, &node, request, timer),
         };
         let own_keys = own.as_ref().map_or(&[][..], |own| &own.keys);
-        let holding = self.publish(&plan, &node, borrow(&joined), shape, own_keys, clock);
+        let directory_keys = self.publish(&plan, &node, borrow(&joined), shape, own_keys, timer);
         // Whatever can fail does so before the last round, so that all ranks fail together.
         let longest = plan.list_len(plan.max_regions) as usize;
         let tables =
             Peers::new(&plan).and_then(|peers| Ok((peers, Scratch::new(&self.domains, longest)?)));
-        let ours = holding.and_then(|holding| borrow(&tables).and(Ok(holding)));
-        let atlas = self.messenger.all_reduce(&self.scratch, ours, clock).and_then(|holders| {
-            Atlas::new(plan, self.me(), node, &holders, self.chooser())
-                .map_err(|error| Setback { error, unanimous: false })
-        });
+        let ours =
+            directory_keys.and_then(|directory_keys| borrow(&tables).and(Ok(directory_keys)));
+        let topology =
+            self.communicator.all_reduce(&self.scratch, ours, timer).and_then(|holders| {
+                Topology::new(plan, self.me(), node, &holders.0, self.endpoint_selector())
+                    .map_err(|error| CollectiveError { error, unanimous: false })
+            });
 
-        let Self { options: WindowBuilder { endpoints, timeout, .. }, domains, messenger, .. } =
-            self;
-        match (atlas, joined, tables) {
-            (Ok(atlas), Ok((segment, grant)), Ok((peers, scratch))) => {
-                let shared = Shared {
-                    atlas,
+        let Self {
+            options: WindowBuilder { endpoints, timeout, .. }, domains, communicator, ..
+        } = self;
+        match (topology, joined, tables) {
+            (Ok(topology), Ok((segment, grant)), Ok((peers, scratch))) => {
+                let inner = WindowInner {
+                    topology,
                     peers,
                     counters: Default::default(),
                     scratch,
@@ -177,27 +198,27 @@ impl Creation {
                     domains,
                     endpoints,
                 };
-                Window::start(shared, descriptor, messenger, shape, grant.offset, timeout)
+                Window::start(inner, descriptor, communicator, shape, grant.offset, timeout)
                     .map_err(|reason| ExposeError::new(reason, None))
             }
-            (Err(Setback { error, unanimous: false }), joined, _) => {
+            (Err(CollectiveError { error, unanimous: false }), joined, _) => {
                 let regions = joined.map(|(segment, _)| segment).into_iter();
                 let regions: Vec<_> = regions.chain(own.map(|own| own.region)).collect();
                 // Some ranks may think that the window exists.
-                if let Some(keeper) = keep(&endpoints[0], (regions, endpoints.clone())) {
-                    // `error` says more than a refusal would.
-                    let _ = entrust(endpoints[0].engine(), keeper);
+                if let Some(keep_alive) = keep(&endpoints[0], (regions, endpoints.clone())) {
+                    // If the engine refuses, `error` is still the cause to report.
+                    let _ = attach_or_leak(endpoints[0].engine(), keep_alive);
                 }
                 Err(ExposeError::new(error, None))
             }
-            (Err(Setback { error, .. }), ..) | (_, Err(error), _) | (.., Err(error)) => {
-                // SAFETY: the setback is unanimous, or we told the others of our own failure.
+            (Err(CollectiveError { error, .. }), ..) | (_, Err(error), _) | (.., Err(error)) => {
+                // SAFETY: no rank saw success: the error says so, or we sent the others our own.
                 Err(ExposeError::new(error, unsafe { take_back(own) }))
             }
         }
     }
 
-    fn chooser(&self) -> Chooser {
+    fn endpoint_selector(&self) -> EndpointSelector {
         let endpoints = self.options.endpoints.clone();
         Box::new(move |rank| {
             let found = endpoints.iter().position(|endpoint| endpoint.reaches(rank));
@@ -213,18 +234,18 @@ impl Creation {
         joined: Result<&(Region, Grant), WindowError>,
         shape: Shape,
         own_keys: &[RemoteKey],
-        clock: Clock,
+        timer: RoundTimer,
     ) -> Result<Holders, WindowError> {
         let entry = joined.clone().and_then(|(segment, grant)| {
             let part = Part { shape, offset: grant.offset, own_keys };
-            let (state, entry) = publication::records(plan, node, &grant.keys, &part)?;
+            let (state, entry) = own_records::records(plan, node, &grant.keys, &part)?;
             let slot = plan.slot_offset(node.own_local_rank());
             segment.memory().copy_in(local_offset(slot), &state)?;
             Ok(entry)
         });
         let segment = joined.as_ref().ok().map(|(segment, _)| segment.memory());
-        self.fill_directory(plan, node, segment, entry, clock)?;
-        publication::holding(plan, node, &joined?.1.keys)
+        self.fill_directory(plan, node, segment, entry, timer)?;
+        own_records::directory_keys(plan, node, &joined?.1.keys)
     }
 
     /// Makes and registers the node's segment, and gives each rank its place in it.
@@ -233,20 +254,21 @@ impl Creation {
         plan: &Plan,
         node: &Node,
         ours: Request,
-        clock: Clock,
+        timer: RoundTimer,
         descriptor: &mut Option<OwnedFd>,
     ) -> Result<(Region, Grant), WindowError> {
         let followers = &node.members()[1..];
-        let ask =
-            |&rank| Ok(self.messenger.receive(&self.scratch, rank, clock.until(REQUESTS_BY))??);
+        let ask = |&rank| {
+            Ok(self.communicator.receive(&self.scratch, rank, timer.until(REQUESTS_BY))??)
+        };
         let requests: Result<Vec<Request>, WindowError> =
             [Ok(ours)].into_iter().chain(followers.iter().map(ask)).collect();
         let made = requests.and_then(|requests| {
-            let (offsets, len) = publication::lay_out(plan, node, &requests)?;
+            let (offsets, len) = own_records::lay_out(plan, node, &requests)?;
             let mut memory = Memory::shared(len)?;
             *descriptor = memory.take_descriptor();
             let name = memory.shared_name().ok_or(MemoryError::Unsuitable("it has no name"))?;
-            // Only data is ever written from afar.
+            // Peers only read records, so a segment with no data needs no remote write.
             let access = match plan.flavour {
                 Flavour::Allocated => Access::all(),
                 Flavour::Created | Flavour::Dynamic => Access::LOCAL | Access::REMOTE_READ,
@@ -259,14 +281,14 @@ impl Creation {
                 offset: offsets[local_rank],
                 keys: segment.keys.clone(),
             }),
-            Err(error) => Err(Setback::from(error.clone())),
+            Err(error) => Err(CollectiveError::from(error.clone())),
         };
         let tell = |(index, &rank)| {
-            self.messenger.send(&self.scratch, rank, &grant(index + 1), clock.until(GRANTS_BY))
+            self.communicator.send(&self.scratch, rank, &grant(index + 1), timer.until(GRANTS_BY))
         };
-        let sendings: Vec<_> = followers.iter().enumerate().map(tell).collect();
+        let sends: Vec<_> = followers.iter().enumerate().map(tell).collect();
         let grant = grant(0)?;
-        sendings.into_iter().try_for_each(|sending| sending.wait())?;
+        sends.into_iter().try_for_each(|send| send.wait())?;
         Ok((made?.0.region, grant))
     }
 
@@ -276,12 +298,12 @@ impl Creation {
         plan: &Plan,
         node: &Node,
         request: Request,
-        clock: Clock,
+        timer: RoundTimer,
     ) -> Result<(Region, Grant), WindowError> {
-        let Self { messenger, scratch, .. } = self;
+        let Self { communicator, scratch, .. } = self;
         let leader = node.leader();
-        messenger.send(scratch, leader, &Ok(request), clock.until(GRANTS_BY)).wait()?;
-        let grant: Grant = messenger.receive(scratch, leader, clock.until(GRANTS_BY))??;
+        communicator.send(scratch, leader, &Ok(request), timer.until(GRANTS_BY)).wait()?;
+        let grant: Grant = communicator.receive(scratch, leader, timer.until(GRANTS_BY))??;
         let memory = Memory::open_shared(grant.segment)?;
         let fits = grant.keys.len() == plan.endpoints
             && grant.offset >= plan.data_offset(node)
@@ -297,21 +319,24 @@ impl Creation {
         plan: &Plan,
         node: &Node,
         segment: Option<&Memory>,
-        ours: Result<Entry, WindowError>,
-        clock: Clock,
+        ours: Result<DirectoryEntry, WindowError>,
+        timer: RoundTimer,
     ) -> Result<(), WindowError> {
-        let Self { messenger, scratch, .. } = self;
-        let (me, ours) = (self.me(), ours.map_err(Setback::from));
+        let Self { communicator, scratch, .. } = self;
+        let (me, ours) = (self.me(), ours.map_err(CollectiveError::from));
         let holder = plan.holders[plan.entry_of(me).0];
-        let sending =
-            (holder != me).then(|| messenger.send(scratch, holder, &ours, clock.until(ENTRIES_BY)));
+        let send = (holder != me)
+            .then(|| communicator.send(scratch, holder, &ours, timer.until(ENTRIES_BY)));
         let mut outcome = ours.clone().map(drop).map_err(WindowError::from);
         for rank in plan.held_by(me).map(Rank::new) {
             let entry = match rank == me {
                 true => Ok(ours.clone()),
-                false => messenger.receive::<Entry>(scratch, rank, clock.until(ENTRIES_BY)),
+                false => {
+                    communicator.receive::<DirectoryEntry>(scratch, rank, timer.until(ENTRIES_BY))
+                }
             };
-            // A report of failure is no reason to leave the other messages lying; silence is.
+            // After a rank's report of failure, still receive the other entries, so that none is left
+            // unmatched. After a timeout there is no time for that.
             let entry = match entry {
                 Ok(entry) => entry,
                 Err(error) => return outcome.and(Err(error)),
@@ -329,6 +354,6 @@ impl Creation {
                 Ok(segment.map_or(Ok(()), |segment| segment.copy_in(offset, &bytes))?)
             });
         }
-        outcome.and(sending.map_or(Ok(()), |sending| sending.wait()))
+        outcome.and(send.map_or(Ok(()), |send| send.wait()))
     }
 }

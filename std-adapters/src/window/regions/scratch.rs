@@ -2,23 +2,23 @@
 
 use std::sync::Arc;
 
-use super::WindowError;
-use super::message::SHORT_LEN;
 use crate::buffer::{Buffer, Entry, Pool, Slice, TakeError};
 use crate::domain::Domain;
 use crate::memory::MemoryError;
+use crate::window::WindowError;
+use crate::window::wire::frame::SHORT_LEN;
 
-pub(super) type Note = Slice<Entry>;
+pub(crate) type ScratchBuffer = Slice<Entry>;
 
 /// Two pools, each empty until it is first needed.
-pub(super) struct Scratch {
+pub(crate) struct Scratch {
     short: Pool,
     long: Pool,
 }
 
 impl Scratch {
     /// Buffers of up to `longest` bytes.
-    pub(super) fn new(domains: &[Arc<dyn Domain>], longest: usize) -> Result<Self, WindowError> {
+    pub(crate) fn new(domains: &[Arc<dyn Domain>], longest: usize) -> Result<Self, WindowError> {
         let pool = |len, step| {
             let builder = Pool::builder(len).name("window records").growth_step(step);
             let builder =
@@ -29,7 +29,7 @@ impl Scratch {
     }
 
     #[inline]
-    pub(super) fn take(&self, len: usize) -> Result<Note, WindowError> {
+    pub(crate) fn take(&self, len: usize) -> Result<ScratchBuffer, WindowError> {
         let pool = if len <= SHORT_LEN { &self.short } else { &self.long };
         let entry = pool.take().map_err(|error| match error {
             TakeError::Registration { cause, .. } => WindowError::Domain(cause),

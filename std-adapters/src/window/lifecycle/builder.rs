@@ -1,14 +1,12 @@
-//! The options of a window, and the three ways to make one.
+//! The options of a window.
 
 use std::time::Duration;
 
-use super::creation::{self, Content};
-use super::node::{MAX_NODE_RANKS, Node};
-use super::plan::{MAX_ENDPOINTS, MAX_REGIONS};
-use super::{ExposeError, Window, WindowError};
 use crate::Rank;
-use crate::memory::Memory;
 use crate::transport::Endpoint;
+use crate::window::layout::node::{MAX_NODE_RANKS, Node};
+use crate::window::layout::plan::{MAX_ENDPOINTS, MAX_REGIONS};
+use crate::window::{Window, WindowError};
 
 /// The options of a [`Window`], starting from [`Window::builder`].
 ///
@@ -19,11 +17,11 @@ use crate::transport::Endpoint;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct WindowBuilder {
-    pub(super) endpoints: Vec<Endpoint>,
+    pub(crate) endpoints: Vec<Endpoint>,
     placement: Placement,
-    pub(super) displacement_unit: u32,
-    pub(super) max_regions: u32,
-    pub(super) timeout: Duration,
+    pub(crate) displacement_unit: u32,
+    pub(crate) max_regions: u32,
+    pub(crate) timeout: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -32,9 +30,10 @@ enum Placement {
     Blocks(u32),
 }
 
-impl WindowBuilder {
-    pub(super) fn new(endpoint: &Endpoint) -> Self {
-        Self {
+impl Window {
+    /// Starts on a window between all the ranks of `endpoint`, whose engine will run its ops.
+    pub fn builder(endpoint: &Endpoint) -> WindowBuilder {
+        WindowBuilder {
             endpoints: vec![endpoint.clone()],
             placement: Placement::With(Vec::new()),
             displacement_unit: 1,
@@ -42,7 +41,9 @@ impl WindowBuilder {
             timeout: Duration::from_secs(60),
         }
     }
+}
 
+impl WindowBuilder {
     /// Adds an endpoint for the ranks that those before it do not reach, up to four in all.
     ///
     /// They must run on one engine, and every rank must list the same ones in the same order.
@@ -86,26 +87,8 @@ impl WindowBuilder {
         self
     }
 
-    /// Makes a window in which this rank has `size` zeroed bytes, in its node's shared segment.
-    ///
-    /// Ranks of one node copy to each other directly, and others go through the node's leader.
-    pub fn allocate(self, size: usize) -> Result<Window, WindowError> {
-        Ok(creation::create(self, Content::Allocated(size))?)
-    }
-
-    /// Makes a window over `memory`, of any kind that the endpoints' domains can register.
-    /// [`Window::close`] gives it back, and so does an error.
-    pub fn create(self, memory: Memory) -> Result<Window, ExposeError> {
-        creation::create(self, Content::Created(memory))
-    }
-
-    /// Makes a window with no memory until ranks [`attach`](Window::attach) some.
-    pub fn dynamic(self) -> Result<Window, WindowError> {
-        Ok(creation::create(self, Content::Dynamic)?)
-    }
-
     /// Checks the options, and works out this rank's node.
-    pub(super) fn check(&self, is_dynamic: bool) -> Result<Node, WindowError> {
+    pub(crate) fn check(&self, is_dynamic: bool) -> Result<Node, WindowError> {
         let first = &self.endpoints[0];
         let (me, ranks) = (first.rank(), first.ranks());
         let alike = |other: &Endpoint| {

@@ -1,25 +1,25 @@
-//! What a rank writes about itself when a window is created. This only computes: the sending and
-//! copying are in `creation`, and in the simulation of a window too big to run.
+//! What a rank writes about itself when a window is created. This only computes: `creation` sends
+//! and copies the records, and so does the tests' simulation of a job that is too big to run.
 
-use super::message::{Holders, Request};
-use super::node::Node;
-use super::plan::{ALIGN, Flavour, Plan};
-use super::record::{Entry, Stamp, State};
-use super::{Destination, Shape, WindowError};
 use crate::domain::RemoteKey;
 use crate::memory::MemoryError;
+use crate::window::collective::message::{Holders, Request};
+use crate::window::layout::node::Node;
+use crate::window::layout::plan::{ALIGN, Flavour, Plan};
+use crate::window::wire::record::{DirectoryEntry, ListStamp, StateRecord};
+use crate::window::{Destination, Shape, WindowError};
 
 /// A rank's own part of a window.
-pub(super) struct Part<'a> {
-    pub(super) shape: Shape,
+pub(crate) struct Part<'a> {
+    pub(crate) shape: Shape,
     /// Its place in the segment, if the window is allocated.
-    pub(super) offset: u64,
+    pub(crate) offset: u64,
     /// The keys of the memory that it was created over, if any.
-    pub(super) own_keys: &'a [RemoteKey],
+    pub(crate) own_keys: &'a [RemoteKey],
 }
 
 /// Where the data of each of `node`'s ranks starts, and how long that makes the segment.
-pub(super) fn lay_out(
+pub(crate) fn lay_out(
     plan: &Plan,
     node: &Node,
     requests: &[Request],
@@ -35,29 +35,29 @@ pub(super) fn lay_out(
     laid_out.ok_or_else(|| MemoryError::OutOfMemory { len: usize::MAX }.into())
 }
 
-/// The first contents of our slot, and our line of the directory.
-pub(super) fn records(
+/// The first contents of our slot, and our directory entry.
+pub(crate) fn records(
     plan: &Plan,
     node: &Node,
     segment_keys: &[RemoteKey],
     &Part { shape, offset, own_keys }: &Part<'_>,
-) -> Result<(Vec<u8>, Entry), WindowError> {
+) -> Result<(Vec<u8>, DirectoryEntry), WindowError> {
     let local_rank = node.own_local_rank();
     let owner = plan.owner(node.members()[local_rank as usize]);
     let slot = match plan.flavour {
-        Flavour::Created => State { shape, offset: 0, keys: own_keys.to_vec() }.encode(owner),
+        Flavour::Created => StateRecord { shape, offset: 0, keys: own_keys.to_vec() }.encode(owner),
         Flavour::Allocated => {
             let keys = narrow(node, segment_keys, offset, shape.size)?;
-            State { shape, offset, keys }.encode(owner)
+            StateRecord { shape, offset, keys }.encode(owner)
         }
-        Flavour::Dynamic => Stamp { generation: 0, count: 0 }.encode(owner),
+        Flavour::Dynamic => ListStamp { generation: 0, count: 0 }.encode(owner),
     };
     let keys = narrow(node, segment_keys, 0, plan.table_len(node))?;
-    Ok((slot, Entry { leader: node.leader(), local_rank, keys }))
+    Ok((slot, DirectoryEntry { leader: node.leader(), local_rank, keys }))
 }
 
 /// Our keys for the part of the directory that we hold, if we are a holder.
-pub(super) fn holding(
+pub(crate) fn directory_keys(
     plan: &Plan,
     node: &Node,
     segment_keys: &[RemoteKey],

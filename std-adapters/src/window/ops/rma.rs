@@ -2,15 +2,15 @@
 
 use std::fmt;
 
-use super::approach::Approach;
-use super::atlas::Place;
-use super::ledger::{self, Ledger, LineId};
-use super::{Destination, WindowError};
+use super::setup::TargetSetup;
+use super::tracker::{self, OpTracker, TrackingId};
 use crate::Rank;
 use crate::buffer::Readable;
 use crate::memory::Memory;
 use crate::progress::{Context, Custody, Op, SourceKey, Step};
 use crate::transport::{ReadOp, WriteOp};
+use crate::window::layout::place::Place;
+use crate::window::{Destination, WindowError};
 
 /// Copies within a node go through this much stack at a time, so that either side can be a device.
 const BOUNCE_LEN: usize = 4096;
@@ -18,15 +18,15 @@ const BOUNCE_LEN: usize = 4096;
 const COPY_PER_POLL: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verb {
+pub(crate) enum Verb {
     Put,
     Get,
 }
 
-/// A put or a get, made by [`Window::put`](super::Window::put) or
-/// [`Window::get`](super::Window::get). It comes back in the outcome, with its buffer.
+/// A put or a get, made by [`Window::put`](crate::window::Window::put) or
+/// [`Window::get`](crate::window::Window::get). It comes back in the outcome, with its buffer.
 pub struct RmaOp<B> {
-    approach: Approach,
+    setup: TargetSetup,
     access: Access<B>,
 }
 
@@ -34,10 +34,10 @@ struct Access<B> {
     verb: Verb,
     displacement: u64,
     /// `None` only while the buffer moves from one variant to another.
-    cargo: Option<Cargo<B>>,
+    transfer: Option<Transfer<B>>,
 }
 
-enum Cargo<B> {
+enum Transfer<B> {
     /// With us, and this many bytes have been copied directly.
     Held(B, usize),
     Writing(WriteOp<B>),
@@ -46,7 +46,7 @@ enum Cargo<B> {
 
 const PRESENT: &str = "the op has its buffer between polls";
 
-impl<B> Cargo<B> {
+impl<B> Transfer<B> {
     #[inline]
     fn into_buffer(self) -> B {
         match self {
@@ -59,14 +59,14 @@ impl<B> Cargo<B> {
 
 impl<B> RmaOp<B> {
     #[inline]
-    pub(super) fn new(approach: Approach, verb: Verb, displacement: u64, buffer: B) -> Self {
-        let cargo = Some(Cargo::Held(buffer, 0));
-        Self { approach, access: Access { verb, displacement, cargo } }
+    pub(crate) fn new(setup: TargetSetup, verb: Verb, displacement: u64, buffer: B) -> Self {
+        let transfer = Some(Transfer::Held(buffer, 0));
+        Self { setup, access: Access { verb, displacement, transfer } }
     }
 
     /// The rank whose memory the op accesses.
     pub fn target(&self) -> Rank {
-        self.approach.target
+        self.setup.target
     }
 
     /// Gives back the buffer.
@@ -76,7 +76,7 @@ impl<B> RmaOp<B> {
     /// If a device still has it, which is never so for an op that the engine handed back.
     #[inline]
     pub fn into_buffer(self) -> B {
-        self.access.cargo.expect(PRESENT).into_buffer()
+        self.access.transfer.expect(PRESENT).into_buffer()
     }
 }
 
@@ -84,18 +84,18 @@ impl<B: Readable> Access<B> {
     #[inline]
     fn poll(
         &mut self,
-        key: SourceKey<Ledger>,
+        key: SourceKey<OpTracker>,
         target: Rank,
-        line: LineId,
+        id: TrackingId,
         cx: &mut Context<'_>,
     ) -> Result<Step, WindowError> {
-        if let Some(step) = ledger::with(key, cx, |ledger| self.route(ledger, target, line))?? {
+        if let Some(step) = tracker::with(key, cx, |tracker| self.route(tracker, target, id))?? {
             return Ok(step);
         }
-        let (step, host) = match self.cargo.as_mut().expect(PRESENT) {
-            Cargo::Writing(write) => (write.poll(cx), write.peer()),
-            Cargo::Reading(read) => (read.poll(cx), read.peer()),
-            Cargo::Held(..) => unreachable!("`route` gave the buffer to a transport op"),
+        let (step, host) = match self.transfer.as_mut().expect(PRESENT) {
+            Transfer::Writing(write) => (write.poll(cx), write.peer()),
+            Transfer::Reading(read) => (read.poll(cx), read.peer()),
+            Transfer::Held(..) => unreachable!("`route` gave the buffer to a transport op"),
         };
         match step {
             Step::Failed(error) => {
@@ -105,39 +105,41 @@ impl<B: Readable> Access<B> {
         }
     }
 
-    /// Copies if the target's bytes are within reach. `None` means that a transport op has the job.
+    /// Copies directly if the target's bytes are mapped here. Otherwise it gives the buffer to a
+    /// transport op, and returns `None`.
     #[inline]
     fn route(
         &mut self,
-        ledger: &mut Ledger,
+        tracker: &mut OpTracker,
         target: Rank,
-        line: LineId,
+        id: TrackingId,
     ) -> Result<Option<Step>, WindowError> {
-        let Some(Cargo::Held(buffer, done)) = &mut self.cargo else { return Ok(None) };
-        let shared = ledger.shared()?;
+        let Some(Transfer::Held(buffer, done)) = &mut self.transfer else { return Ok(None) };
+        let inner = tracker.inner()?;
         let len = buffer.extent().range.len();
-        if len == 0 && shared.peers.dynamic(target).is_some() {
+        if len == 0 && inner.peers.dynamic(target).is_some() {
             return Ok(Some(Step::Done));
         }
-        let place = shared.peers.locate(target, self.displacement, len as u64)?;
+        let place = inner.peers.locate(target, self.displacement, len as u64)?;
         let Place::Remote { host, endpoint, key } = &place else {
-            let (memory, offset) = shared.local(&place).ok_or_else(ledger::closed)?;
+            let (memory, offset) = inner.local(&place).ok_or_else(WindowError::closed)?;
             return copy_some(self.verb, buffer, done, memory, offset).map(Some);
         };
-        let endpoint = &shared.endpoints[endpoint.get()];
-        let buffer = self.cargo.take().expect(PRESENT).into_buffer();
-        self.cargo = Some(match self.verb {
-            Verb::Put => Cargo::Writing(endpoint.write(*host, key, buffer)),
-            Verb::Get => Cargo::Reading(endpoint.read_any(*host, key, buffer)),
+        let endpoint = &inner.endpoints[endpoint.get()];
+        let buffer = self.transfer.take().expect(PRESENT).into_buffer();
+        self.transfer = Some(match self.verb {
+            Verb::Put => Transfer::Writing(endpoint.write(*host, key, buffer)),
+            Verb::Get => Transfer::Reading(endpoint.read_any(*host, key, buffer)),
         });
-        ledger.set_destination(line, place.destination(target));
+        tracker.set_destination(id, place.destination(target));
         Ok(None)
     }
 
     /// Takes the buffer back, so that the op starts afresh if it is submitted again.
     #[inline]
     fn rewind(&mut self) {
-        self.cargo = self.cargo.take().map(|cargo| Cargo::Held(cargo.into_buffer(), 0));
+        self.transfer =
+            self.transfer.take().map(|transfer| Transfer::Held(transfer.into_buffer(), 0));
     }
 }
 
@@ -167,8 +169,8 @@ fn copy_some(
 impl<B: Readable> Op for RmaOp<B> {
     #[inline]
     fn poll(&mut self, cx: &mut Context<'_>) -> Step {
-        let Approach { ledger, target, .. } = self.approach;
-        let step = self.approach.poll(cx, |cx, line| self.access.poll(ledger, target, line, cx));
+        let TargetSetup { tracker, target, .. } = self.setup;
+        let step = self.setup.poll(cx, |cx, id| self.access.poll(tracker, target, id, cx));
         if matches!(step, Step::Done) {
             self.access.rewind();
         }
@@ -176,19 +178,19 @@ impl<B: Readable> Op for RmaOp<B> {
     }
 
     fn stop(&mut self, cx: &mut Context<'_>) -> Custody {
-        let custody = match &mut self.access.cargo {
-            Some(Cargo::Writing(write)) => write.stop(cx),
-            Some(Cargo::Reading(read)) => read.stop(cx),
-            Some(Cargo::Held(..)) | None => Custody::Released,
+        let custody = match &mut self.access.transfer {
+            Some(Transfer::Writing(write)) => write.stop(cx),
+            Some(Transfer::Reading(read)) => read.stop(cx),
+            Some(Transfer::Held(..)) | None => Custody::Released,
         };
         if custody == Custody::Released {
             self.access.rewind();
         }
-        self.approach.stop(cx, custody)
+        self.setup.stop(cx, custody)
     }
 
     fn abandon(&mut self, cx: &mut Context<'_>) {
-        self.approach.abandon(cx);
+        self.setup.abandon(cx);
     }
 }
 
@@ -196,14 +198,14 @@ impl<B> fmt::Debug for RmaOp<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RmaOp")
             .field("verb", &self.access.verb)
-            .field("target", &self.approach.target)
+            .field("target", &self.setup.target)
             .field("displacement", &self.access.displacement)
             .finish_non_exhaustive()
     }
 }
 
-/// The set-up of one peer, made by [`Window::contact`](super::Window::contact).
-pub struct ContactOp(pub(super) Approach);
+/// The set-up of one peer, made by [`Window::contact`](crate::window::Window::contact).
+pub struct ContactOp(pub(crate) TargetSetup);
 
 impl Op for ContactOp {
     fn poll(&mut self, cx: &mut Context<'_>) -> Step {

@@ -1,21 +1,21 @@
 //! The ranks that share this rank's node.
 
-use super::WindowError;
 use crate::Rank;
+use crate::window::WindowError;
 
 /// The most ranks on one node. Its leader exchanges a message with each.
-pub(super) const MAX_NODE_RANKS: usize = 65_536;
+pub(crate) const MAX_NODE_RANKS: usize = 65_536;
 
 /// The ranks of one node, in order. The first is its leader.
 #[derive(Clone, Debug)]
-pub(super) struct Node {
+pub(crate) struct Node {
     members: Box<[Rank]>,
     me: Rank,
 }
 
 impl Node {
     /// The node of `me` and `others`, which may come in any order and may include `me`.
-    pub(super) fn new(me: Rank, others: &[Rank], ranks: u32) -> Result<Self, WindowError> {
+    pub(crate) fn new(me: Rank, others: &[Rank], ranks: u32) -> Result<Self, WindowError> {
         let mut members = [&[me], others].concat();
         members.sort_unstable();
         members.dedup();
@@ -30,23 +30,23 @@ impl Node {
         }
     }
 
-    pub(super) fn leader(&self) -> Rank {
+    pub(crate) fn leader(&self) -> Rank {
         self.members[0]
     }
 
-    pub(super) fn members(&self) -> &[Rank] {
+    pub(crate) fn members(&self) -> &[Rank] {
         &self.members
     }
 
-    pub(super) fn local_rank(&self, rank: Rank) -> Option<u32> {
+    pub(crate) fn local_rank(&self, rank: Rank) -> Option<u32> {
         self.members.binary_search(&rank).ok().map(|index| index as u32)
     }
 
-    pub(super) fn own_local_rank(&self) -> u32 {
+    pub(crate) fn own_local_rank(&self) -> u32 {
         self.members.partition_point(|&rank| rank < self.me) as u32
     }
 
-    pub(super) fn is_led_by_us(&self) -> bool {
+    pub(crate) fn is_led_by_us(&self) -> bool {
         self.me == self.leader()
     }
 
@@ -54,7 +54,7 @@ impl Node {
     ///
     /// Every rank adds a hash of itself and its node, and every leader takes away what it expects
     /// of its members. So the placement is checked without anybody gathering it.
-    pub(super) fn balance(&self) -> u64 {
+    pub(crate) fn placement_checksum(&self) -> u64 {
         let node = self.members.iter().fold(0, |hash, &rank| mix(hash, rank));
         let expected = if self.is_led_by_us() { self.members() } else { &[] };
         expected.iter().fold(mix(node, self.me), |sum, &rank| sum.wrapping_sub(mix(node, rank)))

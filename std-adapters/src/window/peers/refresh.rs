@@ -1,4 +1,4 @@
-//! Keeping up with a peer's region list, with reads alone.
+//! KeepingAlive up with a peer's region list, with reads alone.
 //!
 //! The peer writes its list, then its stamp. Every access reads the stamp first. If the generation
 //! is new, it reads the list and the stamp again, and believes the list only if its checksum is
@@ -7,76 +7,83 @@
 
 use std::time::{Duration, Instant};
 
-use super::discovery::Question;
-use super::peers::DynamicPeer;
-use super::plan::{LIST_OFFSET, Plan};
-use super::record::{RegionList, Stamp};
-use super::{RecordError, WindowError};
+use super::discovery::ReadRequest;
+use super::table::DynamicPeer;
 use crate::Rank;
+use crate::window::layout::plan::{LIST_OFFSET, Plan};
+use crate::window::wire::record::{ListStamp, RegionList};
+use crate::window::{RecordError, WindowError};
 
 /// How long a list may stay inconsistent. Its writer needs microseconds, but can lose its core.
-const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_TORN_TIME: Duration = Duration::from_secs(2);
 
 /// A check of one peer's list that is waiting for a record.
 #[derive(Debug)]
-pub(super) struct Refresh {
+pub(crate) struct Refresh {
     rank: Rank,
     wanted: Wanted,
-    patience: Duration,
+    max_torn_time: Duration,
     /// When the records were first found wrong, with no sign since that the writer is at work.
     wrong_since: Option<Instant>,
-    last_stamp: Option<Stamp>,
+    last_stamp: Option<ListStamp>,
 }
 
 #[derive(Debug)]
 enum Wanted {
     StampBefore,
-    List(Stamp),
+    List(ListStamp),
     StampAfter(RegionList),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
-    /// The peer's cached list is at least as new as it was when the refresh began.
-    Current,
-    AskAgain,
-    /// As `AskAgain`, but the writer needs time.
+pub(crate) enum ReadOutcome {
+    /// No more records are needed. After a refresh, the cached list is at least as new as the peer's
+    /// was when the refresh began.
+    Done,
+    ReadNext,
+    /// The peer was caught writing its records, so read them again in a later poll.
     Torn,
 }
 
 impl Refresh {
     /// Starts on `rank`, for an op that may take `timeout`.
-    pub(super) fn new(rank: Rank, timeout: Duration) -> Self {
-        let patience = PATIENCE.min(timeout / 2);
-        Self { rank, wanted: Wanted::StampBefore, patience, wrong_since: None, last_stamp: None }
+    pub(crate) fn new(rank: Rank, timeout: Duration) -> Self {
+        let max_torn_time = MAX_TORN_TIME.min(timeout / 2);
+        Self {
+            rank,
+            wanted: Wanted::StampBefore,
+            max_torn_time,
+            wrong_since: None,
+            last_stamp: None,
+        }
     }
 
-    pub(super) fn question(
+    pub(crate) fn next_read(
         &self,
         plan: &Plan,
         peer: &DynamicPeer,
-    ) -> Result<Question, WindowError> {
+    ) -> Result<ReadRequest, WindowError> {
         let (offset, len) = match self.wanted {
             Wanted::List(stamp) => (LIST_OFFSET, plan.list_len(stamp.count)),
-            Wanted::StampBefore | Wanted::StampAfter(_) => (0, Stamp::LEN as u64),
+            Wanted::StampBefore | Wanted::StampAfter(_) => (0, ListStamp::LEN as u64),
         };
         let place =
             peer.slot.slice(offset, len).map_err(|cause| self.corrupt(peer, cause.into()))?;
-        Ok(Question { place, len: len as usize })
+        Ok(ReadRequest { place, len: len as usize })
     }
 
-    /// Goes on with the `bytes` that were asked for.
-    pub(super) fn answer(
+    /// Takes in the record that `next_read` named.
+    pub(crate) fn on_record(
         &mut self,
         plan: &Plan,
         peer: &DynamicPeer,
         bytes: &[u8],
-    ) -> Result<Verdict, WindowError> {
+    ) -> Result<ReadOutcome, WindowError> {
         self.advance(plan, peer, bytes).or_else(|cause| {
-            if self.wrong_since.get_or_insert_with(Instant::now).elapsed() >= self.patience {
+            if self.wrong_since.get_or_insert_with(Instant::now).elapsed() >= self.max_torn_time {
                 return Err(self.corrupt(peer, cause));
             }
-            Ok(Verdict::Torn)
+            Ok(ReadOutcome::Torn)
         })
     }
 
@@ -85,14 +92,14 @@ impl Refresh {
         plan: &Plan,
         peer: &DynamicPeer,
         bytes: &[u8],
-    ) -> Result<Verdict, RecordError> {
+    ) -> Result<ReadOutcome, RecordError> {
         const OUT_OF_STEP: RecordError = RecordError::Field("its region list and stamp disagree");
         let owner = plan.owner(self.rank);
         match std::mem::replace(&mut self.wanted, Wanted::StampBefore) {
             Wanted::StampBefore => {
-                let stamp = Stamp::decode(bytes, owner, plan.max_regions)?;
+                let stamp = ListStamp::decode(bytes, owner, plan.max_regions)?;
                 if peer.with_list(|list| list.generation >= stamp.generation) {
-                    return Ok(Verdict::Current);
+                    return Ok(ReadOutcome::Done);
                 }
                 if self.last_stamp.replace(stamp) != Some(stamp) {
                     self.wrong_since = None;
@@ -107,14 +114,14 @@ impl Refresh {
                 self.wanted = Wanted::StampAfter(list);
             }
             Wanted::StampAfter(list) => {
-                if Stamp::decode(bytes, owner, plan.max_regions)? != list.stamp() {
+                if ListStamp::decode(bytes, owner, plan.max_regions)? != list.stamp() {
                     return Err(OUT_OF_STEP);
                 }
                 peer.update(list);
-                return Ok(Verdict::Current);
+                return Ok(ReadOutcome::Done);
             }
         }
-        Ok(Verdict::AskAgain)
+        Ok(ReadOutcome::ReadNext)
     }
 
     fn corrupt(&self, peer: &DynamicPeer, cause: RecordError) -> WindowError {
