@@ -26,6 +26,7 @@ compile_error!("only pinlane-core runs under loom: depend on it alone when `pinl
 pub mod buffer;
 mod deferred;
 pub mod domain;
+mod domain_error;
 mod fork;
 pub mod gpu;
 pub mod memory;

@@ -16,7 +16,7 @@ use crate::domain::{
 };
 use crate::fork::Origin;
 use crate::memory::{
-    Memory, MemoryError, MemoryKind, PageKind, Retired, Span, Vendor, check_range, racy,
+    Backing, Memory, MemoryError, MemoryKind, PageKind, Retired, Span, Vendor, check_range, racy,
 };
 
 static LEAKED_BYTES: AtomicUsize = AtomicUsize::new(0);
@@ -128,8 +128,12 @@ impl Region {
         access: Access,
         tenure: Tenure,
     ) -> Self {
+        let backing: Box<dyn Backing> = match device {
+            Some(device) => Box::new(device.backing(())),
+            None => Box::new(()),
+        };
         // SAFETY: the caller keeps the bytes, and a lent region gives no slice of its memory.
-        Self::unbound(unsafe { Memory::lent(span, device, ()) }, access, tenure)
+        Self::unbound(unsafe { Memory::lent(span, backing) }, access, tenure)
     }
 
     fn unbound(memory: Memory, access: Access, tenure: Tenure) -> Self {

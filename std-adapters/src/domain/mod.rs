@@ -4,9 +4,10 @@
 //! being listed together: a pool given both is pinned and registered, all or none.
 
 pub(crate) mod accelerator;
+mod access;
 mod contract;
 mod dmabuf;
-mod error;
+mod exhaustion;
 mod host;
 mod info;
 mod key;
@@ -16,15 +17,17 @@ mod nic;
 mod ugni;
 
 pub use accelerator::Accelerator;
-pub use contract::{Access, Domain, Registration};
+pub use access::Access;
+pub use contract::{Domain, Registration};
 pub use dmabuf::Dmabuf;
-pub use error::DomainError;
 pub use host::Host;
 pub use info::{DomainInfo, KeyFamily, MemoryKinds, RegistrationCost};
 pub use key::{KeyError, RemoteKey};
 pub use libfabric::{Libfabric, LibfabricOptions, ProviderBehaviour, ProviderFault, RawDomain};
 pub use nic::NicInfo;
 pub use ugni::Ugni;
+
+pub use crate::domain_error::DomainError;
 
 pub(crate) use accelerator::BufferId;
 pub(crate) use info::DomainId;

@@ -1,6 +1,6 @@
 use std::io;
 
-use crate::domain::DomainError;
+use crate::domain_error::DomainError;
 use crate::fork::INHERITED;
 
 /// Why memory could not be allocated, used or copied.

@@ -10,6 +10,7 @@ mod pages;
 pub(crate) mod racy;
 pub(crate) mod retired;
 mod shared;
+mod shared_name;
 mod system_v;
 
 use std::sync::Arc;
@@ -19,7 +20,7 @@ pub use kind::{DeviceId, MemoryKind, PageKind, Span, Vendor};
 pub use owned::{Backing, Memory};
 pub use pages::{HostMemory, HugePages, page_size};
 pub use retired::Retired;
-pub use shared::SharedName;
+pub use shared_name::SharedName;
 
 pub(crate) use coverage::Coverage;
 

@@ -4,10 +4,7 @@ use std::any::Any;
 use std::ptr::NonNull;
 use std::{fmt, mem};
 
-use super::pages::Mapping;
-use super::system_v::Attachment;
 use super::{MemoryError, MemoryKind, PageKind, SharedName, Span, check_range, racy};
-use crate::domain::Accelerator;
 use crate::fork::Origin;
 
 /// What keeps foreign memory alive, and copies for the host where it is not host memory.
@@ -62,7 +59,9 @@ pub struct Memory {
     pub(super) pages: PageKind,
     pub(super) shared: Option<SharedName>,
     pub(super) backing: Box<dyn Backing>,
-    pub(super) origin: Origin,
+    /// The backing is pinlane's own, and so does nothing but release addresses.
+    pub(super) has_own_backing: bool,
+    origin: Origin,
 }
 
 impl Memory {
@@ -82,30 +81,38 @@ impl Memory {
     ) -> Self {
         let span = Span::new(start.as_ptr(), len, kind);
         let (backing, origin) = (Box::new(backing), Origin::current());
-        Self { span, len, pages: PageKind::Normal, shared: None, backing, origin }
+        Self {
+            span,
+            len,
+            pages: PageKind::Normal,
+            shared: None,
+            backing,
+            has_own_backing: false,
+            origin,
+        }
     }
 
-    /// Describes bytes that the application goes on using, which are `device`'s if they are not the
-    /// host's. It drops `owner` with itself.
+    /// Describes bytes that the application goes on using. `backing` copies for the host, if they
+    /// are a device's.
     ///
     /// # Safety
     ///
     /// The span is not null, and stays allocated while it is used. Nobody takes a slice of the
     /// result, or copies host memory through it.
-    pub(crate) unsafe fn lent(
-        span: Span,
-        device: Option<&Accelerator>,
-        owner: impl Send + Sync + 'static,
-    ) -> Self {
-        struct Owner<O>(O);
-        impl<O: Send + Sync + 'static> Backing for Owner<O> {}
+    pub(crate) unsafe fn lent(span: Span, backing: Box<dyn Backing>) -> Self {
+        let (len, pages, origin) = (span.len(), PageKind::Normal, Origin::current());
+        Self { span, len, pages, shared: None, backing, has_own_backing: false, origin }
+    }
 
-        let backing: Box<dyn Backing> = match device {
-            Some(device) => Box::new(device.backing(owner)),
-            None => Box::new(Owner(owner)),
-        };
-        let (len, origin) = (span.len(), Origin::current());
-        Self { span, len, pages: PageKind::Normal, shared: None, backing, origin }
+    /// The first `len` bytes of `span`, in ordinary private pages, which one of this module's own
+    /// backings releases.
+    ///
+    /// # Safety
+    ///
+    /// As for [`from_raw`](Self::from_raw), for all of `span`.
+    pub(super) unsafe fn with_own_backing(span: Span, len: usize, backing: impl Backing) -> Self {
+        let (backing, pages, origin) = (Box::new(backing), PageKind::Normal, Origin::current());
+        Self { span, len, pages, shared: None, backing, has_own_backing: true, origin }
     }
 
     /// Gives back the vector that this was made from, or itself if there was none.
@@ -206,19 +213,12 @@ impl Memory {
     pub(super) fn is_backed_by<B: Any>(&self) -> bool {
         (&*self.backing as &dyn Any).is::<B>()
     }
-
-    /// Whether the backing is pinlane's own, and so does nothing but release addresses.
-    pub(super) fn has_own_backing(&self) -> bool {
-        self.is_backed_by::<CallerBytes>()
-            || self.is_backed_by::<Mapping>()
-            || self.is_backed_by::<Attachment>()
-    }
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        // Another's backing might free a device's memory, or unlink a file, that the parent uses.
-        if self.origin.is_inherited() && !self.has_own_backing() {
+        // A backing of the caller's might free a device's memory, or unlink a file, that the parent uses.
+        if self.origin.is_inherited() && !self.has_own_backing {
             mem::forget(mem::replace(&mut self.backing, Box::new(())));
         }
     }
@@ -228,9 +228,9 @@ impl Drop for Memory {
 /// which accelerators pin whole. Prefer [`Memory::host`].
 impl From<Vec<u8>> for Memory {
     fn from(mut bytes: Vec<u8>) -> Self {
-        let start = NonNull::new(bytes.as_mut_ptr()).unwrap_or(NonNull::dangling());
+        let span = Span::host(bytes.as_mut_ptr(), bytes.len());
         // SAFETY: the vector's bytes are initialised and do not move with it, and it is ours now.
-        unsafe { Self::from_raw(start, bytes.len(), MemoryKind::Host, CallerBytes(bytes)) }
+        unsafe { Self::with_own_backing(span, span.len(), CallerBytes(bytes)) }
     }
 }
 

@@ -12,7 +12,6 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice};
 
 use super::{Backing, Memory, MemoryError, MemoryKind, MemorySource, PageKind, Span};
-use crate::fork::Origin;
 
 pub(super) const HUGE_PAGE: usize = 2 << 20;
 const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
@@ -116,14 +115,10 @@ fn map_private(
     let start = base.wrapping_add(base.addr().wrapping_neg() % align);
     let mapping = Mapping { span: Span::new(base, mapped, MemoryKind::Host), file: None };
     let span = Span::new(start, owned, MemoryKind::Host);
-    Ok(Memory {
-        span,
-        len,
-        pages,
-        shared: None,
-        backing: Box::new(mapping),
-        origin: Origin::current(),
-    })
+    // SAFETY: the span lies within a fresh, zeroed mapping, which only `mapping` unmaps.
+    let mut memory = unsafe { Memory::with_own_backing(span, len, mapping) };
+    memory.pages = pages;
+    Ok(memory)
 }
 
 /// Maps a segment whose file holds `len` bytes in whole pages and cannot shrink.
@@ -136,13 +131,9 @@ pub(super) fn map_shared(
     let mapped = whole_pages(len, page_size())?;
     let base = map(mapped, MAP_SHARED, Some(&file)).map_err(MemoryError::os("mmap", len))?;
     let span = Span::new(base, mapped, MemoryKind::Host);
-    let backing = Box::new(Mapping { span, file: is_creator.then_some(file) });
-    Ok(Memory {
-        span,
-        len,
-        pages: PageKind::Normal,
-        shared: Some(name),
-        backing,
-        origin: Origin::current(),
-    })
+    let mapping = Mapping { span, file: is_creator.then_some(file) };
+    // SAFETY: only `mapping` unmaps the span. Its name marks it as shared, so it gives no slice.
+    let mut memory = unsafe { Memory::with_own_backing(span, len, mapping) };
+    memory.shared = Some(name);
+    Ok(memory)
 }

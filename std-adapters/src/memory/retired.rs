@@ -81,7 +81,7 @@ impl Memory {
         let (start, page) = (self.address(), page_size());
         let skipped = start.addr().wrapping_neg() % page;
         let len = self.span.len().saturating_sub(skipped) / page * page;
-        if self.has_own_backing() && self.is_private_host() && len > 0 {
+        if self.has_own_backing && self.is_private_host() && len > 0 {
             // If the kernel refuses, as it does under `mlockall`, the pages just stay.
             // SAFETY: these pages lie within the span, and the caller has given up their contents.
             unsafe { libc::madvise(start.add(skipped).cast(), len, libc::MADV_DONTNEED) };

@@ -12,71 +12,10 @@ use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Resource, dumpable_behavior, getrlimit};
 
 use super::pages::{Mapping, map_shared, whole_pages};
+use super::shared_name::{GONE, Kind, MISSHAPEN, SharedName};
 use super::system_v::Attachment;
-use super::{HostMemory, Memory, MemoryError, MemorySource, PageKind, page_size};
-use crate::fork::Origin;
-use crate::wire::{Reader, Writer, unique_id};
-
-const MAGIC: [u8; 4] = *b"PLSM";
-
-pub(super) const GONE: MemoryError = MemoryError::BadSharedName(
-    "its creator has dropped it, has exited, or runs on another host or PID or IPC namespace",
-);
-pub(super) const MISSHAPEN: MemoryError =
-    MemoryError::BadSharedName("its size is not the one named");
-
-/// What kind of segment a name leads to. The numbers are the versions of the packed name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Kind {
-    Memfd = 1,
-    SystemV = 2,
-}
-
-/// What another process of the same host, user and PID namespace needs to open a shared segment.
-/// If its creator was not dumpable, they must share an IPC namespace instead.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SharedName {
-    kind: Kind,
-    process: u32,
-    /// The creator's descriptor, or the number of a System V segment.
-    handle: u32,
-    id: u64,
-    len: u64,
-}
-
-impl SharedName {
-    /// The length of a packed name.
-    pub const PACKED_LEN: usize = 32;
-
-    /// The name in its versioned, little-endian form. Wait-free; does not allocate.
-    pub fn pack(&self) -> [u8; Self::PACKED_LEN] {
-        let mut bytes = [0; Self::PACKED_LEN];
-        Writer::new(&mut bytes)
-            .bytes(&MAGIC)
-            .u32(self.kind as u32)
-            .u32(self.process)
-            .u32(self.handle)
-            .u64(self.id)
-            .u64(self.len);
-        bytes
-    }
-
-    /// Reads what [`pack`](Self::pack) wrote. Wait-free; does not allocate.
-    pub fn unpack(bytes: &[u8]) -> Result<Self, MemoryError> {
-        let read = |mut from: Reader<'_>| {
-            let kind = match (from.array()?, from.u32()?) {
-                (MAGIC, 1) => Kind::Memfd,
-                (MAGIC, 2) => Kind::SystemV,
-                _ => return None,
-            };
-            let (process, handle) = (from.u32()?, from.u32()?);
-            let name = Self { kind, process, handle, id: from.u64()?, len: from.u64()? };
-            from.rest().is_empty().then_some(name)
-        };
-        read(Reader::new(bytes))
-            .ok_or(MemoryError::BadSharedName("these bytes are not a version 1 or 2 segment name"))
-    }
-}
+use super::{HostMemory, Memory, MemoryError, MemorySource, page_size};
+use crate::wire::unique_id;
 
 fn label(id: u64) -> String {
     format!("pinlane-{id:016x}")
@@ -150,9 +89,10 @@ impl Memory {
     }
 
     fn attached(attachment: Attachment, len: usize, name: SharedName) -> Self {
-        let (span, backing) = (attachment.span(), Box::new(attachment));
-        let (pages, origin) = (PageKind::Normal, Origin::current());
-        Self { span, len, pages, shared: Some(name), backing, origin }
+        // SAFETY: only `attachment` detaches the span. Its name marks it as shared, so it gives no slice.
+        let mut memory = unsafe { Self::with_own_backing(attachment.span(), len, attachment) };
+        memory.shared = Some(name);
+        memory
     }
 
     /// Takes the descriptor through which others open a segment that we made. They can do so only

@@ -11,7 +11,7 @@ use std::ptr;
 use rustix::io::Errno;
 
 use super::pages::{last_errno, whole_pages};
-use super::shared::{GONE, MISSHAPEN};
+use super::shared_name::{GONE, MISSHAPEN};
 use super::{Backing, MemoryError, MemoryKind, Span, page_size, racy};
 
 /// An attached segment, which is detached on drop.

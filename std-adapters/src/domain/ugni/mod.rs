@@ -6,7 +6,7 @@ mod nic;
 use std::sync::{Arc, Weak};
 
 use self::job::Credentials;
-use self::nic::{Calls, MemoryHandle, Nic};
+use self::nic::{Calls, MemoryHandle, NAME, Nic};
 use super::loader::unavailable;
 use super::{
     Access, Domain, DomainError, DomainInfo, KeyError, KeyFamily, Registration, RegistrationCost,
@@ -15,7 +15,6 @@ use super::{
 use crate::fork::PerProcess;
 use crate::memory::Span;
 
-const NAME: &str = "ugni";
 const FAMILY: KeyFamily = KeyFamily::new(*b"ugni");
 const UCX_MAGIC: u64 = 0xdead_beef;
 /// UCX's estimate for an Aries NIC.

@@ -4,12 +4,14 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::MutexGuard;
 
-use super::NAME;
 use super::job::Credentials;
 use crate::domain::DomainError;
 use crate::domain::loader::{Function, Library, unavailable};
 use crate::fork::{Origin, PerProcess};
 use crate::memory::Span;
+
+/// The domain's name, in its errors too.
+pub(super) const NAME: &str = "ugni";
 
 const SUCCESS: c_int = 0;
 const NOT_DONE: c_int = 1;

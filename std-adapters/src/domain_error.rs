@@ -1,6 +1,8 @@
+//! The error of a domain. It lies below both `domain` and `memory`, whose own error carries it when
+//! a device refuses an allocation or a copy.
+
 use std::borrow::Cow;
 
-use super::DomainInfo;
 use crate::fork::{INHERITED, Origin};
 
 /// Why a domain could not be opened, or refused a request.
@@ -50,24 +52,6 @@ impl DomainError {
     /// Refuses a forked child of the process that opened `domain`.
     pub(crate) fn check_origin(origin: Origin, domain: &str) -> Result<(), Self> {
         if origin.is_inherited() { Err(Self::Forked { domain: domain.to_owned() }) } else { Ok(()) }
-    }
-
-    /// Whether the domain of `info` refused a span that suits it for lack of something that
-    /// deregistering gives back. [`Domain::register`](super::Domain::register) states the rule.
-    pub(crate) fn is_exhaustion_of(&self, info: &DomainInfo) -> bool {
-        match self {
-            Self::Unsupported { .. } => info.max_registrations.is_some(),
-            Self::Call { call: "GNI_MemRegister", meaning, .. } => {
-                ["GNI_RC_ERROR_RESOURCE", "GNI_RC_ERROR_NOMEM"].contains(&&**meaning)
-            }
-            Self::Call { call: "cuMemHostRegister_v2" | "hipHostRegister", meaning, .. } => {
-                meaning == "out of memory"
-            }
-            Self::Call { code, .. } => {
-                [libc::ENOMEM, libc::ENOSPC, libc::EAGAIN].contains(&code.saturating_abs())
-            }
-            Self::Unavailable { .. } | Self::Forked { .. } => false,
-        }
     }
 }
 
