@@ -16,4 +16,7 @@ pub use ids::{Id, IdPool, OwnedId};
 pub use map::{Bitmap, Run, SlotIndex};
 #[cfg(feature = "alloc")]
 pub use storage::Heap;
-pub use storage::{Inline, MAX_SLOTS, Storage, words_for};
+pub use storage::{Inline, Storage, words_for};
+
+/// The most slots in a bitmap, or ids in a pool.
+pub const MAX_SLOTS: usize = 1 << 30;

@@ -5,11 +5,8 @@ use alloc::{boxed::Box, vec::Vec};
 
 #[cfg(feature = "alloc")]
 use super::CapacityError;
-use super::word;
+use super::{MAX_SLOTS, word};
 use crate::sync::AtomicUsize;
-
-/// The most slots in a bitmap, or ids in a pool.
-pub const MAX_SLOTS: usize = 1 << 30;
 
 /// The words that one summary word describes.
 pub(super) const GROUP: usize = usize::BITS as usize;

@@ -25,6 +25,7 @@ mod pool;
 mod range;
 mod reentry;
 mod region;
+mod register_error;
 mod registered;
 mod shared;
 mod staging;
@@ -47,11 +48,12 @@ pub use pool::{
 };
 pub use range::RangeError;
 pub use region::{Region, leaked_bytes};
-pub use registered::{RegisterError, Registered};
+pub use register_error::RegisterError;
+pub use registered::Registered;
 pub use shared::{SharedBuffers, SharedBuffersBuilder, SharedBuffersError, SlotRun};
 pub use staging::{Block, Staging, StagingBuilder, StagingError, StagingStats};
 
 pub use crate::memory::retired::retired_bytes;
 
 pub(crate) use operand::{Extent, Operand};
-pub(crate) use registered::Refusal;
+pub(crate) use register_error::Refusal;

@@ -4,9 +4,9 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
-use super::{Buffer, Exposed, Exposure, Local, Region};
+use super::{Buffer, Exposed, Exposure, Local, Region, RegisterError};
 use crate::domain::{Access, Dmabuf, Domain, DomainError, KeyError, RemoteKey};
-use crate::memory::{Memory, MemoryError};
+use crate::memory::Memory;
 
 /// Memory that the caller moved in, registered with some domains and used as one buffer.
 ///
@@ -141,45 +141,5 @@ impl DerefMut for Registered<Local> {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`, and we are borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.region.address(), self.region.len()) }
-    }
-}
-
-/// Why memory could not be registered. It carries the memory back.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot register {len} bytes: {cause}")]
-pub struct RegisterError {
-    pub(crate) cause: Refusal,
-    len: usize,
-    memory: Option<Box<Memory>>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Refusal {
-    #[error(transparent)]
-    Memory(MemoryError),
-    #[error(transparent)]
-    Domain(Box<DomainError>),
-}
-
-impl RegisterError {
-    pub(super) fn unsuitable(cause: MemoryError, memory: Memory) -> Self {
-        Self { cause: Refusal::Memory(cause), len: memory.len(), memory: Some(Box::new(memory)) }
-    }
-
-    pub(super) fn refused(cause: DomainError, len: usize, memory: Option<Memory>) -> Self {
-        Self { cause: Refusal::Domain(Box::new(cause)), len, memory: memory.map(Box::new) }
-    }
-
-    /// The domain's error; `None` if the memory itself did not suit the [`Exposure`].
-    pub fn domain_error(&self) -> Option<&DomainError> {
-        match &self.cause {
-            Refusal::Domain(error) => Some(error),
-            Refusal::Memory(_) => None,
-        }
-    }
-
-    /// Gives back the memory, unless undoing an earlier domain's registration failed too.
-    pub fn into_memory(self) -> Option<Memory> {
-        self.memory.map(|memory| *memory)
     }
 }

@@ -5,12 +5,12 @@ use std::ffi::c_void;
 use std::fmt;
 use std::mem::{self, ManuallyDrop};
 use std::ops::{Range, RangeBounds};
-use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::leaks::{Leaks, Owner, Tracked};
-use super::view::{Lender, narrow};
+use super::view::{Borrowers, Lender, Lent, Source, narrow};
 use super::{LendError, LoanError, StillInUse, View, check};
 use crate::buffer::region::Tenure;
 use crate::buffer::{RangeError, Region};
@@ -59,46 +59,6 @@ pub struct Loan {
     gone: Mutex<Receiver<Infallible>>,
     addresses: Range<usize>,
     access: Access,
-}
-
-/// What a loan's views share. The loan lets go of it to learn when the last of them does.
-pub(super) struct Borrowers {
-    /// Dropped first, so that once the loan has heard, it is the one that deregisters.
-    lent: Arc<OffProgressThread<Lent>>,
-    _gone: SyncSender<Infallible>,
-}
-
-struct Lent {
-    source: Source,
-    /// Last, so that it goes after the registration.
-    _owner: Owner,
-}
-
-pub(super) enum Source {
-    Registered(Box<Tracked>),
-    Cached(View),
-}
-
-impl Borrowers {
-    fn new(lent: Arc<OffProgressThread<Lent>>) -> (Arc<Self>, Receiver<Infallible>) {
-        let (_gone, gone) = sync_channel(0);
-        (Arc::new(Self { lent, _gone }), gone)
-    }
-
-    #[inline]
-    pub(super) fn region(&self) -> &Region {
-        self.lent.source.region()
-    }
-}
-
-impl Source {
-    #[inline]
-    fn region(&self) -> &Region {
-        match self {
-            Self::Registered(region) => region,
-            Self::Cached(view) => view.region(),
-        }
-    }
 }
 
 impl Loan {

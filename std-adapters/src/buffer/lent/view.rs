@@ -1,15 +1,18 @@
-//! A range of lent memory.
+//! A range of lent memory, and what keeps it registered.
 
+use std::convert::Infallible;
 use std::ffi::c_void;
 use std::fmt;
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use super::cache::Use;
-use super::loan::Borrowers;
+use super::leaks::{Owner, Tracked};
 use crate::buffer::operand::{Extent, Operand};
 use crate::buffer::range::within;
 use crate::buffer::{RangeError, Readable, Region, Writable};
+use crate::deferred::OffProgressThread;
 use crate::domain::{Access, Domain, DomainError, KeyError, Registration, RemoteKey};
 use crate::memory::MemoryError;
 
@@ -57,6 +60,49 @@ pub struct View {
 pub(super) enum Lender {
     Cache(Use),
     Loan(Arc<Borrowers>),
+}
+
+/// What a loan's views share. To wait for them, the loan drops its own reference, and the last view's
+/// drop then disconnects the channel.
+pub(super) struct Borrowers {
+    /// Dropped before the channel, so that a loan that has seen the disconnection holds the last
+    /// reference, and its own drop deregisters.
+    pub(super) lent: Arc<OffProgressThread<Lent>>,
+    _gone: SyncSender<Infallible>,
+}
+
+pub(super) struct Lent {
+    pub(super) source: Source,
+    /// Last, so that it goes after the registration.
+    pub(super) _owner: Owner,
+}
+
+/// Where a loan's registration came from.
+pub(super) enum Source {
+    Registered(Box<Tracked>),
+    Cached(View),
+}
+
+impl Borrowers {
+    pub(super) fn new(lent: Arc<OffProgressThread<Lent>>) -> (Arc<Self>, Receiver<Infallible>) {
+        let (_gone, gone) = sync_channel(0);
+        (Arc::new(Self { lent, _gone }), gone)
+    }
+
+    #[inline]
+    pub(super) fn region(&self) -> &Region {
+        self.lent.source.region()
+    }
+}
+
+impl Source {
+    #[inline]
+    pub(super) fn region(&self) -> &Region {
+        match self {
+            Self::Registered(region) => region,
+            Self::Cached(view) => view.region(),
+        }
+    }
 }
 
 impl View {

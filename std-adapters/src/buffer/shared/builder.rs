@@ -1,7 +1,7 @@
 use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 
-use super::{Inner, SharedBuffers};
+use super::{Geometry, Inner, SharedBuffers};
 use crate::buffer::reentry::CalloutLock;
 use crate::buffer::supply::{Supply, supply_options, whole_pages};
 use crate::buffer::{BuildError, Exposure, Local};
@@ -19,19 +19,17 @@ pub struct SharedBuffersBuilder<E: Exposure = Local> {
     exposure: PhantomData<E>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Geometry {
-    pub(super) channels: usize,
-    pub(super) slots: usize,
-    pub(super) slot_size: usize,
-    /// All the pools, in whole pages. Set by `build`.
-    pub(super) region_len: usize,
-}
-
 supply_options!(SharedBuffersBuilder);
 
+impl SharedBuffers {
+    /// Starts from one channel of 64 slots of 128 KiB each way, in unregistered host memory.
+    pub fn builder() -> SharedBuffersBuilder {
+        SharedBuffersBuilder::new()
+    }
+}
+
 impl SharedBuffersBuilder {
-    pub(super) fn new() -> Self {
+    fn new() -> Self {
         let config = Geometry { channels: 1, slots: 64, slot_size: 128 << 10, region_len: 0 };
         Self { config, supply: Supply::default(), exposure: PhantomData }
     }

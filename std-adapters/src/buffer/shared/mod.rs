@@ -7,13 +7,12 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 
-use pinlane_core::bitmap::{Bitmap, Heap};
+use pinlane_core::bitmap::Bitmap;
 use pinlane_core::lanes::Direction;
 
-use self::builder::Geometry;
 pub use self::builder::SharedBuffersBuilder;
-use self::run::Anchor;
 pub use self::run::SlotRun;
+use self::run::{Anchor, SlotPool};
 use super::reentry::CalloutLock;
 use super::supply::{Supply, SupplyError};
 use super::{Exposed, Exposure, Local, Region};
@@ -62,25 +61,19 @@ struct Made {
     pools: Box<[Front]>,
 }
 
+#[derive(Clone, Copy, Debug)]
+struct Geometry {
+    channels: usize,
+    slots: usize,
+    slot_size: usize,
+    /// All the pools, in whole pages. Set by `build`.
+    region_len: usize,
+}
+
 /// What a take needs of one pool.
 struct Front {
     pool: Arc<SlotPool>,
     anchors: Box<[Arc<Anchor>]>,
-}
-
-/// What a run needs of its pool. Aligned so that channels on different threads share no line.
-#[derive(Debug)]
-#[repr(align(128))]
-struct SlotPool {
-    map: Bitmap<Heap>,
-    region: Arc<Region>,
-}
-
-impl SharedBuffers {
-    /// Starts from one channel of 64 slots of 128 KiB each way, in unregistered host memory.
-    pub fn builder() -> SharedBuffersBuilder {
-        SharedBuffersBuilder::new()
-    }
 }
 
 impl<E: Exposure> SharedBuffers<E> {

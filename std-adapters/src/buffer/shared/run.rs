@@ -3,11 +3,18 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
-use pinlane_core::bitmap::SlotIndex;
+use pinlane_core::bitmap::{Bitmap, Heap, SlotIndex};
 
-use super::SlotPool;
 use crate::buffer::views::views;
 use crate::buffer::{Buffer, Exposure, Local, Region};
+
+/// What a run needs of its pool. Aligned so that channels on different threads share no line.
+#[derive(Debug)]
+#[repr(align(128))]
+pub(super) struct SlotPool {
+    pub(super) map: Bitmap<Heap>,
+    pub(super) region: Arc<Region>,
+}
 
 /// Keeps a pool alive for the run that starts at one slot. Each slot has its own, so the only
 /// count that a take bumps is one that it has just come to own.

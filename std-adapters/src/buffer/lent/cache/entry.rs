@@ -6,7 +6,7 @@ use std::sync::Arc;
 use pinlane_core::ranges::{Hold, Rights, Stamp};
 use pinlane_core::sync::{AtomicU64, Ordering};
 
-use super::watcher::Watch;
+use super::watched::Watch;
 use crate::buffer::Region;
 use crate::buffer::lent::leaks::Tracked;
 use crate::domain::{Accelerator, Access, BufferId};
@@ -26,7 +26,7 @@ impl Entry {
         self.region.kind() == span.kind()
             && match &self.allocation {
                 Some((device, id @ Some(_))) => device.buffer_id(span.address()) == Ok(*id),
-                // It has not been kept, so its views vouch for it.
+                // Such an entry is never idle, and the memory stays while it has a view.
                 _ => true,
             }
     }

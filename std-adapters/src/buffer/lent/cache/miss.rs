@@ -3,10 +3,11 @@
 use std::sync::{Arc, MutexGuard, PoisonError};
 use std::thread;
 
-use pinlane_core::ranges::{Claim, Eviction, Hold, Readiness, Rights, Writer};
+use pinlane_core::ranges::{Claim, Eviction, Hold, Readiness, Rights};
 
 use super::entry::{Entry, next_epoch, rights};
-use super::{RegistrationCache, RegistrationCacheStats, Retention};
+use super::state::WriterState;
+use super::{RegistrationCache, Retention};
 use crate::buffer::Region;
 use crate::buffer::bindings::check_fit;
 use crate::buffer::lent::leaks::Tracked;
@@ -15,59 +16,24 @@ use crate::buffer::region::Tenure;
 use crate::domain::{Accelerator, Access, BufferId, Dmabuf, DomainError};
 use crate::memory::{DeviceId, Span};
 
-/// What only misses change.
-pub(super) struct Ledger {
-    writer: Writer<Box<Entry>>,
-    /// Its `misses`, `evictions`, `unwatchable` and `bytes`. The index knows the rest.
-    counts: RegistrationCacheStats,
-    /// Threads that wait for a pending entry.
-    waiters: usize,
-}
-
-impl Ledger {
-    pub(super) fn new(writer: Writer<Box<Entry>>) -> Self {
-        Self { writer, counts: RegistrationCacheStats::default(), waiters: 0 }
-    }
-
-    pub(super) fn entries(&self) -> usize {
-        self.writer.entries()
-    }
-
-    pub(super) fn stats(&self) -> RegistrationCacheStats {
-        RegistrationCacheStats {
-            hits: self.writer.hits(),
-            invalidations: self.writer.index().invalidations(),
-            entries: self.entries(),
-            idle_entries: self.writer.idle(),
-            ..self.counts
-        }
-    }
-
-    fn evict(&mut self) -> Eviction {
-        let outcome = self.writer.evict(next_epoch());
-        self.counts.evictions += u64::from(outcome == Eviction::Evicted);
-        outcome
-    }
-}
-
 /// Wakes those who wait for a pending entry, however its registration ends.
 struct WakeWaiters<'a>(&'a RegistrationCache);
 
 impl Drop for WakeWaiters<'_> {
     fn drop(&mut self) {
-        if self.0.ledger().waiters > 0 {
+        if self.0.lock_state().waiters > 0 {
             self.0.misses.settled.notify_all();
         }
     }
 }
 
 impl RegistrationCache {
-    /// The ledger, without the entries that have been deregistered.
-    pub(super) fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        let mut ledger = self.misses.ledger.lock().unwrap_or_else(PoisonError::into_inner);
-        let Ledger { writer, counts, .. } = &mut *ledger;
+    /// Takes the lock, and first unlinks the entries that have been deregistered.
+    pub(super) fn lock_state(&self) -> MutexGuard<'_, WriterState> {
+        let mut state = self.misses.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let WriterState { writer, counts, .. } = &mut *state;
         writer.collect(|range| counts.bytes -= range.len());
-        ledger
+        state
     }
 
     /// # Safety
@@ -109,34 +75,34 @@ impl RegistrationCache {
         rights: Rights,
         can_fit: &mut bool,
     ) -> Result<Option<Claim<Box<Entry>>>, LendError> {
-        let mut ledger = self.ledger();
+        let mut state = self.lock_state();
         match self.index.peek(span.addresses(), rights) {
             Some(Readiness::Ready) => return Ok(None),
             Some(Readiness::Pending) => {
-                ledger.waiters += 1;
-                let woken = self.misses.settled.wait(ledger);
+                state.waiters += 1;
+                let woken = self.misses.settled.wait(state);
                 woken.unwrap_or_else(PoisonError::into_inner).waiters -= 1;
                 return Ok(None);
             }
             None => {}
         }
         let (max_entries, max_bytes) = (self.settings.max_entries, self.settings.max_bytes);
-        let lacking = span.len().saturating_sub(max_bytes - ledger.counts.bytes);
-        *can_fit = *can_fit || ledger.writer.can_free(lacking);
+        let lacking = span.len().saturating_sub(max_bytes - state.counts.bytes);
+        *can_fit = *can_fit || state.writer.can_free(lacking);
         if !*can_fit {
             return Err(full(span, ("max_bytes", max_bytes)));
         }
-        let limit = if ledger.entries() >= max_entries {
+        let limit = if state.entries() >= max_entries {
             ("max_entries", max_entries)
         } else if lacking > 0 {
             ("max_bytes", max_bytes)
         } else {
-            ledger.counts.misses += 1;
-            ledger.counts.bytes += span.len();
-            return Ok(Some(ledger.writer.insert(span.addresses(), rights, next_epoch())));
+            state.counts.misses += 1;
+            state.counts.bytes += span.len();
+            return Ok(Some(state.writer.insert(span.addresses(), rights, next_epoch())));
         };
-        let outcome = ledger.evict();
-        drop(ledger);
+        let outcome = state.evict();
+        drop(state);
         match outcome {
             Eviction::Evicted => {}
             Eviction::Retiring => thread::yield_now(),
@@ -163,7 +129,7 @@ impl RegistrationCache {
         let (domains, kind) = (&self.settings.domains, span.kind().into());
         let may_outlive = domains.iter().all(|domain| domain.info().may_outlive.contains(kind));
         let watcher = self.watcher.filter(|_| device.is_none() && may_outlive);
-        let watch = watcher.and_then(|watcher| watcher.watch(span));
+        let watch = watcher.and_then(|watcher| watcher.pages().watch(span));
         let retention = self.settings.retention;
         let (keep, tenure) = match retention {
             Retention::UntilInvalidated if device.is_none() => (true, Tenure::Lent),
@@ -174,7 +140,7 @@ impl RegistrationCache {
         // SAFETY: the same contract.
         let region = unsafe { self.register(span, dmabuf, access, device.as_deref(), tenure)? };
         if !keep && retention != Retention::WhileInUse {
-            self.ledger().counts.unwatchable += 1;
+            self.lock_state().counts.unwatchable += 1;
         }
         let allocation = device.map(|device| (device, id));
         Ok(claim.publish(Box::new(Entry { region, allocation, _watch: watch }), keep))
@@ -217,12 +183,12 @@ impl RegistrationCache {
 
     /// Deregisters up to `most` idle entries. Gives their number, and how the last attempt ended.
     pub(super) fn evict(&self, most: usize) -> (usize, Eviction) {
-        let (mut ledger, mut count, mut outcome) = (self.ledger(), 0, Eviction::Evicted);
+        let (mut state, mut count, mut outcome) = (self.lock_state(), 0, Eviction::Evicted);
         while count < most && outcome == Eviction::Evicted {
-            outcome = ledger.evict();
+            outcome = state.evict();
             count += usize::from(outcome == Eviction::Evicted);
         }
-        drop(ledger);
+        drop(state);
         self.index.reap();
         (count, outcome)
     }

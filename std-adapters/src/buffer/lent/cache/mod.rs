@@ -3,7 +3,10 @@
 mod builder;
 mod entry;
 mod miss;
+mod settings;
+mod state;
 mod userfaultfd;
+mod watched;
 mod watcher;
 
 use std::ops::Range;
@@ -14,16 +17,17 @@ use crossbeam_utils::CachePadded;
 use pinlane_core::ranges::{Hold, Index, Rights, Writer};
 use pinlane_core::sync::{AtomicU64, Ordering};
 
-pub use builder::{RegistrationCacheBuilder, Retention};
+pub use builder::RegistrationCacheBuilder;
 pub(super) use entry::Use;
+pub use settings::Retention;
+pub use state::RegistrationCacheStats;
 
-use self::builder::Settings;
 use self::entry::Entry;
-use self::miss::Ledger;
+use self::settings::Settings;
+use self::state::WriterState;
 use self::watcher::Watcher;
 use super::leaks::Leaks;
-use super::loan::Source;
-use super::view::Lender;
+use super::view::{Lender, Source};
 use super::{LendError, Loan, LoanError, View, check};
 use crate::domain::{Accelerator, Access, Dmabuf};
 use crate::fork::Origin;
@@ -62,17 +66,17 @@ pub struct RegistrationCache {
     watcher: Option<&'static Watcher>,
     origin: Origin,
     settings: Settings,
-    /// Apart, so that misses do not write the cache line that hits read.
+    /// On its own cache line, so that misses do not write the cache line that hits read.
     misses: Box<CachePadded<Misses>>,
 }
 
 struct Misses {
     /// No hit, release or invalidation takes this lock, and no domain is called under it.
-    ledger: Mutex<Ledger>,
+    state: Mutex<WriterState>,
     /// Signalled when a pending entry has been published or given up.
     settled: Condvar,
     devices: Mutex<Vec<Arc<Accelerator>>>,
-    /// The index's hits that a buffer id then refused.
+    /// Hits in the index whose device memory turned out to have another buffer id.
     stale_hits: AtomicU64,
     leaks: Arc<Leaks>,
 }
@@ -88,43 +92,13 @@ pub struct Invalidation {
     pub is_in_use: bool,
 }
 
-/// What a [`RegistrationCache`] holds, and has done since it was built.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct RegistrationCacheStats {
-    /// Requests that an entry served, perhaps after waiting for another thread to register it.
-    pub hits: u64,
-    /// Requests that went to the domains.
-    pub misses: u64,
-    /// Idle entries that were deregistered to make room, or on request.
-    pub evictions: u64,
-    /// Entries that were invalidated: by the application, the watcher or a buffer id.
-    pub invalidations: u64,
-    /// Entries that the [`Retention`] would have kept, had their memory been watchable, and had every
-    /// domain [allowed it](crate::domain::DomainInfo::may_outlive).
-    pub unwatchable: u64,
-    /// Registrations that a domain failed to undo. Their memory must never be freed.
-    pub leaks: u64,
-    /// The entries that are registered now, or being registered.
-    pub entries: usize,
-    /// Those that are kept and have no view.
-    pub idle_entries: usize,
-    /// The sum of the entries' lengths.
-    pub bytes: usize,
-}
-
 impl RegistrationCache {
-    /// Settings for a cache that has no domain and no limit, and keeps no idle entry.
-    pub fn builder() -> RegistrationCacheBuilder {
-        RegistrationCacheBuilder::default()
-    }
-
     fn new(settings: Settings, watcher: Option<&'static Watcher>) -> Self {
         let writer = Writer::new();
         let index = writer.index().clone();
         watcher.inspect(|watcher| watcher.subscribe(index.clone()));
         let misses = Box::new(CachePadded::new(Misses {
-            ledger: Mutex::new(Ledger::new(writer)),
+            state: Mutex::new(WriterState::new(writer)),
             settled: Condvar::new(),
             devices: Mutex::default(),
             stale_hits: AtomicU64::new(0),
@@ -157,7 +131,7 @@ impl RegistrationCache {
     /// - Memory that a domain [fails to deregister](LendError::Leaked) stays for good.
     #[inline]
     pub unsafe fn get(&self, span: Span, access: Access) -> Result<View, LendError> {
-        // A hit that needs no word from the kernel or a driver, in little enough code to inline.
+        // The common hit, which asks neither the kernel nor a driver, is short enough to inline.
         if span.kind() == MemoryKind::Host
             && self.watcher.is_none()
             && !self.origin.is_inherited()
@@ -267,7 +241,7 @@ impl RegistrationCache {
         if let Some(watcher) = self.watcher {
             watcher.catch_up();
         }
-        let entries = self.ledger().entries();
+        let entries = self.lock_state().entries();
         self.evict(entries).0
     }
 
@@ -279,7 +253,7 @@ impl RegistrationCache {
         if let Some(watcher) = self.watcher {
             watcher.catch_up();
         }
-        let mut stats = self.ledger().stats();
+        let mut stats = self.lock_state().stats();
         stats.hits = stats.hits.saturating_sub(self.misses.stale_hits.load(Ordering::Relaxed));
         stats.leaks = self.misses.leaks.count() as u64;
         stats
@@ -304,10 +278,11 @@ impl RegistrationCache {
 
     fn invalidate_range(&self, range: Range<usize>) -> Invalidation {
         let entries = self.index.invalidate(range.clone());
-        // Before the wait, which then covers an entry whose last view goes meanwhile.
+        // Ask before the wait below, so that an entry whose last view goes meanwhile is either
+        // reported as in use or waited for.
         let is_in_use = self.index.is_held(range.clone());
-        // Reap only for this range's sake: the caller may be a hook in a `free` that a domain
-        // called under its own lock.
+        // Deregister only if this range has an entry: the caller may be a hook in a `free` that a
+        // domain called under its own lock.
         while self.index.is_retiring(range.clone()) {
             self.index.reap();
             // Another thread may be deregistering one, and our caller is about to free the memory.
@@ -322,9 +297,9 @@ impl RegistrationCache {
 impl Drop for RegistrationCache {
     fn drop(&mut self) {
         if self.origin.is_inherited() {
-            // One of the parent's threads may have been changing the ledger.
-            let fresh = Mutex::new(Ledger::new(Writer::new()));
-            std::mem::forget(std::mem::replace(&mut self.misses.ledger, fresh));
+            // One of the parent's threads may have been changing the state.
+            let fresh = Mutex::new(WriterState::new(Writer::new()));
+            std::mem::forget(std::mem::replace(&mut self.misses.state, fresh));
             std::mem::forget(std::mem::take(&mut self.misses.devices));
             return;
         }

@@ -7,8 +7,7 @@
 //! A range can have only one userfaultfd, so every cache shares one. It is never closed: a forked
 //! child's copy would keep it open with no reader, and the next unmapping would sleep for ever.
 
-use std::ops::Range;
-use std::sync::{Barrier, Mutex, MutexGuard, PoisonError};
+use std::sync::{Barrier, Mutex};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
@@ -17,32 +16,21 @@ use rustix::io::Errno;
 
 use super::entry::Entry;
 use super::userfaultfd::Userfaultfd;
-use crate::fork::{Origin, PerProcess};
-use crate::memory::{Coverage, Span};
+use super::watched::{WatchedPages, lock};
+use crate::fork::PerProcess;
 use crate::signal_mask::BlockedSignals;
 
 /// How long a lookup waits for a moment when no watched memory is being unmapped.
-const PATIENCE: Duration = Duration::from_millis(10);
+const MAX_WAIT: Duration = Duration::from_millis(10);
 
 pub(super) struct Watcher {
-    events: Userfaultfd,
+    pages: WatchedPages,
     backlog: Backlog,
     /// Held while the backlog is open.
     indexes: Mutex<Vec<Index<Box<Entry>>>>,
-    /// The pages that entries have asked for. Its lock also orders changes to `indexes`.
-    watched: Mutex<Coverage>,
+    /// Held throughout a change to `indexes`, which must allocate outside that lock.
+    subscribing: Mutex<()>,
     started: Barrier,
-    origin: Origin,
-}
-
-/// Keeps some pages watched.
-pub(super) struct Watch {
-    watcher: &'static Watcher,
-    pages: Range<usize>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Watcher {
@@ -72,22 +60,21 @@ impl Watcher {
 
     fn open() -> Result<Self, String> {
         Ok(Self {
-            events: Userfaultfd::open()?,
+            pages: WatchedPages::new(Userfaultfd::open()?),
             backlog: Backlog::default(),
             indexes: Mutex::default(),
-            watched: Mutex::default(),
+            subscribing: Mutex::default(),
             started: Barrier::new(2),
-            origin: Origin::current(),
         })
     }
 
     fn run(&self) {
         self.started.wait();
         loop {
-            self.events.wait();
+            self.pages.events.wait();
             let indexes = lock(&self.indexes);
             self.backlog.open();
-            match self.events.read() {
+            match self.pages.events.read() {
                 Ok(changed) => {
                     indexes.iter().for_each(|index| _ = index.invalidate(changed.clone()))
                 }
@@ -102,7 +89,7 @@ impl Watcher {
 
     /// Has the entries of `index` invalidated from now on.
     pub(super) fn subscribe(&self, index: Index<Box<Entry>>) {
-        let _turn = lock(&self.watched);
+        let _turn = lock(&self.subscribing);
         let count = lock(&self.indexes).len();
         let mut roomier = Vec::with_capacity(count + 1);
         roomier.push(index);
@@ -114,33 +101,26 @@ impl Watcher {
     }
 
     pub(super) fn unsubscribe(&self, index: &Index<Box<Entry>>) {
-        let _turn = lock(&self.watched);
+        let _turn = lock(&self.subscribing);
         // Our caller's handle keeps this from freeing the index.
         lock(&self.indexes).retain(|other| other != index);
     }
 
-    /// Watches the pages of `span`, unless they can change without an event.
-    pub(super) fn watch(&'static self, span: Span) -> Option<Watch> {
-        let pages = span.pages();
-        let mut watched = lock(&self.watched);
-        // Even if they are counted already: they may have been mapped anew since.
-        let is_reliable = self.events.register(&pages).ok()?;
-        watched.add(pages.clone());
-        drop(watched);
-        Some(Watch { watcher: self, pages }).filter(|_| is_reliable)
+    pub(super) fn pages(&self) -> &WatchedPages {
+        &self.pages
     }
 
     /// Returns `true` once every change that began before the call has been applied to the indexes,
     /// or `false` if other threads keep changes coming for too long to tell.
     #[inline]
     pub(super) fn catch_up(&self) -> bool {
-        self.events.is_quiet() && self.backlog.is_clear() || self.wait_until_quiet()
+        self.pages.events.is_quiet() && self.backlog.is_clear() || self.wait_until_quiet()
     }
 
     #[cold]
     fn wait_until_quiet(&self) -> bool {
-        let deadline = Instant::now() + PATIENCE;
-        while !self.events.is_quiet() {
+        let deadline = Instant::now() + MAX_WAIT;
+        while !self.pages.events.is_quiet() {
             if Instant::now() > deadline {
                 return false;
             }
@@ -148,19 +128,5 @@ impl Watcher {
         }
         let _between_events = lock(&self.indexes);
         self.backlog.is_clear()
-    }
-}
-
-impl Drop for Watch {
-    fn drop(&mut self) {
-        // A child's copy of the descriptor would act on its parent's memory.
-        if !self.watcher.origin.is_inherited() {
-            let mut watched = lock(&self.watcher.watched);
-            watched.remove(self.pages.clone());
-            watched
-                .gaps(self.pages.clone())
-                .iter()
-                .for_each(|gap| self.watcher.events.unregister(gap));
-        }
     }
 }
