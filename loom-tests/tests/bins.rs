@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use loom::thread;
-use pinlane_core::bins::{Bins, Item, Stock};
+use pinlane_core::bins::{Bins, Item, Writer};
 use pinlane_core::sync::UnsafeCell;
 use pinlane_loom_tests::{check, check_outcomes};
 
@@ -28,9 +28,9 @@ impl Drop for Value {
     }
 }
 
-fn insert(stock: &mut Stock<Value>, alive: &Arc<()>) -> Item<Value> {
+fn insert(writer: &mut Writer<Value>, alive: &Arc<()>) -> Item<Value> {
     let value = Value { uses: UnsafeCell::new(0), _alive: Arc::clone(alive) };
-    stock.insert(0, value).ok().unwrap()
+    writer.insert(0, value).ok().unwrap()
 }
 
 fn used(item: Option<Item<Value>>) -> bool {
@@ -40,9 +40,9 @@ fn used(item: Option<Item<Value>>) -> bool {
 #[test]
 fn a_stolen_value_returns_to_the_thief() {
     check_outcomes(3, [(true, true), (true, false), (false, true)], || {
-        let (bins, mut stock) = Bins::new(2);
+        let (bins, mut writer) = Bins::new(2);
         let (bins, alive) = (std::rc::Rc::new(bins), Arc::new(()));
-        drop(insert(&mut stock, &alive));
+        drop(insert(&mut writer, &alive));
         let thief = bins.clone();
         let thief = thread::spawn(move || used(thief.steal(0, 1)));
         let (popped, stolen) = (used(bins.pop(0)), thief.join().unwrap());
@@ -55,16 +55,16 @@ fn a_stolen_value_returns_to_the_thief() {
 #[test]
 fn a_pop_survives_its_node_being_removed_and_reused() {
     check_outcomes(3, [false, true], || {
-        let (bins, mut stock) = Bins::new(1);
+        let (bins, mut writer) = Bins::new(1);
         let (bins, alive) = (std::rc::Rc::new(bins), Arc::new(()));
-        drop([insert(&mut stock, &alive), insert(&mut stock, &alive)]);
+        drop([insert(&mut writer, &alive), insert(&mut writer, &alive)]);
         let popper = bins.clone();
         let popper = thread::spawn(move || used(popper.pop(0)));
         let items = [bins.pop(0), bins.pop(0)];
         for item in items.into_iter().flatten().rev() {
-            drop(stock.remove(item));
+            drop(writer.remove(item));
         }
-        drop(insert(&mut stock, &alive));
+        drop(insert(&mut writer, &alive));
         let popped = popper.join().unwrap();
         let left: Vec<_> = std::iter::from_fn(|| bins.pop(0)).take(3).collect();
         assert_eq!(left.len(), Arc::strong_count(&alive) - 1);
@@ -76,10 +76,10 @@ fn a_pop_survives_its_node_being_removed_and_reused() {
 fn a_value_is_dropped_once_whether_it_returns_before_or_after_the_close() {
     for closer_is_spawned in [false, true] {
         check(3, move || {
-            let (bins, mut stock) = Bins::new(1);
+            let (bins, mut writer) = Bins::new(1);
             let alive = Arc::new(());
-            let items = [insert(&mut stock, &alive), insert(&mut stock, &alive)];
-            drop(stock);
+            let items = [insert(&mut writer, &alive), insert(&mut writer, &alive)];
+            drop(writer);
             let [first, second] = items.map(|item| move || assert!(used(Some(item))));
             let mut threads = vec![thread::spawn(first)];
             if closer_is_spawned {

@@ -1,7 +1,7 @@
 //! Lock-free stacks of values that come and go one at a time: the staging allocator's size classes.
 //!
-//! A value is put in by the [`Stock`], and from then on is either in a bin or owned by an [`Item`],
-//! whose drop pushes it back. Only the stock takes it out for good. Dropping the [`Bins`] closes
+//! A value is put in by the [`Writer`], and from then on is either in a bin or owned by an [`Item`],
+//! whose drop pushes it back. Only the writer takes it out for good. Dropping the [`Bins`] closes
 //! them: the values inside are dropped then, and each of the others with its item.
 //!
 //! This serves the `pinlane` crate, and is not a stable interface.
@@ -61,10 +61,10 @@ pub struct Bins<T>(Arc<Shared<T>>);
 
 impl<T> Bins<T> {
     /// Makes `count` empty bins, which lie next to each other in memory, eight bytes apart.
-    pub fn new(count: usize) -> (Self, Stock<T>) {
+    pub fn new(count: usize) -> (Self, Writer<T>) {
         let bins = (0..count).map(|_| Stack::new(Table::<T>::END)).collect();
         let shared = Arc::new(Shared { bins, nodes: Arena::new(MAX_VALUES) });
-        (Self(Arc::clone(&shared)), Stock { shared, made: 0, vacant: Stack::new(Table::<T>::END) })
+        (Self(Arc::clone(&shared)), Writer { shared, made: 0, vacant: Stack::new(Table::<T>::END) })
     }
 
     /// Takes the value that was last pushed on `bin`. Lock-free; does not allocate.
@@ -112,7 +112,7 @@ unsafe fn empty<T>(node: NonNull<Node<T>>) -> (T, Arc<Shared<T>>) {
 }
 
 /// The right to add and remove values. Its owner puts it behind a lock.
-pub struct Stock<T> {
+pub struct Writer<T> {
     shared: Arc<Shared<T>>,
     /// How many nodes are initialised. They are reused and never freed, since a pop that is about
     /// to lose its race may still read one.
@@ -120,7 +120,11 @@ pub struct Stock<T> {
     vacant: Stack,
 }
 
-impl<T> Stock<T> {
+/// The same as [`Writer`].
+#[deprecated = "use `Writer`"]
+pub type Stock<T> = Writer<T>;
+
+impl<T> Writer<T> {
     /// Adds a value that belongs to bin `home`. May allocate.
     ///
     /// # Errors
@@ -131,7 +135,7 @@ impl<T> Stock<T> {
         let Some(index) = self.vacant.pop(&self.shared.nodes).or_else(|| self.make_node()) else {
             return Err(value);
         };
-        // SAFETY: this stock made the node, and it is vacant, so its cells are ours.
+        // SAFETY: this writer made the node, and it is vacant, so its cells are ours.
         unsafe {
             let node = self.shared.nodes.place(index);
             node.as_ref().home.set(home);
@@ -178,7 +182,7 @@ impl<T> Stock<T> {
     /// Sums the weights of all items, one node at a time: it is exact only while they stand still.
     pub fn total_weight(&self) -> usize {
         (0..self.made)
-            // SAFETY: this stock made the node, and the weight is an atomic.
+            // SAFETY: this writer made the node, and the weight is an atomic.
             .map(|index| unsafe { &self.shared.nodes.place(index).as_ref().weight })
             .fold(0, |sum, weight| sum.saturating_add(weight.load(Ordering::Relaxed)))
     }
@@ -210,7 +214,7 @@ impl<T> Item<T> {
         unsafe { self.node.as_ref() }
     }
 
-    /// What this item adds to [`Stock::total_weight`]. It starts at 0 with each owner.
+    /// What this item adds to [`Writer::total_weight`]. It starts at 0 with each owner.
     #[inline]
     pub fn weight(&self) -> usize {
         self.node().weight.load(Ordering::Relaxed)
@@ -262,9 +266,9 @@ impl<T> fmt::Debug for Bins<T> {
     }
 }
 
-impl<T> fmt::Debug for Stock<T> {
+impl<T> fmt::Debug for Writer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Stock").field("high_water", &self.made).finish_non_exhaustive()
+        f.debug_struct("Writer").field("high_water", &self.made).finish_non_exhaustive()
     }
 }
 

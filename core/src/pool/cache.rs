@@ -1,4 +1,4 @@
-//! One thread's stock of free entries.
+//! One thread's cache of free entries.
 
 use alloc::vec::Vec;
 use core::fmt;
@@ -199,7 +199,7 @@ impl<S: Source> Cache<S> {
     /// Gives every parked entry back to the pool with one CAS. Lock-free; does not allocate.
     pub fn flush(&mut self) {
         // SAFETY: the cache is an owner, and it forgets these nodes on the next line.
-        unsafe { self.pool.shared().push_loose(self.nodes.iter().copied()) };
+        unsafe { self.pool.shared().push_free(self.nodes.iter().copied()) };
         self.nodes.clear();
         self.release_room();
     }
@@ -222,7 +222,7 @@ impl<S: Source> Cache<S> {
                 }
             });
         if !refilled {
-            shared.pop_loose_run(wanted.max(1), |node| nodes.extend([node]));
+            shared.pop_free_run(wanted.max(1), |node| nodes.extend([node]));
             // The top of the list is the likeliest to be in the processor's cache.
             nodes.reverse();
         }
@@ -250,7 +250,7 @@ impl<S: Source> Cache<S> {
             // Others may be holding every empty magazine for a moment.
             if spilled.len() != magazine_size || !shared.depot.deposit(spilled) {
                 // SAFETY: the cache is an owner, and it forgets these nodes below.
-                unsafe { shared.push_loose(spilled.iter().copied()) };
+                unsafe { shared.push_free(spilled.iter().copied()) };
             }
             self.nodes.truncate(kept);
         }

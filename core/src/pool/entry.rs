@@ -208,6 +208,7 @@ impl<S: Source> Pool<S> {
     ///
     /// As there, but calls of this function may race with each other.
     #[inline]
+    #[doc(hidden)]
     pub unsafe fn contend_for_lent(
         &self,
         item: NonNull<S::Item>,

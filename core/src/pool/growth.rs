@@ -1,4 +1,4 @@
-//! What a take does when the loose list is empty: unpack a magazine, grow, or give up.
+//! What a take does when the freelist is empty: unpack a magazine, grow, or give up.
 
 use core::mem;
 
@@ -7,50 +7,7 @@ use super::chunks::{Chunk, Indices};
 use super::shared::{Node, NodePtr, Shared};
 use super::{Entry, Index, Pool, Source, TakeError};
 use crate::freelist::stack::Link;
-use crate::sync::{AtomicUsize, Ordering, fence};
-
-/// Counts the moves of free entries onto the loose list, from a magazine, a new chunk or a trim. A
-/// search that overlaps one can miss them, so it must not conclude that the pool is empty.
-pub(super) struct Transits {
-    begun: AtomicUsize,
-    ended: AtomicUsize,
-}
-
-impl Transits {
-    pub(super) fn new() -> Self {
-        Self { begun: AtomicUsize::new(0), ended: AtomicUsize::new(0) }
-    }
-
-    pub(super) fn begin(&self) -> Transit<'_> {
-        self.begun.fetch_add(1, Ordering::Relaxed);
-        // Ordering: Release shows `begun` to a search that sees a stack that the move emptied, or
-        // the capacity that it set; pairs with the Acquire loads of those.
-        fence(Ordering::Release);
-        Transit(self)
-    }
-
-    /// To be read before a search.
-    fn ended(&self) -> usize {
-        // Ordering: Acquire; pairs with the Release addition that drops a `Transit`.
-        self.ended.load(Ordering::Acquire)
-    }
-
-    /// Whether no move overlapped the search.
-    fn none_since(&self, ended: usize) -> bool {
-        self.begun.load(Ordering::Relaxed) == ended
-    }
-}
-
-/// One move, which ends when this is dropped.
-pub(super) struct Transit<'pool>(&'pool Transits);
-
-impl Drop for Transit<'_> {
-    fn drop(&mut self) {
-        // Ordering: Release shows the entries on the loose list to a search that counts this move
-        // as over; pairs with the Acquire load in `ended`.
-        self.0.ended.fetch_add(1, Ordering::Release);
-    }
-}
+use crate::sync::Ordering;
 
 /// The right to add and remove chunks.
 pub(super) struct GrowthLock<'pool, S: Source>(&'pool Shared<S>);
@@ -137,12 +94,12 @@ impl<'pool, S: Source> Grower<'pool, S> {
         // Ordering: Release publishes the new nodes; pairs with the Acquire load in `Pool::node`.
         shared.made.store(made.max(capacity), Ordering::Release);
         let kept = {
-            let _transit = shared.transits.begin();
+            let _refill = shared.refills.begin();
             shared.capacity.store(capacity, Ordering::Relaxed);
             let mut nodes = indices.iter().map(place);
             let kept = nodes.next().expect("the chunk is not empty");
             // SAFETY: we made these nodes, and `self.pool` is an owner.
-            unsafe { shared.push_loose(nodes.rev()) };
+            unsafe { shared.push_free(nodes.rev()) };
             kept
         };
         // SAFETY: we hold the growth lock.
@@ -159,28 +116,28 @@ impl<E> From<OutOfMemory> for TakeError<E> {
 }
 
 impl<S: Source> Pool<S> {
-    /// Takes a free entry that is not on the loose list.
+    /// Takes a free entry that is not on the freelist.
     #[cold]
     #[inline(never)]
     pub(super) fn take_elsewhere(&self) -> Option<Entry<S>> {
-        let node = self.unpack_magazine().or_else(|| self.shared().pop_aside())?;
+        let node = self.unpack_magazine().or_else(|| self.shared().pop_trim_list())?;
         // SAFETY: either call made the node ours.
         Some(unsafe { Entry::new(node) })
     }
 
-    /// Takes one node of a full magazine, and leaves the others loose.
+    /// Takes one node of a full magazine, and puts the others on the freelist.
     fn unpack_magazine(&self) -> Option<NodePtr<S>> {
         let shared = self.shared();
         // Otherwise takers of an empty pool would keep each other from ever concluding so.
         if shared.depot.count(1) == 0 {
             return None;
         }
-        let (mut kept, _transit) = (None, shared.transits.begin());
+        let (mut kept, _refill) = (None, shared.refills.begin());
         shared.depot.withdraw(|nodes| {
             let mut nodes = nodes.iter().copied();
             kept = nodes.next_back();
             // SAFETY: the depot gave us these nodes, and `self` is an owner.
-            unsafe { shared.push_loose(nodes) };
+            unsafe { shared.push_free(nodes) };
         });
         kept
     }
@@ -191,16 +148,16 @@ impl<S: Source> Pool<S> {
         let shared = self.shared();
         let mut attempt = 0u32;
         loop {
-            let ended = shared.transits.ended();
+            let ended = shared.refills.ended();
             if let Some(entry) = self.try_take() {
                 return Ok(entry);
             }
             if self.capacity() == shared.config.max_entries {
-                if shared.transits.none_since(ended) {
+                if shared.refills.none_since(ended) {
                     return Err(TakeError::AtCap);
                 }
             } else if let Some(lock) = GrowthLock::try_new(shared)
-                && shared.transits.none_since(ended)
+                && shared.refills.none_since(ended)
             {
                 return Grower::new(self, lock).add(shared.config.growth_step);
             }

@@ -56,6 +56,7 @@ mod factory;
 mod growth;
 mod handles;
 mod parking;
+mod refills;
 mod shared;
 mod trim;
 
@@ -198,7 +199,7 @@ impl<S: Source> Pool<S> {
     #[inline]
     #[must_use = "dropping the entry returns it"]
     pub fn try_take(&self) -> Option<Entry<S>> {
-        match self.shared().pop_loose() {
+        match self.shared().pop_free() {
             // SAFETY: the pop made the node ours.
             Some(node) => Some(unsafe { Entry::new(node) }),
             None => self.take_elsewhere(),
@@ -231,7 +232,7 @@ impl<S: Source> Pool<S> {
         while wanted > 0 {
             // SAFETY: the pop made each node ours.
             let receive = |node| out.push(wrap(unsafe { Entry::new(node) }));
-            match self.shared().pop_loose_run(wanted, receive) {
+            match self.shared().pop_free_run(wanted, receive) {
                 0 => {
                     let Some(entry) = self.take_elsewhere() else { break };
                     out.push(wrap(entry));
@@ -246,8 +247,8 @@ impl<S: Source> Pool<S> {
     /// How many entries exist, free or not. Wait-free.
     #[inline]
     pub fn capacity(&self) -> usize {
-        // Ordering: Acquire shows us the transit that changed it; pairs with the Release fence in
-        // `Transits::begin`.
+        // Ordering: Acquire shows us the refill that changed it; pairs with the Release fence in
+        // `Refills::begin`.
         self.shared().capacity.load(Ordering::Acquire) as usize
     }
 
@@ -256,7 +257,8 @@ impl<S: Source> Pool<S> {
     pub fn available(&self) -> usize {
         let (shared, capacity) = (self.shared(), self.capacity());
         let magazines = capacity.checked_div(shared.config.magazine_size).unwrap_or(0);
-        let listed = [&shared.loose, &shared.aside].map(|each| each.count(&shared.nodes, capacity));
+        let listed =
+            [&shared.freelist, &shared.trim_list].map(|each| each.count(&shared.nodes, capacity));
         (listed[0] + listed[1] + shared.depot.count(magazines)).min(capacity)
     }
 

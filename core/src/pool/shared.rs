@@ -6,8 +6,8 @@ use core::ptr::NonNull;
 use super::arena::Arena;
 use super::chunks::Chunks;
 use super::depot::Depot;
-use super::growth::Transits;
 use super::parking::Parking;
+use super::refills::Refills;
 use super::{Config, MAX_MAGAZINE_SIZE, Source};
 use crate::freelist::stack::{Link, MAX_INDEX_BITS, Nodes, Run, Stack};
 use crate::sync::{
@@ -42,17 +42,17 @@ impl<S: Source> Nodes for Arena<Node<S>> {
 ///  Cache  <-- magazines -->  depot
 ///    ^                         | an uncached take unpacks one
 ///    | chains                  v
-///    +---------------------> loose <-- dropped entries, new chunks
+///    +---------------------> freelist <-- dropped entries, new chunks
 /// ```
 ///
 /// Fields drop in order: the chunks go before the source that made them.
 pub(super) struct Shared<S: Source> {
     /// Free entries that are in no cache and no magazine.
-    pub(super) loose: CachePadded<Stack>,
+    pub(super) freelist: CachePadded<Stack>,
     /// Free entries that a trim has counted. It is empty outside one.
-    pub(super) aside: CachePadded<Stack>,
+    pub(super) trim_list: CachePadded<Stack>,
     pub(super) depot: Depot<NodePtr<S>>,
-    pub(super) transits: CachePadded<Transits>,
+    pub(super) refills: CachePadded<Refills>,
     pub(super) parking: Option<Parking>,
     pub(super) nodes: Arena<Node<S>>,
     /// How many nodes are initialised, apart from the items of those that are in no chunk.
@@ -74,10 +74,10 @@ impl<S: Source> Shared<S> {
     /// An empty pool with one owner.
     pub(super) fn new(source: S, config: Config) -> NonNull<Self> {
         NonNull::from(Box::leak(Box::new(Self {
-            loose: CachePadded::new(Stack::new(Arena::<Node<S>>::END)),
-            aside: CachePadded::new(Stack::new(Arena::<Node<S>>::END)),
+            freelist: CachePadded::new(Stack::new(Arena::<Node<S>>::END)),
+            trim_list: CachePadded::new(Stack::new(Arena::<Node<S>>::END)),
             depot: Depot::new(config.magazine_size, config.max_entries as u32),
-            transits: CachePadded::new(Transits::new()),
+            refills: CachePadded::new(Refills::new()),
             parking: config.max_parked.map(Parking::new),
             nodes: Arena::new(config.max_entries as u32),
             made: AtomicU32::new(0),
@@ -92,8 +92,8 @@ impl<S: Source> Shared<S> {
     }
 
     #[inline]
-    pub(super) fn pop_loose(&self) -> Option<NodePtr<S>> {
-        self.loose.pop_with::<Arena<Node<S>>, _>(|index| {
+    pub(super) fn pop_free(&self) -> Option<NodePtr<S>> {
+        self.freelist.pop_with::<Arena<Node<S>>, _>(|index| {
             // SAFETY: `pop_with` has acquired the node's initialisation. The reference covers the
             // link alone, not the item that its owner may be writing.
             unsafe {
@@ -103,18 +103,18 @@ impl<S: Source> Shared<S> {
         })
     }
 
-    /// For a taker that found the loose list empty, which a trim may be emptying or filling again.
-    pub(super) fn pop_aside(&self) -> Option<NodePtr<S>> {
+    /// For a taker that found the freelist empty, which a trim may be emptying or filling again.
+    pub(super) fn pop_trim_list(&self) -> Option<NodePtr<S>> {
         // SAFETY: the pop acquired the node's initialisation.
-        let node = self.aside.pop(&self.nodes).map(|index| unsafe { self.nodes.place(index) });
-        node.or_else(|| self.pop_loose())
+        let node = self.trim_list.pop(&self.nodes).map(|index| unsafe { self.nodes.place(index) });
+        node.or_else(|| self.pop_free())
     }
 
-    /// Gives up to `most` loose nodes to `receive`, and says how many.
-    pub(super) fn pop_loose_run(&self, most: usize, mut receive: impl FnMut(NodePtr<S>)) -> usize {
+    /// Gives up to `most` nodes of the freelist to `receive`, and says how many.
+    pub(super) fn pop_free_run(&self, most: usize, mut receive: impl FnMut(NodePtr<S>)) -> usize {
         // A long walk would lose every race against single pops, so each attempt asks for half.
         let mut next = most.min(MAX_MAGAZINE_SIZE);
-        let run = self.loose.pop_run(&self.nodes, || {
+        let run = self.freelist.pop_run(&self.nodes, || {
             let most = next;
             next = next.div_ceil(2);
             most
@@ -134,7 +134,7 @@ impl<S: Source> Shared<S> {
     /// # Safety
     ///
     /// The caller is an owner of this pool, and gives up these nodes of it.
-    pub(super) unsafe fn push_loose(&self, mut nodes: impl Iterator<Item = NodePtr<S>>) {
+    pub(super) unsafe fn push_free(&self, mut nodes: impl Iterator<Item = NodePtr<S>>) {
         // SAFETY: the caller's nodes are alive, and this leaves out the item.
         let header = |node: NodePtr<S>| unsafe { ((*node.as_ptr()).index, &(*node.as_ptr()).link) };
         let Some((mut top, bottom)) = nodes.next().map(header) else { return };
@@ -142,7 +142,7 @@ impl<S: Source> Shared<S> {
             link.chain_to(top);
             top = index;
         }
-        let pushed = self.loose.push::<Arena<Node<S>>>(top, bottom);
+        let pushed = self.freelist.push::<Arena<Node<S>>>(top, bottom);
         debug_assert!(pushed.is_ok(), "the pool closed while it had an owner");
     }
 
@@ -172,8 +172,9 @@ impl<S: Source> Shared<S> {
         // SAFETY: a node that is out keeps its pool alive. The pool may be freed as soon as the
         // push wins, so the push borrows nothing but two atomics, as `Arc` does with its count.
         unsafe {
-            let (loose, index): (&Stack, _) = (&(*(*node).pool.as_ptr()).loose, (*node).index);
-            loose.try_push::<Arena<Node<S>>>(index, &(*node).link).map(|open| open.is_ok())
+            let (freelist, index): (&Stack, _) =
+                (&(*(*node).pool.as_ptr()).freelist, (*node).index);
+            freelist.try_push::<Arena<Node<S>>>(index, &(*node).link).map(|open| open.is_ok())
         }
     }
 
@@ -186,8 +187,8 @@ impl<S: Source> Shared<S> {
         // SAFETY: the caller gives up the node. One that was refused still keeps its pool alive.
         unsafe {
             let pool = (*node.as_ptr()).pool;
-            let loose: &Stack = &(*pool.as_ptr()).loose;
-            if !loose.retry::<Arena<Node<S>>, _>(|| Self::try_give_back(node)) {
+            let freelist: &Stack = &(*pool.as_ptr()).freelist;
+            if !freelist.retry::<Arena<Node<S>>, _>(|| Self::try_give_back(node)) {
                 Self::settle(pool, -1);
             }
         }
@@ -218,7 +219,7 @@ impl<S: Source> Shared<S> {
         }
         // SAFETY: `missing` cannot come back to zero before our addition.
         let pool = unsafe { this.as_ref() };
-        let free = pool.loose.close(&pool.nodes).len + pool.depot.count(usize::MAX);
+        let free = pool.freelist.close(&pool.nodes).len + pool.depot.count(usize::MAX);
         let missing = pool.capacity.load(Ordering::Relaxed) as usize - free;
         let _settle = Settle(this, missing as isize);
         pool.source.closed(missing);
@@ -268,7 +269,7 @@ impl<S: Source> Drop for Popped<'_, S> {
         if let Run { first, last, len: 1.. } = self.run {
             // SAFETY: the pop acquired the initialisation of every node of the run.
             let bottom = unsafe { self.pool.nodes.link(last) };
-            let pushed = self.pool.loose.push::<Arena<Node<S>>>(first, bottom);
+            let pushed = self.pool.freelist.push::<Arena<Node<S>>>(first, bottom);
             debug_assert!(pushed.is_ok(), "the pool closed while it had an owner");
         }
     }

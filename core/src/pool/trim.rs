@@ -4,8 +4,8 @@
 //! second stack and back, where takers can reach them all along:
 //!
 //! ```text
-//!   loose, depot --- 1. note each ---> aside --- 2. ---> loose
-//!                                        +-------------> held, if its whole chunk was noted
+//!   freelist, depot --- 1. note each ---> trim_list --- 2. ---> freelist
+//!                                               +-----------> held, if its whole chunk was noted
 //! ```
 //!
 //! Takers may get in between, so the notes are only a guess. A chunk goes only if the trim ends up
@@ -15,7 +15,7 @@ use alloc::vec::Vec;
 
 use super::arena::{Arena, OutOfMemory};
 use super::chunks::{Chunk, Chunks, Indices};
-use super::growth::Transit;
+use super::refills::Refill;
 use super::shared::{Node, NodePtr, Shared};
 use super::{Pool, Source, TakeError};
 use crate::freelist::stack::{Nodes, Stack};
@@ -39,7 +39,7 @@ struct Sweep<'pool, S: Source> {
     /// By index.
     nodes: Vec<Status>,
     /// Keeps takers from concluding that the pool is empty, until the held nodes are back.
-    _transit: Transit<'pool>,
+    _refill: Refill<'pool>,
 }
 
 impl<'pool, S: Source> Sweep<'pool, S> {
@@ -48,7 +48,7 @@ impl<'pool, S: Source> Sweep<'pool, S> {
         let (mut nodes, len) = (Vec::new(), shared.made.load(Ordering::Relaxed) as usize);
         nodes.try_reserve_exact(len)?;
         nodes.resize(len, Status::Unknown);
-        Ok(Self { shared, nodes, _transit: shared.transits.begin() })
+        Ok(Self { shared, nodes, _refill: shared.refills.begin() })
     }
 
     /// # Safety
@@ -75,9 +75,9 @@ impl<'pool, S: Source> Sweep<'pool, S> {
         let mut note = |index: u32| {
             self.nodes[index as usize] = Status::Noted;
             // SAFETY: each caller below has just been given the node, by a pop or by the depot.
-            unsafe { self.push(&shared.aside, index) };
+            unsafe { self.push(&shared.trim_list, index) };
         };
-        (0..capacity).map_while(|_| shared.loose.pop(&shared.nodes)).for_each(&mut note);
+        (0..capacity).map_while(|_| shared.freelist.pop(&shared.nodes)).for_each(&mut note);
         for _ in 0..capacity.checked_div(shared.config.magazine_size).unwrap_or(0) {
             // SAFETY: the nodes live as long as the pool, and this field never changes.
             let index = |node: &NodePtr<S>| unsafe { (*node.as_ptr()).index };
@@ -87,18 +87,18 @@ impl<'pool, S: Source> Sweep<'pool, S> {
         }
     }
 
-    /// The second pass. It ends, since only the first pushes onto `aside`.
+    /// The second pass. It ends, since only the first pushes onto `trim_list`.
     fn hold_noted_chunks(&mut self, chunks: &[Chunk<S::Chunk>]) {
         for Chunk { indices, .. } in chunks {
             if !self.all_are(indices, Status::Noted) {
                 self.set_all(indices, Status::Unknown);
             }
         }
-        while let Some(index) = self.shared.aside.pop(&self.shared.nodes) {
+        while let Some(index) = self.shared.trim_list.pop(&self.shared.nodes) {
             match &mut self.nodes[index as usize] {
                 status @ Status::Noted => *status = Status::Held,
                 // SAFETY: the pop made the node ours.
-                _ => unsafe { self.push(&self.shared.loose, index) },
+                _ => unsafe { self.push(&self.shared.freelist, index) },
             }
         }
     }
@@ -118,7 +118,7 @@ impl<'pool, S: Source> Sweep<'pool, S> {
         chunks.remove(|indices| self.all_are(indices, Status::Released), removed);
         for Chunk { indices, .. } in removed {
             self.set_all(indices, Status::Unknown);
-            // Ordering: the end of the transit publishes this, to takers that find no entry.
+            // Ordering: the end of the refill publishes this, to takers that find no entry.
             self.shared.capacity.fetch_sub(indices.len() as u32, Ordering::Relaxed);
         }
     }
@@ -132,7 +132,7 @@ impl<S: Source> Drop for Sweep<'_, S> {
         // SAFETY: the second pass popped these nodes, and `begin`'s caller is an owner.
         unsafe {
             let indices = (0..self.nodes.len() as u32).rev().filter(is_ours);
-            self.shared.push_loose(indices.map(|index| self.shared.nodes.place(index)));
+            self.shared.push_free(indices.map(|index| self.shared.nodes.place(index)));
         }
     }
 }
@@ -158,7 +158,7 @@ impl<S: Source> Pool<S> {
     ) -> Result<usize, TakeError<S::Error>> {
         let shared = self.shared();
         // Otherwise repeated trims of an empty pool would keep takers from growing it.
-        if shared.loose.count(&shared.nodes, 1) + shared.depot.count(1) == 0 {
+        if shared.freelist.count(&shared.nodes, 1) + shared.depot.count(1) == 0 {
             return Ok(0);
         }
         // Held to the end, so that no index is made again before it has been retired.

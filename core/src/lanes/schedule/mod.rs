@@ -287,19 +287,19 @@ impl Lanes {
     /// Fails the lane of a started op: each op that has not started gets [`Turn::Reject`], up to
     /// the first [`reset`](Self::reset) after `op` was appended.
     ///
-    /// Returns whether that is news, which it is not if the lane had failed as far already.
+    /// Returns whether that is a new failure, which it is not if the lane had failed as far already.
     pub fn fail(&mut self, op: OpId) -> bool {
         let Slot { started, retained, lane, epoch, .. } = self.slots[op.index()].value;
         if !started || retained {
             return false;
         }
         let state = &mut self.lanes[lane as usize];
-        let is_news = epoch >= state.first_sound_epoch;
-        if is_news {
+        let is_new = epoch >= state.first_sound_epoch;
+        if is_new {
             state.first_sound_epoch = epoch + 1;
             self.advance(lane);
         }
-        is_news
+        is_new
     }
 
     /// Notes that `op`, started or not, will not succeed. Call it before `op` fails or leaves its lane.
@@ -315,8 +315,8 @@ impl Lanes {
             return false;
         }
         let state = &mut self.lanes[lane as usize];
-        let is_news = epoch == state.epoch && !state.has_failure;
-        state.has_failure |= is_news;
+        let is_new = epoch == state.epoch && !state.has_failure;
+        state.has_failure |= is_new;
         let mut behind = if place == Place::Waiting { next } else { state.waiting.head };
         // All that follow a marked op in its epoch are marked, so no op is visited twice.
         while let Some(Node { next, value: slot, .. }) = self.slots.get_mut(behind as usize)
@@ -330,7 +330,7 @@ impl Lanes {
             behind = *next;
         }
         self.advance(lane);
-        is_news
+        is_new
     }
 
     /// Shields the ops appended to `lane` from now on from failures of those appended before.

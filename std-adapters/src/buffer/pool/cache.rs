@@ -1,4 +1,4 @@
-//! One thread's stock of a pool's free entries.
+//! One thread's cache of a pool's free entries.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -8,7 +8,7 @@ use super::source::{ChunkSource, CoreCache, Descriptor};
 use super::{Entry, ReclaimError, TakeError, check_bulk};
 use crate::buffer::{Exposure, Local};
 
-/// The fast way to use a [`Pool`](super::Pool): a private stock of up to two magazines of entries.
+/// The fast way to use a [`Pool`](super::Pool): a private stack of up to two magazines of entries.
 ///
 /// A take that finds an entry here, and a return that finds room, use no atomic and are wait-free.
 /// Otherwise a magazine moves from or to the pool, which is lock-free. Dropping the cache flushes

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::marker::PhantomData;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use pinlane_core::bins::{Bins, Item, Stock};
+use pinlane_core::bins::{Bins, Item, Writer};
 
 use super::class::{BINS, Class, GRANULE, UNCLASSED_BIN};
 use super::heap::{Heap, Piece, Shape};
@@ -42,7 +42,7 @@ pub(super) struct Store<E> {
 
 struct State {
     heap: Heap,
-    stock: Stock<Piece>,
+    writer: Writer<Piece>,
     cut: u64,
     /// Blocks merged for the sake of another size since the live bytes were last added up.
     merged: usize,
@@ -59,9 +59,9 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl<E: Exposure> Store<E> {
     pub(super) fn new(limits: Limits, supply: Supply) -> Self {
-        let (bins, stock) = Bins::new(BINS);
+        let (bins, writer) = Bins::new(BINS);
         let (heap, robbed) = Default::default();
-        let state = Mutex::new(State { heap, stock, cut: 0, merged: 0, robbed, refused_at: None });
+        let state = Mutex::new(State { heap, writer, cut: 0, merged: 0, robbed, refused_at: None });
         let (origin, growth) = (Origin::current(), CalloutLock::new(supply));
         Self { bins, limits, origin, state, growth, exposure: PhantomData }
     }
@@ -189,7 +189,7 @@ impl<E: Exposure> Store<E> {
         let state = lock(&self.state);
         StagingStats {
             reserved_bytes: state.heap.reserved(),
-            live_bytes: state.stock.total_weight(),
+            live_bytes: state.writer.total_weight(),
             segments: state.heap.segments(),
             blocks_cut: state.cut,
         }
@@ -240,13 +240,13 @@ impl State {
 
     /// Merges one block of `bin` into the heap, and returns the size of the hole that it is in.
     fn merge_from(&mut self, bins: &Bins<Piece>, bin: usize) -> Option<usize> {
-        Some(self.heap.merge(self.stock.remove(bins.pop(bin)?)))
+        Some(self.heap.merge(self.writer.remove(bins.pop(bin)?)))
     }
 
     /// Gives a piece its descriptor, or puts it back.
     fn describe(&mut self, piece: Piece, bin: usize) -> Result<Item<Piece>, StagingError> {
         let len = piece.size;
-        let item = self.stock.insert(bin, piece).map_err(|piece| {
+        let item = self.writer.insert(bin, piece).map_err(|piece| {
             self.heap.merge(piece);
             StagingError::Memory { len, cause: MemoryError::OutOfMemory { len }.into() }
         })?;
@@ -257,7 +257,7 @@ impl State {
     /// Whether sizes keep taking memory from each other, and another segment may stop that. A size
     /// that never lost a block is new, and should use up what the old ones left.
     fn is_cramped(&mut self, wanted: Class, limits: Limits) -> bool {
-        let due = self.merged > self.stock.high_water() / VISITS_PER_MERGE;
+        let due = self.merged > self.writer.high_water() / VISITS_PER_MERGE;
         if !due || !self.robbed.contains(&wanted) {
             return false;
         }
@@ -270,6 +270,6 @@ impl State {
         let reserved = self.heap.reserved() + segment_size;
         self.refused_at != Some(self.heap.reserved())
             && reserved <= max_bytes
-            && reserved / 3 <= self.stock.total_weight() / 2
+            && reserved / 3 <= self.writer.total_weight() / 2
     }
 }
