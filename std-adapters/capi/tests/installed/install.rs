@@ -53,3 +53,9 @@ fn the_shared_library_exports_what_the_header_declares() {
         run(nm.args(["--dynamic", "--defined-only"]).arg(PREFIX.join("lib/libpinlane.so")));
     assert_eq!(declared, symbols.lines().filter_map(|line| line.rsplit(' ').next()).collect());
 }
+
+#[test]
+fn the_nccl_plugin_is_installed_under_the_name_that_nccl_looks_for() {
+    let plugin = PREFIX.join("lib/libnccl-net-pinlane.so");
+    assert!(run(Command::new("nm").arg("--dynamic").arg(plugin)).contains(" ncclNetPlugin_v8"));
+}
