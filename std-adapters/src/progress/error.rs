@@ -157,6 +157,8 @@ impl<T> From<Refused<T>> for Refusal {
 /// Why a wait ended early. What was waited for goes on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
+// It shares a result with the op. Beside one byte the op would be copied at odd offsets, and stall.
+#[repr(usize)]
 pub enum WaitError {
     /// The timeout passed.
     #[error("the wait timed out")]

@@ -8,6 +8,8 @@ use crate::memory::MemoryError;
 /// Why a transfer failed, or an endpoint could not be connected.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
+// With a one-byte tag, every result that holds one would be copied at odd offsets, and stall.
+#[repr(usize)]
 pub enum TransportError {
     /// The job has no such rank.
     #[error("there is no rank {rank} in a job of {ranks}")]

@@ -70,7 +70,7 @@ impl<B> Transfer<B> {
 
 impl<B: Readable> Transfer<B> {
     /// With `pipelined`, the lane moves on before the transfer is done.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll(
         &mut self,
         intent: Intent<'_>,

@@ -74,6 +74,14 @@ impl Caller {
         Turn { _gpu: self.gpus.enter_any(), _lock: self.lock() }
     }
 
+    /// Runs `call` in its [`turn`](Self::turn). For the warm path, which stalls on moving a guard.
+    #[inline(always)]
+    pub(crate) fn in_turn<R>(&self, call: impl FnOnce() -> R) -> R {
+        let _gpu = self.gpus.enter_any();
+        let _lock = self.lock();
+        call()
+    }
+
     /// As [`turn`](Self::turn), for the host's own calls, which see to their own context.
     #[inline]
     pub(super) fn lock(&self) -> Option<MutexGuard<'_, ()>> {

@@ -258,10 +258,14 @@ impl Driver {
             return None;
         }
         // SAFETY: the caller of `Driver::submit` keeps the bytes.
-        let offer =
-            unsafe { self.backend.as_mut()?.inject(peer.address, tag ^ peer.alias, *bytes) };
-        *run += u8::from(matches!(offer, Ok(Posted::Complete)));
-        Some(offer)
+        match unsafe { self.backend.as_mut()?.inject(peer.address, tag ^ peer.alias, *bytes) } {
+            Ok(Posted::Complete) => {
+                *run += 1;
+                Some(Ok(Posted::Complete))
+            }
+            Ok(posted) => Some(Ok(posted)),
+            Err(error) => Some(Err(error)),
+        }
     }
 
     /// Offers a waiting transfer to the provider. `false` means that it must be offered again.
@@ -310,7 +314,8 @@ impl Driver {
                 let queue = &mut self.queues[side as usize];
                 let cost = cost(&self.roster.limits, queue, slot);
                 (queue.used, share.used) = (queue.used + cost, share.used + cost);
-                (share.refusal, slot.state) = (None, State::Posted(posting));
+                share.refusal = None;
+                slot.set_state(State::Posted(posting));
                 if matches!(slot.action, Action::Send { .. })
                     && peer.injects == InjectRun::Open(LONGEST_INJECT_RUN)
                 {

@@ -1,8 +1,10 @@
 //! What an op does with its transfer: submit it, collect it, or withdraw it.
 
+use std::mem;
+
 use super::Driver;
 use super::orphans::DriverId;
-use super::slots::{Owner, Posting, Slot, SlotIndex, State};
+use super::slots::{Owner, Posting, SlotIndex, State};
 use crate::Rank;
 use crate::buffer::Readable;
 use crate::progress::Token;
@@ -51,7 +53,7 @@ impl Driver {
         if let Some(Ok(Posted::Complete)) = offer {
             return Progress::Ended(Ok(0));
         }
-        let index = self.claim(Slot::new(Owner::Op(token), peer, action, local));
+        let index = self.claim(Owner::Op(token), peer, action, local);
         match (action, offer) {
             (Action::Receive { tag, ignore: 0 }, _) => self.start_receive(index, tag),
             (Action::Receive { tag, .. }, _) => self.start_wildcard(index, tag),
@@ -68,7 +70,7 @@ impl Driver {
     /// Says how far a transfer has got, and has `token` woken when that changes.
     ///
     /// `buffer` is the transfer's own. It is used only while the provider does not have it.
-    #[inline]
+    #[inline(always)]
     pub(in crate::transport) fn collect(
         &mut self,
         claim: Claim,
@@ -100,10 +102,15 @@ impl Driver {
     }
 
     /// Frees a slot that has a result, and gives that.
-    #[inline]
+    #[inline(always)]
     fn end(&mut self, index: SlotIndex) -> Result<usize, TransportError> {
         if self.lines.links.is_listed(index) {
             self.leave_line(index);
+        }
+        if let State::Complete(Ok(len)) | State::Landed(Ok(len)) = self.slots[index].state {
+            // Read in place: moving the state out would stall on the stores that made it.
+            mem::forget(self.slots.release(index));
+            return Ok(len);
         }
         match self.slots.release(index) {
             State::Complete(result) | State::Landed(result) => result,

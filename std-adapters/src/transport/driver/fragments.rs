@@ -9,7 +9,7 @@
 use std::collections::VecDeque;
 
 use super::Driver;
-use super::slots::{Owner, Posting, Slot, SlotIndex, State};
+use super::slots::{Owner, Posting, SlotIndex, State};
 use crate::Rank;
 use crate::transport::backend::{Action, FragmentMark, Local, Posted, Request};
 use crate::transport::{Tag, TransportError};
@@ -161,8 +161,7 @@ impl Driver {
             && !self.peers[peer].health.is_lost()
             && let Ok(tag) = self.roster.tags.pack(self.roster.rank, Tag::of_fragments(mark))
         {
-            let index =
-                self.claim(Slot::new(Owner::Endpoint, peer, Action::Send { tag }, Local::NONE));
+            let index = self.claim(Owner::Endpoint, peer, Action::Send { tag }, Local::NONE);
             self.enqueue(index);
         }
     }

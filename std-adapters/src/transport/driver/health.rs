@@ -214,7 +214,7 @@ impl Driver {
         }
         let (tags, own) = (self.roster.tags, self.roster.rank);
         let Ok(tag) = tags.pack(own, Tag::probe(tags)) else { return };
-        let index = self.claim(Slot::new(Owner::Endpoint, rank, Action::Send { tag }, Local::NONE));
+        let index = self.claim(Owner::Endpoint, rank, Action::Send { tag }, Local::NONE);
         if !(self.queues[Side::Transmit as usize].has_room() && self.post(index, Posting::Standing))
         {
             self.slots.release(index);

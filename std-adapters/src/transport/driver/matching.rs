@@ -184,7 +184,7 @@ impl Driver {
     }
 
     /// Records that a receive has a message in its buffer.
-    #[inline]
+    #[inline(always)]
     pub(super) fn land(&mut self, index: SlotIndex, tag: u64, len: Result<usize, TransportError>) {
         self.peers[self.slots[index].peer].is_heard = true;
         match self.slots[index].owner {
@@ -194,7 +194,7 @@ impl Driver {
         }
         // One that was given up for stuck has left its line, and matched before all who are in it.
         self.lines.links.push_front(&mut self.lines.buckets[bucket_of(tag)], index);
-        self.slots[index].state = State::Landed(len);
+        self.slots[index].set_state(State::Landed(len));
         self.wake_landed(index);
     }
 

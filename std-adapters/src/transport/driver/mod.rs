@@ -15,6 +15,7 @@ mod peers;
 mod slots;
 mod wildcards;
 
+use std::mem;
 use std::sync::Weak;
 use std::time::Instant;
 
@@ -32,7 +33,7 @@ use self::peers::Peers;
 use self::slots::{Owner, Posting, Slot, SlotIndex, Slots, State};
 use self::wildcards::Wildcards;
 use super::TransportError;
-use super::backend::{Action, Backend, FragmentMark, Rest};
+use super::backend::{Action, Backend, Completion, FragmentMark, Local, Rest};
 use super::paged::SpareRuns;
 use super::roster::Roster;
 use super::tag::WILDCARD;
@@ -47,6 +48,11 @@ const POLLS_PER_CLOCK_READ: u8 = 16;
 
 /// A completion: its slot, its result, and a received message's tag and mark.
 type Reported = (SlotIndex, Result<usize, TransportError>, (u64, Option<FragmentMark>));
+
+#[cold]
+fn push_failure(completions: &mut Vec<Reported>, failure: Reported) {
+    completions.push(failure);
+}
 
 /// An open endpoint divides the reserved entries of a queue as a job of this many ranks does.
 const NOMINAL_RANKS: usize = 64;
@@ -149,10 +155,14 @@ impl Driver {
     }
 
     #[inline(always)]
-    fn claim(&mut self, slot: Slot) -> SlotIndex {
+    fn claim(&mut self, owner: Owner, peer: Rank, action: Action, local: Local) -> SlotIndex {
         loop {
             if let Some(index) = self.slots.take_free() {
-                self.slots[index] = slot;
+                // The old one is `Free`. Dropping it first would have the new one built aside and copied.
+                mem::forget(mem::replace(
+                    &mut self.slots[index],
+                    Slot::new(owner, peer, action, local),
+                ));
                 return index;
             }
             self.grow();
@@ -196,7 +206,7 @@ impl Driver {
         if !matches!(self.slots[index].owner, Owner::Op(_) | Owner::StoppedOp(_)) {
             return self.complete_without_op(index, result);
         }
-        self.slots[index].state = State::Complete(result);
+        self.slots[index].set_state(State::Complete(result));
         self.slots.wake(index);
         self.dequeue(index);
         self.leave_line(index);
@@ -248,23 +258,29 @@ impl Driver {
         let polled = backend.poll(&mut |completion| {
             // SAFETY: a backend reports only the contexts that `post` gave it.
             let index = unsafe { Contexts::slot_of(completion.context) };
-            self.completions.push((index, completion.result, (completion.tag, completion.mark)));
-        });
-        if !self.completions.is_empty() {
-            let mut completions = std::mem::take(&mut self.completions);
-            for (index, result, (tag, mark)) in completions.drain(..) {
-                match &self.slots[index] {
-                    // A failure that the provider has reported before.
-                    slot if !slot.is_with_provider() => {}
-                    slot if slot.is_wildcard() && !slot.is_fragmented => {
-                        self.on_wildcard_match(index, result, (tag, mark));
-                    }
-                    slot if slot.is_fragmented || mark.is_some() => {
-                        self.on_fragment(index, result, mark);
-                    }
-                    _ => self.on_result(index, result),
+            // Here and below a success is rebuilt, since copying a whole result stalls on its stores.
+            match completion {
+                Completion { result: Ok(len), tag, mark, .. } => {
+                    self.completions.push((index, Ok(len), (tag, mark)))
+                }
+                Completion { result, tag, mark, .. } => {
+                    push_failure(&mut self.completions, (index, result, (tag, mark)))
                 }
             }
+        });
+        if !self.completions.is_empty() {
+            let mut completions = mem::take(&mut self.completions);
+            for &mut (index, ref mut result, (tag, mark)) in &mut completions {
+                let slot = &self.slots[index];
+                let is_plain = !slot.is_wildcard() && !slot.is_fragmented && mark.is_none();
+                match *result {
+                    // A failure that the provider has reported before.
+                    _ if !slot.is_with_provider() => {}
+                    Ok(len) if is_plain => self.on_success(index, len),
+                    _ => self.on_other(index, mem::replace(result, Ok(0)), (tag, mark)),
+                }
+            }
+            completions.clear();
             self.completions = completions;
         }
         polled.unwrap_or_else(|error| {
@@ -282,22 +298,53 @@ impl Driver {
         }
     }
 
+    /// Takes a completion that is a failure, a fragment's or a wildcard receive's.
+    #[inline(never)]
+    fn on_other(
+        &mut self,
+        index: SlotIndex,
+        result: Result<usize, TransportError>,
+        (tag, mark): (u64, Option<FragmentMark>),
+    ) {
+        match &self.slots[index] {
+            slot if slot.is_fragmented => self.on_fragment(index, result, mark),
+            slot if slot.is_wildcard() => self.on_wildcard_match(index, result, (tag, mark)),
+            _ if mark.is_some() => self.on_fragment(index, result, mark),
+            _ => self.on_result(index, result),
+        }
+    }
+
     /// Takes the result of a transfer that the provider has finished with.
-    #[inline]
     fn on_result(&mut self, index: SlotIndex, result: Result<usize, TransportError>) {
+        match result {
+            _ if self.slots[index].is_wildcard() => {
+                self.note_return(index, result.is_ok());
+                self.on_wildcard_result(index, result);
+            }
+            Ok(len) => self.on_success(index, len),
+            Err(error) => {
+                self.note_return(index, false);
+                self.on_failure(index, error);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn note_return(&mut self, index: SlotIndex, has_succeeded: bool) {
         self.return_entries(index);
-        if result.is_ok() && matches!(self.slots[index].state, State::Posted(Posting::Peek)) {
+        if has_succeeded && matches!(self.slots[index].state, State::Posted(Posting::Peek)) {
             self.peeking.hurry();
         }
-        let slot = &self.slots[index];
-        match (result, slot.awaited_tag()) {
-            (result, Some(_)) if slot.is_wildcard() => self.on_wildcard_result(index, result),
-            (Ok(len), Some(tag)) => self.land(index, tag, Ok(len)),
-            (Ok(_), None) => {
-                self.note_sign_of_life(slot.peer);
+    }
+
+    fn on_success(&mut self, index: SlotIndex, len: usize) {
+        self.note_return(index, true);
+        match self.slots[index].awaited_tag() {
+            Some(tag) => self.land(index, tag, Ok(len)),
+            None => {
+                self.note_sign_of_life(self.slots[index].peer);
                 self.complete(index, Ok(0));
             }
-            (Err(error), _) => self.on_failure(index, error),
         }
     }
 
@@ -409,7 +456,7 @@ impl Source for Driver {
     }
 
     fn close(&mut self) {
-        if std::mem::replace(&mut self.is_closing, true) {
+        if mem::replace(&mut self.is_closing, true) {
             return;
         }
         self.retry_fragments();

@@ -1,5 +1,6 @@
 //! The record of each transfer that an endpoint has accepted.
 
+use std::mem;
 use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
 
@@ -111,6 +112,15 @@ impl Slot {
         }
     }
 
+    /// An assignment would call the old state's destructor, and build the new one aside meanwhile.
+    #[inline(always)]
+    pub(super) fn set_state(&mut self, state: State) {
+        match self.state {
+            State::Waiting | State::Posted(_) => mem::forget(mem::replace(&mut self.state, state)),
+            _ => self.state = state,
+        }
+    }
+
     #[inline]
     pub(super) fn is_with_provider(&self) -> bool {
         matches!(self.state, State::Posted(_) | State::Stuck(_))
@@ -171,14 +181,14 @@ impl Slots {
         if !self[index].is_spent {
             self.free.push(index);
         }
-        std::mem::replace(&mut self[index].state, State::Free)
+        mem::replace(&mut self[index].state, State::Free)
     }
 
     /// Has the slot's op polled, and says whether that is news.
     #[inline]
     pub(super) fn wake(&mut self, index: SlotIndex) -> bool {
         let slot = &mut self.slots[index.get()];
-        let is_news = !std::mem::replace(&mut slot.is_woken, true);
+        let is_news = !mem::replace(&mut slot.is_woken, true);
         if let (Owner::Op(token) | Owner::StoppedOp(token), true) = (slot.owner, is_news) {
             self.woken.push(token);
         }

@@ -142,10 +142,14 @@ unsafe impl Backend for LibfabricBackend {
         if !is_receive && open.must_wait_for(request.peer) {
             return Ok(Posted::Again);
         }
-        let gpu = open.caller().enter(request.local.bytes.kind())?;
-        // SAFETY: the same contract.
-        let (call, code) = unsafe { open.post(request) };
-        drop(gpu);
+        let (call, code) = {
+            let _gpu = match request.local.bytes.kind() {
+                MemoryKind::Host => None,
+                kind => open.caller().enter(kind)?,
+            };
+            // SAFETY: the same contract, and it is our turn.
+            open.caller().in_turn(|| unsafe { open.post(request) })
+        };
         match (code, request.action) {
             (0, Action::Read(_)) => open.inbound.count_read(),
             (0, Action::Receive { .. }) => open.inbound.count_receive(),
@@ -170,12 +174,17 @@ unsafe impl Backend for LibfabricBackend {
         if open.must_wait_for(peer) {
             return Ok(Posted::Again);
         }
-        let code = {
-            let (_turn, ep) = (open.caller().turn(), open.objects.ep.as_ptr());
-            // SAFETY: the endpoint is enabled, the peer is in its address vector, and the caller
-            // keeps the bytes for the call, in which the provider copies them.
-            unsafe { sys::fi_tinject(ep, bytes.address().cast(), bytes.len(), peer.0, tag) }
-        };
+        // SAFETY: the endpoint is enabled, the peer is in its address vector, and the caller keeps
+        // the bytes for the call, in which the provider copies them.
+        let code = open.caller().in_turn(|| unsafe {
+            sys::fi_tinject(
+                open.objects.ep.as_ptr(),
+                bytes.address().cast(),
+                bytes.len(),
+                peer.0,
+                tag,
+            )
+        });
         open.note_transmit(code)?;
         open.interpret("fi_tinject", code, Posted::Complete)
     }
@@ -186,11 +195,10 @@ unsafe impl Backend for LibfabricBackend {
             events.poll();
         }
         let room = open.entries.0.as_mut_ptr().cast();
-        let count = {
-            let _turn = open.caller().turn();
-            // SAFETY: the queue is open, and there is room for a batch.
-            unsafe { sys::fi_cq_read(open.objects.cq.as_ptr(), room, BATCH) }
-        };
+        // SAFETY: the queue is open, and there is room for a batch.
+        let count = open
+            .caller()
+            .in_turn(|| unsafe { sys::fi_cq_read(open.objects.cq.as_ptr(), room, BATCH) });
         let Ok(count) = usize::try_from(count) else {
             return match count {
                 AGAIN | INTERRUPTED => Ok(open.served.take_progress()),
@@ -304,7 +312,7 @@ impl Open {
     ///
     /// # Safety
     ///
-    /// As for [`Backend::post`].
+    /// As for [`Backend::post`], and it is the caller's turn.
     #[inline]
     unsafe fn post(&self, request: &Request<'_>) -> (&'static str, isize) {
         let (ep, peer) = (self.objects.ep.as_ptr(), request.peer.0);
@@ -318,7 +326,6 @@ impl Open {
         // SAFETY: the context is live, and the provider touches only its scratch.
         unsafe { request.context.as_ref() }.capacity.set(if is_receive { len } else { usize::MAX });
 
-        let _turn = self.caller().turn();
         // SAFETY: the endpoint is enabled and the peer is in its address vector. The caller keeps
         // the bytes registered under this descriptor, and the context in place, until completion.
         // The provider copies the lists of ranges and descriptors before it returns.

@@ -134,7 +134,7 @@ impl Driver {
         }
         let (tag, ignore) = self.roster.tags.pattern(Some(rank), Tags::ANY).ok()?;
         let action = Action::Receive { tag, ignore };
-        let index = self.claim(Slot::new(Owner::Sink, rank, action, Local::NONE));
+        let index = self.claim(Owner::Sink, rank, action, Local::NONE);
         self.membership.guest(rank).sink = Some(Sink::Posted(index));
         if !self.post(index, Posting::Standing) {
             self.slots.release(index);

@@ -9,7 +9,7 @@ use crate::transport::address::OpenAddress;
 use crate::transport::backend::Action;
 use crate::transport::driver::Driver;
 use crate::transport::driver::health::Health;
-use crate::transport::driver::slots::{Owner, Posting, Slot};
+use crate::transport::driver::slots::{Owner, Posting};
 use crate::transport::record::{self, Alias, Kind, Record};
 use crate::transport::{PeerEvent, TransportError};
 
@@ -73,7 +73,7 @@ impl Driver {
         if self.check_peer(own, action).is_err() {
             return self.retry_inbox(now);
         }
-        let index = self.claim(Slot::new(Owner::Record, own, action, local));
+        let index = self.claim(Owner::Record, own, action, local);
         if !self.post(index, Posting::Standing) {
             self.slots.release(index);
             self.retry_inbox(now);

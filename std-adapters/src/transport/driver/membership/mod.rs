@@ -167,7 +167,7 @@ impl Driver {
         let Ok(tag) = self.roster.tags.pack(rank, tag) else { return };
         let action = Action::Receive { tag, ignore: 0 };
         if self.check_peer(rank, action).is_ok() {
-            let index = self.claim(Slot::new(Owner::Discard, rank, action, Local::NONE));
+            let index = self.claim(Owner::Discard, rank, action, Local::NONE);
             self.start_receive(index, tag);
         }
     }

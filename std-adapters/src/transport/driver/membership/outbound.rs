@@ -9,7 +9,7 @@ use crate::memory::{MemoryKind, Span};
 use crate::transport::backend::{Action, Liveness, Posted};
 use crate::transport::driver::Driver;
 use crate::transport::driver::admission::Side;
-use crate::transport::driver::slots::{Owner, Posting, Slot};
+use crate::transport::driver::slots::{Owner, Posting};
 use crate::transport::record::{self, Kind, Record};
 
 /// A refused record is tried again after an eighth of the time that it has waited, within these.
@@ -90,7 +90,7 @@ impl Driver {
 
         // Posting puts the alias in, which a record does not have.
         let action = Action::Send { tag: self.roster.record_tag() ^ self.peers[rank].alias };
-        let index = self.claim(Slot::new(Owner::Record, rank, action, local));
+        let index = self.claim(Owner::Record, rank, action, local);
         let is_taken = self.post(index, Posting::Standing);
         if is_taken {
             self.membership.guest(rank).has_sent = true;
