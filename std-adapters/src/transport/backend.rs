@@ -78,6 +78,8 @@ pub(super) struct Limits {
     pub(super) transmit_queue: usize,
     /// Sends of host memory that are shorter than this can be injected.
     pub(super) inject_below: usize,
+    /// Whether the first send to a peer may be. Where not, the provider sets up for the others then.
+    pub(super) injects_first_send: bool,
     /// `None` if every message is sent whole.
     pub(super) fragmenting: Option<Fragmenting>,
     /// How many receives the provider holds at once.

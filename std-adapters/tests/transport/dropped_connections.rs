@@ -3,13 +3,20 @@
 use std::thread;
 use std::time::Duration;
 
-use pinlane::domain::RemoteKey;
+use pinlane::domain::{Libfabric, LibfabricOptions, ProviderBehaviour, RemoteKey};
 use pinlane::progress::Options;
 use pinlane::transport::{Tag, TransportError};
 
 use crate::job::{Fabric, PATIENCE, TAG, cause, done, failed, pattern};
 
 on_transports!([tcp] { messages_around_a_refused_key_arrive_whole_or_fail_and_the_peer_is_not_lost });
+
+fn never_reconnects(fabric: Fabric) -> bool {
+    let Fabric::Provider(name) = fabric else { return false };
+    let behaviour =
+        ProviderBehaviour::of(name, Libfabric::version(&LibfabricOptions::new()).unwrap());
+    behaviour.faults().any(|fault| fault.name() == "no-reconnection")
+}
 
 fn messages_around_a_refused_key_arrive_whole_or_fail_and_the_peer_is_not_lost(fabric: Fabric) {
     /// From libfabric 1.20 on, this goes in fragments.
@@ -20,6 +27,13 @@ fn messages_around_a_refused_key_arrive_whole_or_fail_and_the_peer_is_not_lost(f
     let (_memory, key) = b.expose(vec![0; 8]);
     let info = b.endpoint.domain().info();
     let key = RemoteKey::new(info, key.token(), key.base(), 1 << 20, key.access());
+    if never_reconnects(fabric) {
+        let read = || a.endpoint.read(b.rank(), key.as_ref().unwrap(), a.buffer(vec![0; 1 << 20]));
+        failed(a.sends.submit(read()).unwrap());
+        // Later transfers end too, with no deadline of their own.
+        assert_eq!(cause(&failed(a.send(&b, TAG, pattern(LEN, 1)))), TransportError::PeerLost);
+        return;
+    }
     thread::scope(|scope| {
         scope.spawn(|| {
             loop {

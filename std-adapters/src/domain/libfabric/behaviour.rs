@@ -31,6 +31,8 @@ pub struct ProviderBehaviour {
     pub(crate) registers_rxm_pools: bool,
     /// The longest send that is injected, if the provider allows as much.
     pub(crate) longest_inject: usize,
+    /// Whether the first send that is not injected has it allocate 16 MiB, which takes over 10 ms.
+    pub(crate) allocates_at_first_send: bool,
     /// Whether `ofi_rxm` would cut some messages into segments. It crashes or hangs the receiver if
     /// the sender goes in the middle of one, so we send those in fragments of our own.
     pub(crate) needs_fragments: bool,
@@ -142,6 +144,7 @@ pub(super) const OTHER: ProviderBehaviour = ProviderBehaviour {
     registers_rxm_pools: false,
     // Past a page, the copy costs more than the completion that it saves.
     longest_inject: 4096,
+    allocates_at_first_send: false,
     needs_fragments: false,
     sign_of_life: SignOfLife::Probe,
     full_queue_is_enomem: false,
@@ -170,6 +173,7 @@ const TCP_RXM: ProviderBehaviour = ProviderBehaviour {
     names: &["tcp;ofi_rxm", "net;ofi_rxm"],
     // It holds a longer one in its transmit queue, with no completion to say when it has left.
     longest_inject: 64,
+    allocates_at_first_send: true,
     groups_writes: true,
     sign_of_life: SignOfLife::Listener,
     footprint_mib: 128,
@@ -207,6 +211,7 @@ const VERBS_RXM: ProviderBehaviour = ProviderBehaviour {
     needs_fragments: true,
     truncates: false,
     registers_rxm_pools: true,
+    closing: Closing::CrashesOver(&[Arrival::Receive, Arrival::Unpolled]),
     faults: &[faults::CACHE_KEEPS_KEYS, faults::LOST_SENDER_CRASH, faults::LAST_MESSAGE_CRASH],
     ..VERBS
 };
@@ -283,16 +288,20 @@ pub(super) const TABLE: &[ProviderBehaviour] = &[
         ..SHM
     },
     SHM,
+    // Some patch releases of 1.17 and 1.18 replace a queue pair that has failed, as later ones do.
     ProviderBehaviour {
-        before: before(2, 0),
-        closing: Closing::CrashesOver(&[Arrival::Receive, Arrival::Unpolled]),
+        before: before(1, 19),
         footprint_mib: 128,
+        faults: &[
+            faults::CACHE_KEEPS_KEYS,
+            faults::LOST_SENDER_CRASH,
+            faults::LAST_MESSAGE_CRASH,
+            faults::NO_RECONNECTION,
+        ],
         ..VERBS_RXM
     },
-    ProviderBehaviour {
-        closing: Closing::CrashesOver(&[Arrival::Receive, Arrival::Unpolled]),
-        ..VERBS_RXM
-    },
+    ProviderBehaviour { before: before(2, 0), footprint_mib: 128, ..VERBS_RXM },
+    VERBS_RXM,
     VERBS,
     ProviderBehaviour {
         before: before(1, 21),

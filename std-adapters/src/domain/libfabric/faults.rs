@@ -80,6 +80,11 @@ pub(super) const LAST_MESSAGE_CRASH: ProviderFault = ProviderFault::new(
 )
 .unless("FI_OFI_RXM_USE_SRX", "1");
 
+pub(super) const NO_RECONNECTION: ProviderFault = ProviderFault::new(
+    "no-reconnection",
+    "once a peer has refused a key, its connection is never replaced, so that peer is lost",
+);
+
 pub(super) const LOST_HANDSHAKE_CRASH: ProviderFault = ProviderFault::new(
     "lost-handshake-crash",
     "a peer that starts a transfer to us, and closes before our endpoint is connected, crashes us",

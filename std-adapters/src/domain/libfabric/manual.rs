@@ -47,6 +47,7 @@ fn measures(row: &ProviderBehaviour) -> String {
     let all = [
         (!row.truncates, "spill"),
         (!row.wakes_sleepers, "no sleep"),
+        (row.allocates_at_first_send, "first send"),
         (row.needs_fragments, "fragments"),
         (row.groups_writes, "grouped writes"),
         (row.needs_offsets, "offsets"),

@@ -84,6 +84,13 @@ impl Default for InjectRun {
     }
 }
 
+impl InjectRun {
+    /// For a new peer.
+    pub(super) fn first(limits: &Limits) -> Self {
+        Self::Open(if limits.injects_first_send { 0 } else { LONGEST_INJECT_RUN })
+    }
+}
+
 impl Queue {
     pub(super) fn new(limit: usize, ranks: usize) -> Self {
         let limit = limit.clamp(1, u32::MAX as usize / 2) as u32;

@@ -103,7 +103,7 @@ impl Driver {
                 && backend.is_wanted_early(&contact.address)
                 && let Ok(address) = backend.add_peer(&contact.address)
             {
-                peers.enter(rank, address);
+                peers.enter(rank, address, &roster.limits);
                 peers[rank].alias = roster.salt();
             }
         }
@@ -174,7 +174,8 @@ impl Driver {
     fn check_peer(&mut self, rank: Rank, action: Action) -> Result<(), TransportError> {
         if !self.peers.contains(rank) {
             let backend = self.backend.as_mut().ok_or(TransportError::Closed)?;
-            self.peers.enter(rank, backend.add_peer(&self.roster.contact(rank)?.address)?);
+            let address = backend.add_peer(&self.roster.contact(rank)?.address)?;
+            self.peers.enter(rank, address, &self.roster.limits);
             self.peers[rank].alias = self.roster.salt();
         }
         let health = self.peers[rank].health;

@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut};
 use super::admission::{InjectRun, Share};
 use super::health::{Health, Watch};
 use crate::Rank;
-use crate::transport::backend::PeerAddress;
+use crate::transport::backend::{Limits, PeerAddress};
 use crate::transport::rank_map::RankMap;
 
 pub(super) struct Peer {
@@ -34,9 +34,9 @@ impl Peers {
         self.0.get(rank).is_some()
     }
 
-    pub(super) fn enter(&mut self, rank: Rank, address: PeerAddress) {
-        let (alias, shares, injects, watch, is_heard) = Default::default();
-        let health = Health::Alive;
+    pub(super) fn enter(&mut self, rank: Rank, address: PeerAddress, limits: &Limits) {
+        let (alias, shares, watch, is_heard) = Default::default();
+        let (health, injects) = (Health::Alive, InjectRun::first(limits));
         self.0.insert(rank, Peer { address, alias, shares, injects, health, watch, is_heard });
     }
 

@@ -26,6 +26,7 @@ const LIMITS: Limits = Limits {
     tag_bits: 48,
     transmit_queue: usize::MAX,
     inject_below: 0,
+    injects_first_send: false,
     fragmenting: None,
     receive_queue: usize::MAX,
     repeats_errors: false,

@@ -91,6 +91,7 @@ impl Transport {
                     0 => 0,
                     limit => limit + 1,
                 },
+                injects_first_send: !entry.behaviour().allocates_at_first_send,
                 fragmenting: entry.behaviour().needs_fragments.then(rxm::fragmenting),
                 receive_queue: entry.rx_attr().size,
                 repeats_errors: entry.behaviour().repeats_errors,

@@ -180,7 +180,7 @@ impl Driver {
     fn enter_guest(&mut self, rank: Rank, mut guest: Guest) {
         let backend = self.backend.as_mut().ok_or(TransportError::Closed);
         let entered = backend.and_then(|backend| backend.add_peer(&guest.address.contact.address));
-        self.peers.enter(rank, entered.clone().unwrap_or(PeerAddress::NONE));
+        self.peers.enter(rank, entered.clone().unwrap_or(PeerAddress::NONE), &self.roster.limits);
         self.peers[rank].health = Health::Joining;
         guest.cause = entered.clone().err();
         self.membership.guests.insert(rank, guest);
