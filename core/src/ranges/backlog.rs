@@ -8,6 +8,9 @@ use crate::sync::{AtomicUsize, Ordering};
 /// [closes](Self::close) it afterwards. A reader that finds the queue empty, and then finds the
 /// backlog [clear](Self::is_clear), sees every earlier event applied. The queue must order its own
 /// accesses.
+///
+/// It serves any work that is counted from `open` to `close`: whoever finds it clear sees what all
+/// the closed work did.
 #[derive(Debug, Default)]
 pub struct Backlog(AtomicUsize);
 

@@ -6,22 +6,24 @@ use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use pinlane_core::ranges::Backlog;
 use pinlane_core::sync::{AtomicUsize, Ordering};
 
 use crate::buffer::Region;
 use crate::deferred;
 use crate::fork::Origin;
 
-/// The failures of one loan, or of one cache.
+/// The ranges that one loan, or one cache, has failed to deregister, or has yet to unpin.
 pub(super) struct Leaks {
     /// Relaxed: whoever asks about a region has already synchronised with the end of its drop.
     count: AtomicUsize,
     /// Nothing is allocated or freed under this lock, since a hook in `free` may invalidate.
     latest: Mutex<Option<&'static Leak>>,
-    /// The ranges that a progress thread has left for another to unpin. Locked as `latest` is.
+    /// The ranges that a progress thread has left for another to unpin. Nothing is allocated or freed
+    /// under this lock either.
     deferred: Mutex<LinkedList<Range<usize>>>,
-    /// How many there are, so that asking takes no lock while there are none.
-    deferred_count: AtomicUsize,
+    /// Open once for each of those, so that asking takes no lock while there are none.
+    backlog: Backlog,
     origin: Origin,
 }
 
@@ -33,15 +35,15 @@ struct Leak {
 impl Leaks {
     pub(super) fn new() -> Arc<Self> {
         let (count, latest) = (AtomicUsize::new(0), Mutex::new(None));
-        let (deferred, deferred_count) = Default::default();
-        Arc::new(Self { count, latest, deferred, deferred_count, origin: Origin::current() })
+        let (deferred, backlog) = Default::default();
+        Arc::new(Self { count, latest, deferred, backlog, origin: Origin::current() })
     }
 
     pub(super) fn count(&self) -> usize {
         self.count.load(Ordering::Relaxed)
     }
 
-    /// Whether one has a byte of `addresses`. A forked child has none.
+    /// Whether a leaked range has a byte of `addresses`. A forked child has none.
     pub(super) fn overlap(&self, addresses: &Range<usize>) -> bool {
         if self.count() == 0 || self.origin.is_inherited() {
             return false;
@@ -58,8 +60,7 @@ impl Leaks {
             let deferred = self.deferred.lock().unwrap_or_else(PoisonError::into_inner);
             deferred.iter().any(|each| each.start < addresses.end && addresses.start < each.end)
         };
-        // Ordering: Acquire receives the end of the last unpin; pairs with the Release in `Waiting`.
-        if self.deferred_count.load(Ordering::Acquire) == 0 || !is_waiting() {
+        if self.backlog.is_clear() || !is_waiting() {
             return false;
         }
         deferred::run();
@@ -108,7 +109,7 @@ impl Waiting {
     fn new(leaks: &Arc<Leaks>, addresses: Range<usize>) -> Self {
         let mut node = LinkedList::from([addresses.clone()]);
         leaks.deferred.lock().unwrap_or_else(PoisonError::into_inner).append(&mut node);
-        leaks.deferred_count.fetch_add(1, Ordering::Relaxed);
+        leaks.backlog.open();
         Self(Arc::clone(leaks), addresses)
     }
 }
@@ -120,8 +121,7 @@ impl Drop for Waiting {
         let mut ours = all.split_off(position);
         all.append(&mut ours.split_off(1));
         drop(all);
-        // Ordering: Release publishes the unpin; pairs with the Acquire in `settle`.
-        self.0.deferred_count.fetch_sub(1, Ordering::Release);
+        self.0.backlog.close();
     }
 }
 
