@@ -4,10 +4,12 @@
 //! its sockets, shared memory and device queues. So what owns those notes where it was made, and in
 //! any other process refuses to work and frees nothing.
 
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Mutex, MutexGuard, TryLockError};
 
 use once_cell::race::{OnceBool, OnceBox};
 use pinlane_core::sync::{AtomicU32, Ordering};
+
+use crate::lock::lock;
 
 /// How many forks lie between the first process and this one. It changes only in a new child, which
 /// has one thread, so every access is Relaxed.
@@ -63,7 +65,7 @@ impl<T: Default> PerProcess<T> {
 
     /// Locks this process's value, whether or not a holder has panicked.
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-        self.mutex().lock().unwrap_or_else(PoisonError::into_inner)
+        lock(self.mutex())
     }
 
     /// As [`lock`](Self::lock), unless some thread has it. It never waits.

@@ -29,6 +29,7 @@ pub mod domain;
 mod domain_error;
 mod fork;
 pub mod gpu;
+mod lock;
 pub mod memory;
 pub mod progress;
 mod signal_mask;

@@ -147,9 +147,7 @@ pub trait Source: Send + Sync {
     /// wait for itself.
     fn wait(&self, attempt: u32) -> Result<(), Self::Error> {
         let _ = attempt;
-        #[cfg(pinlane_loom)]
-        loom::thread::yield_now();
-        core::hint::spin_loop();
+        crate::sync::spin_loop();
         Ok(())
     }
 

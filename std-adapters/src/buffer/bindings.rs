@@ -1,9 +1,10 @@
 //! A region's registrations, which can be added to while ops read them.
 
 use std::iter;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::domain::{Domain, DomainError, DomainInfo, Registration};
+use crate::lock::lock;
 use crate::memory::Span;
 
 #[derive(Debug)]
@@ -54,7 +55,7 @@ impl Bindings {
         domain: &Arc<dyn Domain>,
         register: impl FnOnce() -> Result<Binding, DomainError>,
     ) -> Result<(), DomainError> {
-        let _turn = self.adding.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = lock(&self.adding);
         if self.find(Arc::as_ptr(domain).addr()).is_none() {
             let new = Box::new(Later { binding: register()?, next: OnceLock::new() });
             self.later().last().map_or(&self.later, |last| &last.next).get_or_init(|| new);

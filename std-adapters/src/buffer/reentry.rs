@@ -1,9 +1,11 @@
 //! Telling a call from inside a domain or a memory source, which must not wait for its own caller.
 
 use std::ops::Deref;
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Mutex, MutexGuard, TryLockError};
 
 use pinlane_core::sync::{AtomicUsize, Ordering};
+
+use crate::lock::lock;
 
 /// A number that no other living thread has, and never 0.
 pub(super) fn this_thread() -> usize {
@@ -34,7 +36,7 @@ impl<T> CalloutLock<T> {
     /// Waits for the lock, unless the calling thread is the one that has it.
     pub(super) fn lock(&self) -> Option<CalloutGuard<'_, T>> {
         (self.holder.load(Ordering::Relaxed) != this_thread())
-            .then(|| self.sign_in(self.mutex.lock().unwrap_or_else(PoisonError::into_inner)))
+            .then(|| self.sign_in(lock(&self.mutex)))
     }
 
     /// Takes the lock if no thread has it.

@@ -2,7 +2,7 @@
 //! make. Transfers never come here.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use pinlane_core::sync::{AtomicU32, Ordering};
 
@@ -10,6 +10,7 @@ use super::address::{Incarnation, OpenAddress};
 use super::rank_map::RankMap;
 use super::{Tag, TransportError};
 use crate::Rank;
+use crate::lock::lock;
 
 /// The most peers at once, counting removed ones that have yet to acknowledge it.
 pub(super) const MAX_PEERS: usize = 1 << 16;
@@ -54,7 +55,7 @@ impl Directory {
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Listing> {
-        self.listing.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.listing)
     }
 
     /// Queues a change in `listing`, which is this directory's.

@@ -1,6 +1,6 @@
 //! What a window's handle and its ops have in common.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use pinlane_core::sync::{AtomicUsize, Ordering};
 
@@ -11,6 +11,7 @@ use super::regions::attachments::Attachments;
 use super::regions::scratch::Scratch;
 use crate::buffer::Region;
 use crate::domain::Domain;
+use crate::lock::lock;
 use crate::memory::Memory;
 use crate::transport::Endpoint;
 
@@ -76,6 +77,6 @@ impl WindowInner {
     }
 
     pub(super) fn attachments(&self) -> MutexGuard<'_, Attachments> {
-        self.attachments.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.attachments)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::LinkedList;
 use std::iter;
 use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut, Range};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use pinlane_core::ranges::Backlog;
 use pinlane_core::sync::{AtomicUsize, Ordering};
@@ -12,6 +12,7 @@ use pinlane_core::sync::{AtomicUsize, Ordering};
 use crate::buffer::Region;
 use crate::deferred;
 use crate::fork::Origin;
+use crate::lock::lock;
 
 /// The ranges that one loan, or one cache, has failed to deregister, or has yet to unpin.
 pub(super) struct Leaks {
@@ -48,7 +49,7 @@ impl Leaks {
         if self.count() == 0 || self.origin.is_inherited() {
             return false;
         }
-        let latest = *self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let latest = *lock(&self.latest);
         iter::successors(latest, |leak| leak.earlier).any(|leak| {
             leak.addresses.start < addresses.end && addresses.start < leak.addresses.end
         })
@@ -57,7 +58,7 @@ impl Leaks {
     /// Unpins what a progress thread has left of `addresses`, and says if some is pinned still.
     pub(super) fn settle(&self, addresses: &Range<usize>) -> bool {
         let is_waiting = || {
-            let deferred = self.deferred.lock().unwrap_or_else(PoisonError::into_inner);
+            let deferred = lock(&self.deferred);
             deferred.iter().any(|each| each.start < addresses.end && addresses.start < each.end)
         };
         if self.backlog.is_clear() || !is_waiting() {
@@ -70,7 +71,7 @@ impl Leaks {
     fn add(&self, addresses: Range<usize>) {
         if !self.origin.is_inherited() {
             let leak = Box::leak(Box::new(Leak { addresses, earlier: None }));
-            let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut latest = lock(&self.latest);
             leak.earlier = *latest;
             *latest = Some(leak);
             self.count.fetch_add(1, Ordering::Relaxed);
@@ -108,7 +109,7 @@ struct Waiting(Arc<Leaks>, Range<usize>);
 impl Waiting {
     fn new(leaks: &Arc<Leaks>, addresses: Range<usize>) -> Self {
         let mut node = LinkedList::from([addresses.clone()]);
-        leaks.deferred.lock().unwrap_or_else(PoisonError::into_inner).append(&mut node);
+        lock(&leaks.deferred).append(&mut node);
         leaks.backlog.open();
         Self(Arc::clone(leaks), addresses)
     }
@@ -116,7 +117,7 @@ impl Waiting {
 
 impl Drop for Waiting {
     fn drop(&mut self) {
-        let mut all = self.0.deferred.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = lock(&self.0.deferred);
         let Some(position) = all.iter().position(|each| *each == self.1) else { return };
         let mut ours = all.split_off(position);
         all.append(&mut ours.split_off(1));

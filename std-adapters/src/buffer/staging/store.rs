@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::marker::PhantomData;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use pinlane_core::bins::{Bins, Item, Writer};
 
@@ -14,6 +14,7 @@ use crate::buffer::supply::{Supply, SupplyError, whole_pages};
 use crate::buffer::{Exposure, Region};
 use crate::deferred;
 use crate::fork::Origin;
+use crate::lock::lock;
 use crate::memory::MemoryError;
 
 /// Adding up the live bytes visits every descriptor, so it waits until it costs at most this many
@@ -53,10 +54,6 @@ struct State {
 }
 
 /// No code of a user runs while the data is half changed, so poison says nothing about it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl<E: Exposure> Store<E> {
     pub(super) fn new(limits: Limits, supply: Supply) -> Self {
         let (bins, writer) = Bins::new(BINS);

@@ -7,10 +7,11 @@
 use std::cell::Cell;
 use std::iter;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::domain::accelerator::Current;
 use crate::domain::{Accelerator, DomainError};
+use crate::lock::lock;
 use crate::memory::{DeviceId, MemoryKind, Span, Vendor};
 
 // Whether an `Entered` of this thread has made a GPU current.
@@ -67,7 +68,7 @@ impl Gpus {
     /// context to make current, and the provider has the last word.
     pub(super) fn add(&self, kind: MemoryKind) -> Result<(), DomainError> {
         let Some(device) = kind.device() else { return Ok(()) };
-        let mut missing = self.missing.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut missing = lock(&self.missing);
         if self.of(kind).is_some() || missing.contains(&device) {
             return Ok(());
         }

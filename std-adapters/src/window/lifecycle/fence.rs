@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, PoisonError};
 
+use crate::lock::lock;
 use crate::memory::Memory;
 use crate::progress::{Op, Outcome};
 use crate::window::collective::communicator::{Communicator, ENGINE_GRACE, RoundTimer};
@@ -25,7 +26,7 @@ impl Window {
     pub fn fence(&self) -> Result<(), WindowError> {
         self.check_origin()?;
         self.inner.endpoints[0].engine().check_may_wait()?;
-        let mut communicator = self.communicator.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut communicator = lock(&self.communicator);
         let retired = self.inner.attachments().retired();
         let mut op_failure = None;
         let mut round = |communicator: &Communicator, detached: bool| {
@@ -66,7 +67,7 @@ impl Window {
     pub fn close(self) -> Result<Option<Memory>, WindowError> {
         self.check_origin()?;
         {
-            let communicator = self.communicator.lock().unwrap_or_else(PoisonError::into_inner);
+            let communicator = lock(&self.communicator);
             let communicator = usable(&communicator)?;
             let drained = self.drain(self.flush_until_released().closing()).map(|_| Barrier(false));
             communicator.all_reduce::<Close>(

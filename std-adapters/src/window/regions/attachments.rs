@@ -1,12 +1,13 @@
 //! The regions that this rank has attached to a dynamic window, and the list that peers read.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::keyed::KeyedRegion;
 use crate::buffer::Region;
 use crate::domain::{Access, Domain};
 use crate::fork::Origin;
+use crate::lock::lock;
 use crate::memory::Memory;
 use crate::window::layout::place::local_offset;
 use crate::window::layout::plan::LIST_OFFSET;
@@ -35,7 +36,7 @@ impl Detached {
         if self.origin.is_inherited() {
             return Err(self);
         }
-        let memory = self.memory.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let memory = lock(&self.memory).take();
         memory.ok_or(self)
     }
 }
@@ -119,7 +120,7 @@ impl Attachments {
         for (region, Detached { memory: handle, .. }) in self.retired.drain(..count) {
             // SAFETY: the caller's promise.
             match unsafe { region.into_memory_unchecked() } {
-                Ok(memory) => *handle.lock().unwrap_or_else(PoisonError::into_inner) = Some(memory),
+                Ok(memory) => *lock(&handle) = Some(memory),
                 Err(error) => outcome = outcome.and(Err(error.into())),
             }
         }

@@ -2,8 +2,9 @@
 //!
 //! The engine polls every source in every pass, so all such windows of an endpoint share one.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
+use crate::lock::lock;
 use crate::progress::{Activity, Handle, Sleep, Source, SourceKey, Wakeups};
 use crate::transport::{Endpoint, KeptMemory};
 use crate::window::WindowError;
@@ -17,13 +18,13 @@ pub(crate) struct KeepAlive {
 /// Adds `memory` to what is kept for `endpoint`. The first call for an endpoint returns the
 /// [`KeepAlive`] that owns it all.
 pub(crate) fn keep(endpoint: &Endpoint, memory: impl Send + 'static) -> Option<KeepAlive> {
-    let mut current = endpoint.kept_memory().lock().unwrap_or_else(PoisonError::into_inner);
+    let mut current = lock(endpoint.kept_memory());
     let existing = current.upgrade();
     let is_new = existing.is_none();
     let kept = existing.unwrap_or_default();
     *current = Arc::downgrade(&kept);
     drop(current);
-    kept.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(memory));
+    lock(&kept).push(Box::new(memory));
     is_new.then_some(KeepAlive { _kept: kept })
 }
 

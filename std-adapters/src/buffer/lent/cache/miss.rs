@@ -14,6 +14,7 @@ use crate::buffer::lent::leaks::Tracked;
 use crate::buffer::lent::{LendError, check};
 use crate::buffer::region::Tenure;
 use crate::domain::{Accelerator, Access, BufferId, Dmabuf, DomainError};
+use crate::lock::lock;
 use crate::memory::{DeviceId, Span};
 
 /// Wakes those who wait for a pending entry, however its registration ends.
@@ -30,7 +31,7 @@ impl Drop for WakeWaiters<'_> {
 impl RegistrationCache {
     /// Takes the lock, and first unlinks the entries that have been deregistered.
     pub(super) fn lock_state(&self) -> MutexGuard<'_, WriterState> {
-        let mut state = self.misses.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.misses.state);
         let WriterState { writer, counts, .. } = &mut *state;
         writer.collect(|range| counts.bytes -= range.len());
         state
@@ -194,7 +195,7 @@ impl RegistrationCache {
     }
 
     fn device(&self, id: DeviceId) -> Result<Arc<Accelerator>, LendError> {
-        let mut devices = self.misses.devices.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut devices = lock(&self.misses.devices);
         if let Some(open) = devices.iter().find(|device| device.device() == id) {
             return Ok(Arc::clone(open));
         }

@@ -1,10 +1,11 @@
 //! Which pages are registered with the process's userfaultfd.
 
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use super::userfaultfd::Userfaultfd;
 use crate::fork::Origin;
+use crate::lock::lock;
 use crate::memory::{Coverage, Span};
 
 pub(super) struct WatchedPages {
@@ -18,10 +19,6 @@ pub(super) struct WatchedPages {
 pub(super) struct Watch {
     all: &'static WatchedPages,
     pages: Range<usize>,
-}
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl WatchedPages {

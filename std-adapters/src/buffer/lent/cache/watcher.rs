@@ -16,8 +16,9 @@ use rustix::io::Errno;
 
 use super::entry::Entry;
 use super::userfaultfd::Userfaultfd;
-use super::watched::{WatchedPages, lock};
+use super::watched::WatchedPages;
 use crate::fork::PerProcess;
+use crate::lock::lock;
 use crate::signal_mask::BlockedSignals;
 
 /// How long a lookup waits for a moment when no watched memory is being unmapped.
