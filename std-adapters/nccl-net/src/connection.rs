@@ -1,16 +1,18 @@
 //! NCCL's one-way connections, any number of which share a peer.
 
+use std::collections::HashMap;
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
 use pinlane::buffer::View;
-use pinlane::progress::{Direction, Lane, OpError, Refusal, Ticket};
-use pinlane::transport::{RecvAnyOp, SendOp};
+use pinlane::progress::{Direction, Lane, OpError, Options, Refusal, Ticket};
+use pinlane::transport::{RecvAnyOp, SendOp, Tag};
 
 use crate::abi::{MAX_REQUESTS, Status};
 use crate::error::{Error, Result};
+use crate::flow::{self, Stream};
 use crate::handle::Handle;
 use crate::lock;
 use crate::network::{Network, Peer};
@@ -66,6 +68,12 @@ pub(crate) struct Transfer<'a> {
     pub(crate) registration: Option<&'a Registration>,
 }
 
+impl Transfer<'_> {
+    fn part(&self, state: State) -> Part {
+        Part { state, registration: self.registration.map_or(0, |lent| ptr::from_ref(lent).addr()) }
+    }
+}
+
 pub(crate) struct Connection {
     lane: Lane,
     requests: Box<[Request]>,
@@ -78,6 +86,7 @@ pub(crate) struct Connection {
 
 struct Posting {
     tags: Tags,
+    streams: HashMap<Tag, Stream>,
     /// Where to look first for a free request.
     next: usize,
 }
@@ -89,11 +98,12 @@ impl Connection {
             Direction::Receive => (MAX_REQUESTS, MAX_GROUP),
         };
         let requests = (0..count).map(|_| Request::with_room_for(parts)).collect();
-        let posting = Mutex::new(Posting { tags: Tags::new(channel), next: 0 });
+        let posting =
+            Mutex::new(Posting { tags: Tags::new(channel), streams: HashMap::new(), next: 0 });
         Self { lane, requests, posting, greeting: None, peer, network }
     }
 
-    /// It need not wait: sends queue behind the greeting, and fail if the listener has died.
+    /// It need not wait: sends wait for the listener's engine, and fail if the listener has died.
     pub(crate) fn connect(network: Arc<Network>, handle: &Handle) -> Result<Self> {
         let (endpoint, (number, address)) = (&network.endpoint, handle.read()?);
         let channel = Channel::new(number, endpoint)?;
@@ -104,60 +114,61 @@ impl Connection {
         Ok(Self { greeting, ..Self::new(network, peer, channel, lane) })
     }
 
+    /// `None` if there is no room yet.
+    pub(crate) fn send(&self, transfer: &Transfer<'_>) -> Result<Option<&Request>> {
+        self.post(Direction::Send, |Posting { tags, streams, .. }, parts| {
+            let (view, tags) = (self.view(transfer)?, tags.fold(transfer.tag)?);
+            let stream =
+                streams.entry(tags.data).or_insert_with(|| Stream::new(self.lane.engine()));
+            let state = stream.send((&self.network, self.peer.rank), tags, view);
+            Ok(state.map(|state| parts.push(transfer.part(state))))
+        })
+    }
+
     /// Posts all of `transfers` as one request, or none if there is no room yet.
-    pub(crate) fn post<'a>(
+    pub(crate) fn receive<'a>(
+        &self,
+        transfers: impl Iterator<Item = Transfer<'a>>,
+    ) -> Result<Option<&Request>> {
+        self.post(Direction::Receive, |Posting { tags, .. }, parts| {
+            // An early return drops the batch, so that none of its ops starts.
+            let (mut batch, from) = (self.lane.engine().batch(), (&*self.network, self.peer.rank));
+            for transfer in transfers {
+                let (view, tags) = (self.view(&transfer)?, tags.fold(transfer.tag)?);
+                match flow::receive(from, (&mut batch, &self.lane), tags, view) {
+                    Ok(state) => parts.push(transfer.part(state)),
+                    Err(refusal) => return Ok(Err(refusal)),
+                }
+            }
+            Ok(batch.commit())
+        })
+    }
+
+    /// Has `submit` fill a free request. Its outer error is NCCL's, and its inner one the engine's.
+    fn post(
         &self,
         direction: Direction,
-        transfers: impl Iterator<Item = Transfer<'a>>,
+        submit: impl FnOnce(&mut Posting, &mut Vec<Part>) -> Result<std::result::Result<(), Refusal>>,
     ) -> Result<Option<&Request>> {
         if direction != self.lane.direction() {
             return Err(Status::InvalidArgument.because("the comm goes the other way"));
         }
-        let Posting { tags, next } = &mut *lock(&self.posting);
-        let mut order = (*next..self.requests.len()).chain(0..*next);
+        let posting = &mut *lock(&self.posting);
+        let mut order = (posting.next..self.requests.len()).chain(0..posting.next);
         let Some((index, mut parts)) = order.find_map(|at| Some((at, self.requests[at].claim()?)))
         else {
             return Ok(None);
         };
-        match self.submit(transfers, tags, &mut parts) {
-            Ok(true) => *next = index + 1,
-            outcome => {
-                parts.clear();
-                return outcome.map(|_| None);
-            }
+        let outcome = submit(posting, &mut parts);
+        if !matches!(outcome, Ok(Ok(()))) {
+            parts.clear();
         }
-        Ok(Some(&self.requests[index]))
-    }
-
-    /// Says whether the engine had room. An early return drops the batch, so that no op starts.
-    fn submit<'a>(
-        &self,
-        transfers: impl Iterator<Item = Transfer<'a>>,
-        tags: &mut Tags,
-        parts: &mut Vec<Part>,
-    ) -> Result<bool> {
-        let mut batch = self.lane.engine().batch();
-        let (endpoint, lane, rank) = (&self.network.endpoint, &self.lane, self.peer.rank);
-        for transfer in transfers {
-            let (view, tag) = (self.view(&transfer)?, tags.fold(transfer.tag)?);
-            let pushed = match lane.direction() {
-                Direction::Send => {
-                    let send = endpoint.send(rank, tag, view);
-                    batch.push(lane, send).map(State::Sending).map_err(Refusal::from)
-                }
-                Direction::Receive => {
-                    let receive = endpoint.recv(rank, tag, view);
-                    batch.push(lane, receive).map(State::Receiving).map_err(Refusal::from)
-                }
-            };
-            if let Err(Refusal::Full { .. }) = pushed {
-                return Ok(false);
-            }
-            let registration = transfer.registration.map_or(0, |to| ptr::from_ref(to).addr());
-            parts.push(Part { state: pushed?, registration });
+        posting.next = index + 1;
+        match outcome? {
+            Ok(()) => Ok(Some(&self.requests[index])),
+            Err(Refusal::Full { .. }) => Ok(None),
+            Err(refusal) => Err(refusal.into()),
         }
-        batch.commit()?;
-        Ok(true)
     }
 
     fn view(&self, &Transfer { address, size, registration, .. }: &Transfer<'_>) -> Result<View> {
@@ -194,8 +205,10 @@ impl Connection {
         let deadline = Instant::now() + patience;
         // If this fails, so does the flush.
         let _ = self.greeting.as_mut().map(|greeting| greeting.wait(patience));
-        let mut flush = self.lane.submit(self.network.endpoint.flush(self.peer.rank))?;
-        match flush.wait(deadline.saturating_duration_since(Instant::now())) {
+        let left = || deadline.saturating_duration_since(Instant::now());
+        let flush = self.network.endpoint.flush(self.peer.rank);
+        let mut flush = self.lane.submit_with(flush, Options::new().wait_for_room(left()))?;
+        match flush.wait(left()) {
             Ok(Ok(_)) => Ok(()),
             Ok(Err(failure)) => match Error::from(failure.error) {
                 // NCCL's ranks close with no barrier, so the peer may simply have been first.

@@ -11,7 +11,6 @@ use std::ptr::{self, NonNull};
 use std::slice;
 
 use pinlane::domain::Dmabuf;
-use pinlane::progress::Direction;
 
 use crate::abi::{Logger, Out, Properties, Status};
 use crate::connection::{Connection, Listener, MAX_GROUP, Transfer};
@@ -174,9 +173,8 @@ pub(crate) unsafe extern "C" fn isend(
     // SAFETY: NCCL's contract.
     guarded("isend", || unsafe {
         output(out, || {
-            let send = [Transfer { address, size, tag, registration: mhandle.as_ref() }];
-            let comm = given(comm, "sendComm")?.as_ref();
-            Ok(comm.post(Direction::Send, send.into_iter())?.map(ptr::from_ref))
+            let send = Transfer { address, size, tag, registration: mhandle.as_ref() };
+            Ok(given(comm, "sendComm")?.as_ref().send(&send)?.map(ptr::from_ref))
         })
     })
 }
@@ -201,8 +199,7 @@ pub(crate) unsafe extern "C" fn irecv(
                 tag: tags[at],
                 registration: mhandles[at].as_ref(),
             });
-            let comm = given(comm, "recvComm")?.as_ref();
-            Ok(comm.post(Direction::Receive, receives)?.map(ptr::from_ref))
+            Ok(given(comm, "recvComm")?.as_ref().receive(receives)?.map(ptr::from_ref))
         })
     })
 }

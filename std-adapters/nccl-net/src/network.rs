@@ -18,7 +18,7 @@ use crate::lock;
 use crate::registration::Gpus;
 use crate::tags::Channel;
 
-/// The sends and receives that may be outstanding. Beyond it NCCL is told to try again.
+/// The ops that may be outstanding, two for each send or receive. Beyond it NCCL is told to try again.
 const MAX_IN_FLIGHT: usize = 1 << 16;
 
 pub(crate) struct Network {

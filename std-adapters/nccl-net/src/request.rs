@@ -4,10 +4,11 @@ use std::sync::{Mutex, MutexGuard};
 
 use pinlane::buffer::View;
 use pinlane::progress::Ticket;
-use pinlane::transport::{RecvOp, SendOp};
+use pinlane::transport::RecvOp;
 
 use crate::abi::Status;
 use crate::error::Result;
+use crate::flow::Sending;
 use crate::lock;
 
 /// It has no parts while it is free. Only an abort, from NCCL's other thread, contends for the lock.
@@ -20,7 +21,7 @@ pub(crate) struct Part {
 }
 
 pub(crate) enum State {
-    Sending(Ticket<SendOp<View>>),
+    Sending(Sending),
     Receiving(Ticket<RecvOp<View>>),
     /// With the length of the message. The view has gone.
     Ended(Result<usize>),
@@ -29,8 +30,8 @@ pub(crate) enum State {
 impl State {
     fn poll(&mut self) -> Option<Result<usize>> {
         let result = match self {
-            Self::Sending(ticket) => {
-                ticket.try_wait()?.map(|op| op.buffer().len()).map_err(|failure| failure.error)
+            Self::Sending(Sending { send, .. }) => {
+                send.try_wait()?.map(|op| op.buffer().len()).map_err(|failure| failure.error)
             }
             Self::Receiving(ticket) => {
                 ticket.try_wait()?.map(|op| op.received()).map_err(|failure| failure.error)
@@ -45,7 +46,7 @@ impl State {
     fn abort(&mut self) {
         self.poll();
         match self {
-            Self::Sending(ticket) => ticket.cancel(),
+            Self::Sending(sending) => sending.cancel(),
             Self::Receiving(ticket) => ticket.cancel(),
             Self::Ended(_) => return,
         }

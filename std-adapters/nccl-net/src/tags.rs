@@ -1,7 +1,8 @@
 //! Fits a connection and one of NCCL's tags into one of the endpoint's.
 //!
 //! Each connection has a channel: a range of tags, of which the first is for its greeting. NCCL's
-//! tags are ranks, of any size but few to a connection, and are folded into the rest.
+//! tags are ranks, of any size but few to a connection. They are folded into the rest of its first
+//! half. The second half is for what the receiver says back.
 
 use std::collections::HashMap;
 use std::ffi::c_int;
@@ -16,6 +17,7 @@ use crate::error::Result;
 pub(crate) struct Channel {
     pub(crate) number: u32,
     first: u32,
+    half: u32,
     /// A prime, so that the ranks of one host differ however the job is laid out.
     modulus: u32,
 }
@@ -23,12 +25,12 @@ pub(crate) struct Channel {
 impl Channel {
     pub(crate) fn new(number: u32, endpoint: &Endpoint) -> Result<Self> {
         let max_tag = endpoint.max_tag().get();
-        let (bits, modulus) = if max_tag == u32::MAX { (12, 4093) } else { (8, 251) };
+        let (bits, modulus) = if max_tag == u32::MAX { (12, 2039) } else { (8, 127) };
         if number > max_tag >> bits {
             let reason = format!("the endpoint has had its {} connections", (max_tag >> bits) + 1);
             return Err(Status::SystemError.because(reason));
         }
-        Ok(Self { number, first: number << bits, modulus })
+        Ok(Self { number, first: number << bits, half: 1 << (bits - 1), modulus })
     }
 
     pub(crate) fn greeting(self) -> Tag {
@@ -36,10 +38,17 @@ impl Channel {
     }
 }
 
+/// What one of NCCL's tags travels as.
+#[derive(Clone, Copy)]
+pub(crate) struct Folded {
+    pub(crate) data: Tag,
+    pub(crate) ready: Tag,
+}
+
 /// The tags that one end of a connection has used.
 pub(crate) struct Tags {
     channel: Channel,
-    used: HashMap<Tag, c_int>,
+    used: HashMap<u32, c_int>,
 }
 
 impl Tags {
@@ -48,11 +57,13 @@ impl Tags {
     }
 
     /// Refuses a tag that folds as an earlier one did, since their messages would be confused.
-    pub(crate) fn fold(&mut self, tag: c_int) -> Result<Tag> {
-        let Channel { first, modulus, .. } = self.channel;
-        let folded = Tag::new(first + 1 + tag.cast_unsigned() % modulus);
+    pub(crate) fn fold(&mut self, tag: c_int) -> Result<Folded> {
+        let Channel { first, half, modulus, .. } = self.channel;
+        let folded = first + 1 + tag.cast_unsigned() % modulus;
         match *self.used.entry(folded).or_insert(tag) {
-            earlier if earlier == tag => Ok(folded),
+            earlier if earlier == tag => {
+                Ok(Folded { data: Tag::new(folded), ready: Tag::new(folded + half) })
+            }
             earlier => Err(Status::InvalidUsage.because(format_args!(
                 "tags {earlier} and {tag} cannot share a connection, being equal modulo {modulus}"
             ))),

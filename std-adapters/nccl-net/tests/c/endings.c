@@ -103,9 +103,7 @@ static void a_killed_peer(void) {
 
     struct end late = with_memory(connect_to(handle), true, SHORT);
     EXPECT(REMOTE_ERROR, finish(post(&late, 0, SHORT, 0), NULL));
-    close_end(&late), close_end(&in);
-    deregister_after_abort(&out);
-    close_comm(&out);
+    close_end(&late), close_end(&in), close_end(&out);
 }
 
 /* Every call returns while the peer is stopped, none fails, and all goes on when it does. */
@@ -166,22 +164,45 @@ static void aborted_receives(void) {
     close_end(&fresh), close_end(&other);
 }
 
-/* These providers cannot recall a long send, and its receiver could still fetch the bytes. */
+/* A long send whose receive was never posted is recalled, and its receiver gets nothing. */
 static void aborted_sends(void) {
-    struct end aborted = open_end(0, 2 * LONG), other = open_end(0, SHORT);
-    void *requests[2];
-    for (int i = 0; rank == 0 && i < 2; i++) requests[i] = post(&aborted, i * LONG, LONG, i);
+    struct end aborted = open_end(0, LONG), other = open_end(0, SHORT);
     if (rank == 0) {
-        usleep(200000);
-        CHECK(!is_done(requests[0]) && !deregister_after_abort(&aborted));
+        void *first = post(&aborted, 0, LONG, 0);
+        /* This one's memory stays registered, but it must not take the other's place. */
+        struct end behind = with_memory(aborted.comm, true, SHORT);
+        void *second = post(&behind, 0, SHORT, 1);
+        usleep(50000);
+        CHECK(!is_done(first) && deregister_after_abort(&aborted));
+        EXPECT(SYSTEM_ERROR, finish(second, NULL));
+        close_end(&behind);
     }
     barrier();
-    for (int i = 0; rank == 1 && i < 2; i++) pass(&aborted, LONG, i);
-    barrier();
-    if (rank == 0) close_comm(&aborted);
-    else close_end(&aborted);
+    void *receive = rank == 1 ? post(&aborted, 0, LONG, 0) : NULL;
+    usleep(50000);
     pass(&other, SHORT, 9);
+    if (receive) CHECK(!is_done(receive) && is_untouched(aborted.bytes, LONG)), close_end(&aborted);
     close_end(&other);
+}
+
+/* The receiver was ready and then stopped, so the provider has the send, and cannot recall it. */
+static void a_send_that_the_provider_holds(void) {
+    struct end end = open_end(0, LONG), back = open_end(1, SHORT);
+    void *request = rank == 1 ? post(&end, 0, LONG, 0) : NULL;
+    pass(&back, SHORT, 0);
+    if (rank == 0) {
+        signal_peer(SIGSTOP);
+        post(&end, 0, LONG, 3);
+        usleep(200000);
+        CHECK(!deregister_after_abort(&end));
+        signal_peer(SIGCONT);
+    } else {
+        CALL(finish(request, NULL));
+        CHECK(has(end.bytes, LONG, 3));
+        CALL(net->deregMr(end.comm, end.mhandle));
+    }
+    barrier();
+    close_comm(&end), close_end(&back);
 }
 
 /* Both ranks abort in the middle of their traffic, and neither tests a request again. */
@@ -234,11 +255,12 @@ const struct scenario ending_scenarios[] = {
     {"a_sender_that_has_gone", a_sender_that_has_gone, 2, NULL},
     {"closing_at_once", closing_at_once, 2, NULL},
     {"peers_that_come_and_go", peers_that_come_and_go, 2, NULL},
-    {"a_killed_peer", a_killed_peer, 2, "2000"},
+    {"a_killed_peer", a_killed_peer, 2, NULL},
     {"a_stopped_peer", a_stopped_peer, 2, NULL},
     {"closing_on_a_stopped_peer", closing_on_a_stopped_peer, 2, "2000"},
     {"aborted_receives", aborted_receives, 2, NULL},
-    {"aborted_sends", aborted_sends, 2, "2000"},
+    {"aborted_sends", aborted_sends, 2, NULL},
+    {"a_send_that_the_provider_holds", a_send_that_the_provider_holds, 2, "2000"},
     {"both_abort", both_abort, 2, "2000"},
     {"exiting_with_comms_open", exiting_with_comms_open, 2, NULL},
     {"unloading_and_loading", unloading_and_loading, 2, NULL},

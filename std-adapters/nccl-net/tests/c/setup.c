@@ -81,9 +81,9 @@ static void bad_arguments(void) {
     REFUSED(net->irecv(s.comm, 1, data, sizes, tags, mhandles, &out), "the other way");
     REFUSED(net->irecv(r.comm, 2, data, sizes, tags, mhandles, &out), "not within");
     REFUSED(net->iflush(r.comm, -1, data, sizes, mhandles, &out), "-1 buffers");
-    sizes[1] = 1, tags[1] = 5 + 4093;
+    sizes[1] = 1, tags[1] = 5 + 2039;
     EXPECT(INVALID_USAGE, net->irecv(r.comm, 2, data, sizes, tags, mhandles, &out));
-    CHECK(logged("tags 5 and 4098 cannot share"));
+    CHECK(logged("tags 5 and 2044 cannot share"));
     REFUSED(net->test(NULL, &done, NULL), "is null");
     REFUSED(net->closeSend(NULL), "is null");
     REFUSED(net->closeRecv(NULL), "is null");
@@ -164,7 +164,7 @@ static void a_full_engine(void) {
         CHECK(posted < COMMS * MAX_REQUESTS);
         CALL(net->irecv(receivers[posted / MAX_REQUESTS].comm, GROUP, data, zeros, tags, data, &request));
     }
-    CHECK(posted > 8000);
+    CHECK(posted > 4000);
     for (int i = 0; i < COMMS; i++) close_end(&receivers[i]), close_end(&senders[i]);
 }
 

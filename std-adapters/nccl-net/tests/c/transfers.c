@@ -154,6 +154,24 @@ static void a_late_receiver_holds_up_no_other_connection(void) {
     close_end(&late), close_end(&other);
 }
 
+static void short_sends_run_only_so_far_ahead(void) {
+    enum { WINDOW = 256 };
+    struct end end = open_end(0, 100);
+    void *beyond = NULL;
+    int done;
+    for (int i = 0; end.sends && i < WINDOW; i++) pass(&end, 100, i);
+    if (end.sends) {
+        beyond = post(&end, 0, 100, WINDOW);
+        usleep(100000);
+        CALL(net->test(beyond, &done, NULL));
+        CHECK(!done);
+    }
+    barrier();
+    for (int i = 0; !end.sends && i <= WINDOW; i++) pass(&end, 100, i);
+    if (beyond) CALL(finish(beyond, NULL));
+    close_end(&end);
+}
+
 /* One range is registered again through another comm, with a part of it and with one that runs on
  * beyond it. Each handle works after the others have gone. */
 static void overlapping_registrations(void) {
@@ -226,6 +244,7 @@ const struct scenario transfer_scenarios[] = {
     {"short_and_empty_sends", short_and_empty_sends, 2, NULL},
     {"a_send_that_is_too_long", a_send_that_is_too_long, 2, NULL},
     {"a_late_receiver_holds_up_no_other_connection", a_late_receiver_holds_up_no_other_connection, 2, NULL},
+    {"short_sends_run_only_so_far_ahead", short_sends_run_only_so_far_ahead, 2, NULL},
     {"overlapping_registrations", overlapping_registrations, 2, NULL},
     {"threads", threads, 2, NULL},
     {0},
