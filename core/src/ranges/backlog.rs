@@ -17,7 +17,8 @@ pub struct Backlog(AtomicUsize);
 impl Backlog {
     /// Call this before taking events. Wait-free.
     pub fn open(&self) {
-        // Ordering: the queue carries this to whoever finds that the events have been taken.
+        // Ordering: Relaxed, because the event queue's own ordering shows this to any reader that
+        // finds the queue emptied.
         self.0.fetch_add(1, Ordering::Relaxed);
     }
 

@@ -87,7 +87,7 @@ impl<T> Writer<T> {
         let shared = &self.index.0;
         let tags: u64 = shared.nodes.iter().map(|node| u64::from(node.state().tag())).sum();
         let wrapped = shared.tag_wraps.load(Ordering::Relaxed) << u32::BITS;
-        // A hit that is wrapping a tag right now may be in neither.
+        // A hit that has wrapped a tag, and not yet counted the wrap, makes this too low for now.
         (tags + wrapped).saturating_sub(self.insertions)
     }
 
@@ -100,7 +100,7 @@ impl<T> Writer<T> {
         assert!(!range.is_empty(), "an entry has at least one byte");
         let shared = &self.index.0;
         if self.free.is_empty() {
-            // Several at a time, so that they lie together and hits touch few pages.
+            // Allocate several nodes at a time, so that they lie together and hits touch few pages.
             let spare = (self.queue.len() / 4).min(MAX_SPARE_NODES);
             self.free.extend((0..spare).map(|_| NonNull::from(shared.nodes.allocate())));
         }
@@ -132,8 +132,8 @@ impl<T> Writer<T> {
         }
     }
 
-    /// Evicts the idle entry that was used least recently. Uses from `now` on count as equal, so
-    /// that hits cannot keep the search going. Those in use count as used `now`.
+    /// Evicts the idle entry that was used least recently. A use after `now` counts as one at
+    /// `now`, so that hits cannot keep the search going, and so does an entry that is in use.
     pub fn evict(&mut self, now: Stamp) -> Eviction {
         let (mut outcome, mut passed) = (Eviction::AllInUse, Vec::new());
         while outcome != Eviction::Evicted
@@ -150,7 +150,8 @@ impl<T> Writer<T> {
             if self.index.0.kill(node, State::is_idle) {
                 outcome = Eviction::Evicted;
             } else if !node.state().is_held() {
-                // It may also have become idle this instant, and then another try finds it.
+                // It is retiring or vacant, or became idle after `kill` looked. Either way the caller
+                // should try again.
                 outcome = Eviction::Retiring;
             }
             node.queued_at.store(now.0, Ordering::Relaxed);

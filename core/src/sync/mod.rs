@@ -33,7 +33,7 @@
 //! READY.wait();
 //! ```
 
-// There are two definitions, so that the `cfg` is this crate's to judge, and not the caller's.
+// There are two definitions, so that a crate that uses the macro need not declare the `cfg`.
 #[cfg(not(pinlane_loom))]
 #[doc(hidden)]
 #[macro_export]

@@ -11,7 +11,7 @@
 //!               claim dropped
 //! ```
 //!
-//! Nothing here waits. Whoever finds a slot empty gets a [`Claim`] and builds the value at leisure,
+//! Nothing here waits. Whoever finds a slot empty gets a [`Claim`] and builds the value later,
 //! on any thread; others are told that it is pending, and choose for themselves how to wait.
 
 mod slot;
@@ -59,7 +59,7 @@ const LEAF_LEN: usize = if cfg!(pinlane_loom) { 2 } else { 64 };
 /// share(pinlane_core::table::Table::<std::sync::MutexGuard<'static, u8>>::new(1));
 /// ```
 pub struct Table<T> {
-    /// Each is the [`origin`] of `blank`, or of a leaf of which the table owns one count.
+    /// Each is the [`base`] of `blank`, or of a leaf of which the table owns one count.
     leaves: Box<[AtomicPtr<Slot<T>>]>,
     /// Stands in for every leaf that has not been made, so that a hit needs no test for null.
     /// Its slots stay empty.
@@ -109,7 +109,7 @@ impl<T> Table<T> {
         let mut leaves = Vec::new();
         leaves.try_reserve_exact(count).map_err(|_| TableError::OutOfMemory { ranks })?;
         let blank = Leaf::new();
-        leaves.extend((0..count).map(|number| AtomicPtr::new(origin(Arc::as_ptr(&blank), number))));
+        leaves.extend((0..count).map(|number| AtomicPtr::new(base(Arc::as_ptr(&blank), number))));
         Ok(Self { leaves: leaves.into_boxed_slice(), blank, ranks })
     }
 
@@ -124,8 +124,8 @@ impl<T> Table<T> {
     #[inline]
     pub fn get(&self, rank: Rank) -> Option<&T> {
         // The last leaf may have slots past `ranks`, but `lookup` never lets them be claimed.
-        let slot = self.origin(rank.index() / LEAF_LEN)?.wrapping_add(rank.index());
-        // SAFETY: adding the rank to its leaf's origin gives a slot of that leaf, or of `blank`.
+        let slot = self.base(rank.index() / LEAF_LEN)?.wrapping_add(rank.index());
+        // SAFETY: adding the rank to its leaf's base gives a slot of that leaf, or of `blank`.
         // The table's count keeps either while we borrow the table.
         let slot = unsafe {
             // After wrapping arithmetic the compiler would test the result for null.
@@ -135,7 +135,7 @@ impl<T> Table<T> {
         slot.get()
     }
 
-    /// The value for `rank`, or the right to build it, or word that somebody else is building it.
+    /// The value for `rank`, or the right to build it, or `Pending` if another has that right.
     ///
     /// A hit is as [`get`](Self::get). A miss is wait-free too, except that the first in a run of
     /// 64 ranks allocates their slots.
@@ -162,14 +162,14 @@ impl<T> Table<T> {
     }
 
     #[inline]
-    fn origin(&self, number: usize) -> Option<*mut Slot<T>> {
+    fn base(&self, number: usize) -> Option<*mut Slot<T>> {
         // Ordering: Acquire makes the leaf's empty slots visible; pairs with the Release in `grow`.
         Some(self.leaves.get(number)?.load(Ordering::Acquire))
     }
 
     /// Leaf `number`, if it has been made.
     fn leaf(&self, number: usize) -> Option<*const Leaf<T>> {
-        let leaf = leaf_from(self.origin(number)?, number);
+        let leaf = leaf_from(self.base(number)?, number);
         (!ptr::eq(leaf, Arc::as_ptr(&self.blank))).then_some(leaf)
     }
 
@@ -200,11 +200,11 @@ impl<T> Table<T> {
     /// Installs leaf `number`, or returns the one that another thread installed first.
     fn grow(&self, number: usize) -> *const Leaf<T> {
         let ours = Arc::into_raw(Leaf::new());
-        // Ordering: Release publishes our empty slots to the Acquire in `origin`, and to the
+        // Ordering: Release publishes our empty slots to the Acquire in `base`, and to the
         // loser's Acquire here, which goes on to use them.
         match self.leaves[number].compare_exchange(
-            origin(Arc::as_ptr(&self.blank), number),
-            origin(ours, number),
+            base(Arc::as_ptr(&self.blank), number),
+            base(ours, number),
             Ordering::Release,
             Ordering::Acquire,
         ) {
@@ -241,13 +241,13 @@ impl<T> Leaf<T> {
 
 /// Where rank 0's slot would be if all slots were one array, of which `leaf` was part `number`.
 /// Storing this saves a hit from reducing the rank to an index within its leaf.
-fn origin<T>(leaf: *const Leaf<T>, number: usize) -> *mut Slot<T> {
+fn base<T>(leaf: *const Leaf<T>, number: usize) -> *mut Slot<T> {
     leaf.cast::<Slot<T>>().wrapping_sub(number * LEAF_LEN).cast_mut()
 }
 
-/// The inverse of [`origin`].
-fn leaf_from<T>(origin: *mut Slot<T>, number: usize) -> *const Leaf<T> {
-    origin.wrapping_add(number * LEAF_LEN).cast()
+/// The inverse of [`base`].
+fn leaf_from<T>(base: *mut Slot<T>, number: usize) -> *const Leaf<T> {
+    base.wrapping_add(number * LEAF_LEN).cast()
 }
 
 impl<T> Drop for Table<T> {

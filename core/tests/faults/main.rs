@@ -12,6 +12,6 @@ mod pool;
 mod queue;
 mod ranges;
 mod ring;
+mod self_check;
 mod table;
-mod teeth;
 mod ticket;

@@ -7,7 +7,7 @@ use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
-use super::cache::Use;
+use super::cache::HeldEntry;
 use super::leaks::{Owner, Tracked};
 use crate::buffer::operand::{Extent, Operand};
 use crate::buffer::range::within;
@@ -58,7 +58,7 @@ pub struct View {
 /// What keeps a view's region registered.
 #[derive(Clone)]
 pub(super) enum Lender {
-    Cache(Use),
+    Cache(HeldEntry),
     Loan(Arc<Borrowers>),
 }
 

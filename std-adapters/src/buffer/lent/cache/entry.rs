@@ -42,16 +42,16 @@ pub(super) fn rights(span: Span, access: Access) -> Rights {
 
 /// A view's hold on its entry, which counts as used when the view goes.
 #[derive(Clone)]
-pub(in crate::buffer::lent) struct Use(pub(super) Hold<Box<Entry>>);
+pub(in crate::buffer::lent) struct HeldEntry(pub(super) Hold<Box<Entry>>);
 
-impl Use {
+impl HeldEntry {
     #[inline]
     pub(in crate::buffer::lent) fn region(&self) -> &Region {
         &self.0.region
     }
 }
 
-impl Drop for Use {
+impl Drop for HeldEntry {
     #[inline]
     fn drop(&mut self) {
         self.0.touch(now());

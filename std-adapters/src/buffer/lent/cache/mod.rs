@@ -18,7 +18,7 @@ use pinlane_core::ranges::{Hold, Index, Rights, Writer};
 use pinlane_core::sync::{AtomicU64, Ordering};
 
 pub use builder::RegistrationCacheBuilder;
-pub(super) use entry::Use;
+pub(super) use entry::HeldEntry;
 pub use settings::Retention;
 pub use state::RegistrationCacheStats;
 
@@ -138,11 +138,11 @@ impl RegistrationCache {
             && let Some(range) = check::existing(span)
             && let Some(hold) = self.index.get(range.clone(), entry::rights(span, access))
         {
-            return Ok(View::new(Lender::Cache(Use(hold)), range, access));
+            return Ok(View::new(Lender::Cache(HeldEntry(hold)), range, access));
         }
         // SAFETY: the same contract.
         let hold = unsafe { self.find_or_register(span, None, access)? };
-        Ok(View::new(Lender::Cache(Use(hold)), span.addresses(), access))
+        Ok(View::new(Lender::Cache(HeldEntry(hold)), span.addresses(), access))
     }
 
     /// # Safety
@@ -205,7 +205,7 @@ impl RegistrationCache {
         Loan::of(span, access, owner, &self.misses.leaks, || {
             // SAFETY: the same contract.
             let hold = unsafe { self.find_or_register(span, Some(dmabuf), access)? };
-            Ok(Source::Cached(View::new(Lender::Cache(Use(hold)), span.addresses(), access)))
+            Ok(Source::Cached(View::new(Lender::Cache(HeldEntry(hold)), span.addresses(), access)))
         })
     }
 
