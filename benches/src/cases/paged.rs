@@ -29,6 +29,7 @@ pub(super) fn run(suite: &mut Suite<'_>) {
         let mut binary = Binary::new(suite.options());
         suite.case(name, |case| {
             case.spans_cpus();
+            case.halve_rounds();
             case.enter(OURS, |contender| contender.external(move || ours(&mut binary, shape)));
             case.enter("NIXL", |contender| {
                 // Starting Python takes longer than a sample, so it stays, asleep between them.

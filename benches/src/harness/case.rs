@@ -25,11 +25,12 @@ pub(crate) struct Case<'a> {
     options: &'a Options,
     contenders: Vec<Contender>,
     spans_cpus: bool,
+    rounds: usize,
 }
 
 impl<'a> Case<'a> {
     pub(super) fn new(options: &'a Options) -> Self {
-        Self { options, contenders: Vec::new(), spans_cpus: false }
+        Self { options, contenders: Vec::new(), spans_cpus: false, rounds: options.rounds }
     }
 
     /// Adds the contender that `set_up` builds, unless the command line leaves it out.
@@ -47,12 +48,17 @@ impl<'a> Case<'a> {
         self.spans_cpus = true;
     }
 
+    /// Takes half as many samples, for a case whose samples take very long.
+    pub(crate) fn halve_rounds(&mut self) {
+        self.rounds = self.rounds.div_ceil(2);
+    }
+
     pub(super) fn measure(mut self, probe: Option<&Probe>) -> io::Result<Vec<Row>> {
         if self.contenders.is_empty() {
             return Ok(Vec::new());
         }
         let probe = probe.filter(|_| self.spans_cpus);
-        let (count, rounds) = (self.contenders.len(), self.options.rounds);
+        let (count, rounds) = (self.contenders.len(), self.rounds);
         let mut rows: Vec<_> = self.contenders.iter().map(|it| Row::new(it.name)).collect();
 
         // The first sample waits for set-up and warms up, and is not kept.
