@@ -30,6 +30,7 @@ assert_each!([Error, Send, Sync, Into<Boxed>]:
     // Those that hand something back are only as shareable as it is.
     Failure<SendOp<Entry>>, Failure<transport::RecvOp<Block>>, Failure<transport::ReadOp<SlotRun>>,
     Failure<transport::WriteOp<Registered>>, Failure<RmaOp<Entry>>, Failure<window::FlushOp>,
+    Failure<transport::PagedOp<buffer::View, Entry>>, Failure<transport::PagedOp<Registered>>,
     Failure<window::ContactOp>, Refused<SendOp<Entry>>, window::Refused<Entry>,
     Failure<pinlane::gpu::CopyOp<Entry, Block>>, pinlane::gpu::ReleaseError<Block>,
     Failure<transport::DeviceOp<Entry>>,

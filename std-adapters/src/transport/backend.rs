@@ -259,7 +259,7 @@ impl Request<'_> {
     #[inline]
     pub(super) unsafe fn segments(&self) -> Option<&Segments> {
         let (Action::Read(remote) | Action::Write(remote)) = self.action else { return None };
-        // SAFETY: the op keeps them unchanged until a post has taken them.
+        // SAFETY: the op keeps them until a post has taken them, and does not run meanwhile.
         remote.segments.map(|segments| unsafe { segments.0.as_ref() })
     }
 }

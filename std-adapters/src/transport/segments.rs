@@ -64,12 +64,12 @@ fn rest_at(list: &SegmentList, mut skip: usize) -> Option<Segment> {
     None
 }
 
-/// A transfer's [`Segments`], which its op keeps unchanged while the transfer waits to be posted.
+/// A transfer's [`Segments`], which its op keeps for it until it has been posted.
 /// They are not in the transfer's slot, which every send and receive would pay for.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct SegmentsPtr(pub(super) NonNull<Segments>);
 
-// SAFETY: it is only read, and segments belong to no thread.
+// SAFETY: only the thread that drives the engine follows it, and segments belong to no thread.
 unsafe impl Send for SegmentsPtr {}
 // SAFETY: sharing it shares only the address, which takes `unsafe` to follow.
 unsafe impl Sync for SegmentsPtr {}

@@ -18,13 +18,19 @@ use crate::victim::{Contact, EXPOSED_LEN, VICTIM, job_with_victim};
 on_transports!([embedded, tcp, shm, verbs, efa, cxi] {
     a_transfer_that_ends_early_comes_back_once_nothing_more_can_land_and_sends_no_notice,
     a_newcomer_gets_pages_at_once_and_removing_it_ends_the_next_transfer,
-    a_transfer_to_memory_that_has_gone_fails_and_sends_no_notice,
+    a_transfer_whose_key_the_peer_refuses_fails_and_sends_no_notice,
 });
 
 mod crowded {
     use super::*;
 
     on_transports!([tcp, shm] { more_transfers_than_the_queue_holds_each_land_whole_or_send_no_notice });
+}
+
+mod reconnecting {
+    use super::*;
+
+    on_transports!([tcp] { transfers_around_a_dropped_connection_land_whole_or_fail });
 }
 
 mod processes {
@@ -48,6 +54,14 @@ fn pages() -> PageList {
 fn write(from: &Member, to: &Member, key: &RemoteKey) -> PagedOp<Registered> {
     let source = from.buffer(pattern(LEN, 1));
     from.endpoint.write_pages(to.rank(), key, source, pages(), pages()).notice(TAG)
+}
+
+/// A key that passes the initiator's checks, but that `issuer` never gave out.
+fn spoilt(issuer: &Member, key: &RemoteKey) -> RemoteKey {
+    let mut token = key.token().to_vec();
+    token[0] ^= 0x80;
+    RemoteKey::new(issuer.endpoint.domain().info(), &token, key.base(), key.len(), key.access())
+        .unwrap()
 }
 
 fn all_written() -> Vec<u8> {
@@ -169,10 +183,10 @@ fn a_newcomer_gets_pages_at_once_and_removing_it_ends_the_next_transfer(fabric: 
     }
 }
 
-fn a_transfer_to_memory_that_has_gone_fails_and_sends_no_notice(fabric: Fabric) {
+fn a_transfer_whose_key_the_peer_refuses_fails_and_sends_no_notice(fabric: Fabric) {
     let [a, b] = fabric.job();
     let (target, key) = b.expose(vec![0; LEN]);
-    drop(target);
+    let key = spoilt(&b, &key);
     // Some providers drop such a write without a word.
     let options = Options::new().timeout(Duration::from_millis(500));
     let failure = failed(a.sends.submit_with(write(&a, &b, &key), options).unwrap());
@@ -183,6 +197,32 @@ fn a_transfer_to_memory_that_has_gone_fails_and_sends_no_notice(fabric: Fabric) 
     let options = Options::new().timeout(Duration::from_millis(50));
     let failure = failed(b.receives.submit_with(notice, options).unwrap());
     assert!(matches!(failure.error, OpError::TimedOut), "{failure}");
+    assert!(contents(&target).iter().all(|&byte| byte == 0));
+}
+
+/// A refused key makes the peer drop the connection, with whatever is in it, and the next post makes
+/// another. Pages that were lost that way must not be taken for delivered.
+fn transfers_around_a_dropped_connection_land_whole_or_fail(fabric: Fabric) {
+    let [a, b] = fabric.job();
+    let (whole, options) = (all_written(), Options::new().timeout(Duration::from_secs(10)));
+    for passes in [1, 5, 40] {
+        let targets = [(); 2].map(|()| b.expose(vec![0; LEN]));
+        let [first, second] = targets.each_ref().map(|(_, key)| write(&a, &b, key).pipelined());
+        let refused = a.endpoint.write(b.rank(), &spoilt(&b, &targets[0].1), a.buffer([1]));
+        let first = a.sends.submit_with(first, options).unwrap();
+        let _delay = a.sends.submit(Passes(passes)).unwrap();
+        let refused = a.sends.submit_with(refused.pipelined(), options).unwrap();
+        let second = a.sends.submit_with(second, options).unwrap();
+        assert_ne!(cause(&failed(refused)), TransportError::PeerLost);
+        for (mut ticket, (target, key)) in [first, second].into_iter().zip(&targets) {
+            if ticket.wait(PATIENCE).unwrap().is_err() {
+                done(a.sends.submit(write(&a, &b, key)).unwrap());
+            }
+            // A read shows the bytes that are still in a NIC, too.
+            done(a.sends.submit(a.endpoint.read(b.rank(), key, a.buffer([0]))).unwrap());
+            assert!(contents(target) == whole);
+        }
+    }
 }
 
 #[test]
