@@ -61,7 +61,7 @@ pub(crate) fn guard_value(body: impl FnOnce() -> Result<c_int>) -> c_int {
 #[cold]
 #[inline(never)]
 fn panicked(payload: Box<dyn Any + Send>) -> Failed {
-    let message = panic_message::panic_message(&payload);
+    let message = panic_message::get_panic_message(&payload).unwrap_or("no message");
     fail(libc::ENOTRECOVERABLE, format_args!("a bug in pinlane: {message}"))
 }
 
