@@ -46,12 +46,16 @@ need_debian() {
         die "cannot install ${missing[*]}; install them and run this again"
 }
 
+conda_client() {
+    command -v micromamba || command -v mamba || command -v conda
+}
+
 # need_conda DIRECTORY FILE SPEC...: installs from conda-forge unless $tools/DIRECTORY/FILE exists.
 need_conda() {
     local prefix=$tools/$1 file=$2 client
     shift 2
     [[ ! -e $prefix/$file ]] || return 0
-    client=$(command -v micromamba || command -v mamba || command -v conda) ||
+    client=$(conda_client) ||
         die "$* comes from conda-forge: install micromamba, or put that package in $prefix"
     say "installing $* from conda-forge into $prefix"
     "$client" create -qy -p "$prefix" --override-channels -c conda-forge "$@" >/dev/null ||
