@@ -2,7 +2,7 @@
  *
  * A test in the same process drives it through the stand_in_* functions. For another process,
  * STAND_IN_FAIL=NAME:CODE fails every call of that function, and STAND_IN_DEVICES=N sets the
- * number of devices. With the code -1, a call does nothing and claims success. */
+ * number of devices. With the code -2, a call does nothing and claims success. */
 
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -57,7 +57,7 @@ static int injected_failure(void) {
 #define MAY_FAIL \
     do { \
         int code_ = injected_failure(); \
-        if (code_) return code_ == -1 ? 0 : code_; \
+        if (code_) return code_ == -2 ? 0 : code_; \
     } while (0)
 
 static int device_count(int otherwise) {

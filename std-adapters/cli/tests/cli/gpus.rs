@@ -89,7 +89,7 @@ fn check_covers_copies_streams_and_both_ways_of_transfer_and_times_the_driver_to
 #[test]
 fn check_fails_on_a_driver_whose_events_or_waits_do_not_hold() {
     for call in ["cuEventRecord", "cuStreamWaitEvent"] {
-        let lie = format!("{call}:-1");
+        let lie = format!("{call}:-2");
         let ended = on(Cuda, "check --domain cuda", |command| {
             command.env("STAND_IN_FAIL", lie).env("STAND_IN_NS_PER_BYTE", "20")
         });
