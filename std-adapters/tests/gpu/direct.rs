@@ -9,7 +9,8 @@ use pinlane::buffer::{Device, Exposed, Local, Registered};
 use pinlane::domain::{Domain, Libfabric, LibfabricOptions};
 use pinlane::memory::{Memory, MemoryKind, MemorySource};
 use pinlane::progress::Engine;
-use pinlane::transport::Transport;
+use pinlane::transport::{Endpoint, Transport};
+use pinlane::window::Window;
 use pinlane_test_support::{LibfabricDouble, StandIn};
 
 use crate::support::{
@@ -69,6 +70,23 @@ fn a_message_that_a_stopped_receive_passes_on_keeps_off_the_default_stream() {
         run(&engine, a.send(B, TAG, host::<Local>(b"only", &[a.domain().clone()]).unwrap()))
             .unwrap();
         assert_eq!(contents(run(&engine, b.recv(A, TAG, second)).unwrap().buffer()), b"only");
+    });
+}
+
+#[test]
+fn a_windows_copies_within_a_node_keep_off_the_default_stream() {
+    with_each_gpu(|gpu| {
+        let (double, engine) = (LibfabricDouble::load(), Engine::spawn().unwrap());
+        let transport = Transport::libfabric(&options(&double, "verbs")).unwrap();
+        let (nic, addresses) = ([transport.domain().clone()], [transport.address()]);
+        let [source, target] =
+            [b"ping", b"none"].map(|bytes| gpu.registered::<Device>(bytes, &nic).unwrap());
+        let endpoint = Endpoint::with_addresses(&engine, transport, A, &addresses).unwrap();
+        let window = Window::builder(&endpoint).allocate(4).unwrap();
+        finish(window.put(A, 0, source).unwrap()).unwrap();
+        let get = finish(window.get(A, 0, target).unwrap()).unwrap();
+        assert_eq!(contents(&get.into_buffer()), b"ping");
+        window.close().unwrap();
     });
 }
 

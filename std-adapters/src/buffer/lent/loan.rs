@@ -66,7 +66,8 @@ impl Loan {
     ///
     /// `owner` is whatever keeps the memory allocated, such as an `Arc` of the tensor, or `()`. It
     /// is dropped after deregistering, on the thread that drops the loan or its last view, and is
-    /// leaked if a domain refuses that. Device memory opens its [`Accelerator`], for copies.
+    /// leaked if a domain refuses that. For a GPU's memory or a pin, a progress thread leaves both to
+    /// [another](crate::gpu::reclaim). Device memory opens its [`Accelerator`], for copies.
     ///
     /// # Errors
     ///

@@ -6,6 +6,7 @@ use super::setup::TargetSetup;
 use super::tracker::{self, OpTracker, TrackingId};
 use crate::Rank;
 use crate::buffer::Readable;
+use crate::deferred::as_engines_copy;
 use crate::memory::Memory;
 use crate::progress::{Context, Custody, Op, SourceKey, Step};
 use crate::transport::{ReadOp, WriteOp};
@@ -157,10 +158,10 @@ fn copy_some(
     while *done < end {
         let part = &mut bounce[..BOUNCE_LEN.min(end - *done)];
         let there = offset.saturating_add(*done);
-        match verb {
-            Verb::Put => buffer.copy_out(*done, part).and_then(|()| memory.copy_in(there, part))?,
-            Verb::Get => memory.copy_out(there, part).and_then(|()| buffer.copy_in(*done, part))?,
-        }
+        as_engines_copy(|| match verb {
+            Verb::Put => buffer.copy_out(*done, part).and_then(|()| memory.copy_in(there, part)),
+            Verb::Get => memory.copy_out(there, part).and_then(|()| buffer.copy_in(*done, part)),
+        })?;
         *done += part.len();
     }
     Ok(if end == len { Step::Done } else { Step::Progressed })
