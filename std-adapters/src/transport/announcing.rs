@@ -11,7 +11,7 @@ use std::ptr::{self, NonNull};
 use super::TransportError;
 use super::backend::{
     Action, Backend, Completion, Liveness, Local, PeerAddress, Posted, ProviderContext, Request,
-    Rest, Transport,
+    Rest, Starter, Transport,
 };
 use super::tag::{TagLayout, WILDCARD};
 use crate::memory::{MemoryKind, Span};
@@ -184,8 +184,12 @@ unsafe impl Backend for Announcing {
         self.inner.greet_early_peers();
     }
 
-    fn add_peer(&mut self, address: &[u8]) -> Result<PeerAddress, TransportError> {
-        self.inner.add_peer(address)
+    fn add_peer(
+        &mut self,
+        address: &[u8],
+        starter: Starter,
+    ) -> Result<PeerAddress, TransportError> {
+        self.inner.add_peer(address, starter)
     }
 
     fn remove_peer(&mut self, peer: PeerAddress, is_dead: bool) {

@@ -164,6 +164,14 @@ impl PeerAddress {
     }
 }
 
+/// Which side makes the first contact.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Starter {
+    Us,
+    /// A message has come from it.
+    Peer,
+}
+
 /// The provider's scratch for one transfer. It neither moves nor is reused until the transfer's
 /// completion has been reported or the backend has closed.
 #[repr(C)]
@@ -329,7 +337,8 @@ pub(super) unsafe trait Backend: Send + 'static {
 
     /// Enters a peer in the address vector, with bytes that came from that peer. An open endpoint
     /// may enter one address several times.
-    fn add_peer(&mut self, address: &[u8]) -> Result<PeerAddress, TransportError>;
+    fn add_peer(&mut self, address: &[u8], starter: Starter)
+    -> Result<PeerAddress, TransportError>;
 
     /// Ends, through `poll`, those of a peer's transfers that the device can let go of.
     fn abandon_transfers(&mut self, _peer: PeerAddress) {}

@@ -4,6 +4,7 @@
 mod job;
 
 mod admission;
+mod churn;
 mod connect;
 mod custody;
 mod dead_peers;
@@ -26,4 +27,6 @@ mod stopped_receives;
 mod unpolled;
 mod victim;
 mod views;
+mod visitor;
+mod visits;
 mod warm;

@@ -8,7 +8,9 @@ use pinlane::progress::Options;
 use pinlane::transport::embedded::Network;
 use pinlane::transport::{Endpoint, PeerEvent, Tag, Tags, Transport, TransportError};
 
-use crate::job::{Fabric, Member, PATIENCE, TAG, cause, contents, done, failed, pattern, threaded};
+use crate::job::{
+    Fabric, Member, PATIENCE, TAG, cause, contents, done, failed, inline, pattern, threaded,
+};
 use crate::open::{LENGTHS, message};
 
 on_transports!({
@@ -257,6 +259,24 @@ fn a_greeting_that_fails_or_is_damaged_is_repeated_and_harms_no_other_peer() {
     assert_eq!(server.endpoint.peers().len(), 3);
     done(steady.send_to(to_server, TAG, "still here"));
     assert_eq!(server.receive_from(to_steady, TAG, 64), b"still here");
+}
+
+#[test]
+fn the_refused_greeting_of_a_removed_peer_does_not_end_its_next_membership() {
+    let network = Network::new();
+    let port = network.open().unwrap();
+    let (faults, server) = (port.faults(), Member::open(network.open().unwrap(), threaded()));
+    let client = Member::open(port, inline());
+    faults.refuse_posts(u32::MAX);
+    let first = client.endpoint.add_peer(server.endpoint.address()).unwrap();
+    // By then it is tried again only now and then, so the next greeting overtakes it.
+    client.engine.wait_until(Duration::from_millis(200), || false).unwrap_err();
+    client.endpoint.remove_peer(first).unwrap();
+    faults.refuse_posts(0);
+    let (second, source) = client.meet(&server);
+    client.engine.wait_until(Duration::from_millis(50), || false).unwrap_err();
+    client.flush(second);
+    assert_eq!(server.endpoint.peers(), [source]);
 }
 
 #[test]

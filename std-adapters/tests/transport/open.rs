@@ -25,6 +25,15 @@ impl Member {
         Self { endpoint, engine, sends, receives }
     }
 
+    /// Another endpoint on this one's engine.
+    pub(crate) fn beside(&self, transport: Transport) -> Self {
+        let endpoint = Endpoint::open(&self.engine, transport).unwrap();
+        let (sends, receives) = (self.sends.clone(), self.receives.clone());
+        // It is there only to fill the field.
+        let engine = Engine::builder().inline().max_in_flight(1).build().unwrap();
+        Self { endpoint, engine, sends, receives }
+    }
+
     pub(crate) fn event(&self) -> PeerEvent {
         done(self.receives.submit(self.endpoint.peer_event()).unwrap()).event().unwrap()
     }

@@ -27,12 +27,12 @@ pub(crate) struct Victim {
     pub(crate) key: RemoteKey,
 }
 
-fn write_bytes(to: &mut impl Write, bytes: &[u8]) {
+pub(crate) fn write_bytes(to: &mut impl Write, bytes: &[u8]) {
     let numbers: Vec<_> = bytes.iter().map(u8::to_string).collect();
     writeln!(to, "\n{MARK}{}", numbers.join(" ")).unwrap();
 }
 
-fn read_bytes(from: &mut Lines<impl BufRead>) -> Vec<u8> {
+pub(crate) fn read_bytes(from: &mut Lines<impl BufRead>) -> Vec<u8> {
     let line = from.find_map(|line| Some(line.unwrap().strip_prefix(MARK)?.to_owned())).unwrap();
     line.split(' ').map(|number| number.parse().unwrap()).collect()
 }

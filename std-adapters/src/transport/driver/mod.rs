@@ -33,7 +33,7 @@ use self::peers::Peers;
 use self::slots::{Owner, Posting, Slot, SlotIndex, Slots, State};
 use self::wildcards::Wildcards;
 use super::TransportError;
-use super::backend::{Action, Backend, Completion, FragmentMark, Local, Rest};
+use super::backend::{Action, Backend, Completion, FragmentMark, Local, Rest, Starter};
 use super::paged::SpareRuns;
 use super::roster::Roster;
 use super::tag::WILDCARD;
@@ -101,7 +101,7 @@ impl Driver {
             // An error here comes again on first use, where there is an op to fail.
             if let Some(contact) = contact
                 && backend.is_wanted_early(&contact.address)
-                && let Ok(address) = backend.add_peer(&contact.address)
+                && let Ok(address) = backend.add_peer(&contact.address, Starter::Us)
             {
                 peers.enter(rank, address, &roster.limits);
                 peers[rank].alias = roster.salt();
@@ -174,7 +174,7 @@ impl Driver {
     fn check_peer(&mut self, rank: Rank, action: Action) -> Result<(), TransportError> {
         if !self.peers.contains(rank) {
             let backend = self.backend.as_mut().ok_or(TransportError::Closed)?;
-            let address = backend.add_peer(&self.roster.contact(rank)?.address)?;
+            let address = backend.add_peer(&self.roster.contact(rank)?.address, Starter::Us)?;
             self.peers.enter(rank, address, &self.roster.limits);
             self.peers[rank].alias = self.roster.salt();
         }

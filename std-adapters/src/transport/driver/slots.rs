@@ -154,7 +154,9 @@ impl Slot {
 #[derive(Default)]
 pub(super) struct Slots {
     slots: Vec<Slot>,
+    /// Those that have been used before. The rest, from `touched` on, are free too.
     free: Vec<SlotIndex>,
+    touched: usize,
     /// The ops to wake in the engine's next poll.
     pub(super) woken: Vec<Token>,
 }
@@ -163,7 +165,6 @@ impl Slots {
     pub(super) fn grow_to(&mut self, len: usize) {
         self.free.reserve(len);
         self.woken.reserve(len);
-        self.free.extend((self.slots.len()..len).rev().map(SlotIndex::new));
         let blank =
             || Slot::new(Owner::Endpoint, Rank::new(0), Action::Send { tag: 0 }, Local::NONE);
         self.slots.resize_with(len, || Slot { state: State::Free, ..blank() });
@@ -172,7 +173,14 @@ impl Slots {
     /// `None` if the slots must grow first.
     #[inline]
     pub(super) fn take_free(&mut self) -> Option<SlotIndex> {
-        self.free.pop()
+        self.free.pop().or_else(|| self.take_untouched())
+    }
+
+    #[cold]
+    fn take_untouched(&mut self) -> Option<SlotIndex> {
+        let index = (self.touched < self.slots.len()).then(|| SlotIndex::new(self.touched))?;
+        self.touched += 1;
+        Some(index)
     }
 
     /// Frees a slot that is on no list and that the provider does not have. Gives its last state.
@@ -197,13 +205,13 @@ impl Slots {
 
     /// Every slot in use that `wanted` picks. It looks at all of them, and allocates.
     pub(super) fn select(&self, wanted: impl Fn(&Slot) -> bool) -> Vec<SlotIndex> {
-        let all = (0..self.slots.len()).map(SlotIndex::new);
+        let all = (0..self.touched).map(SlotIndex::new);
         all.filter(|&index| !matches!(self[index].state, State::Free) && wanted(&self[index]))
             .collect()
     }
 
     pub(super) fn any(&self, wanted: impl Fn(&Slot) -> bool) -> bool {
-        self.slots.iter().any(wanted)
+        self.slots[..self.touched].iter().any(wanted)
     }
 }
 

@@ -13,6 +13,7 @@ use crate::domain::Access;
 use crate::transport::TransportError;
 use crate::transport::backend::{
     Action, Backend, Completion, Liveness, PeerAddress, Posted, ProviderContext, Request, Rest,
+    Starter,
 };
 use crate::transport::segments::{Segment, Segments};
 
@@ -378,7 +379,7 @@ impl Transfer {
 
 // SAFETY: a `Transfer` is the only way to a context and its bytes, and `complete` consumes it.
 unsafe impl Backend for Nic {
-    fn add_peer(&mut self, address: &[u8]) -> Result<PeerAddress, TransportError> {
+    fn add_peer(&mut self, address: &[u8], _: Starter) -> Result<PeerAddress, TransportError> {
         let place = self.vacant.pop().unwrap_or_else(|| {
             self.peers.push(None);
             self.peers.len() - 1

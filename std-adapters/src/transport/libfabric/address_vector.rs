@@ -11,7 +11,7 @@ use super::neighbours::Neighbours;
 use crate::domain::libfabric::{EndpointObjects, Entry, Object, ProviderBehaviour};
 use crate::domain::{DomainError, libfabric::is_of_this_process};
 use crate::transport::TransportError;
-use crate::transport::backend::Liveness;
+use crate::transport::backend::{Liveness, Starter};
 
 /// How many unused entries are kept for peers that may be alive. The oldest goes first.
 const MOST_UNUSED: usize = 4096;
@@ -71,14 +71,18 @@ impl AddressVector {
         self.is_open = true;
     }
 
-    pub(super) fn add(&mut self, address: &[u8]) -> Result<sys::fi_addr_t, TransportError> {
+    pub(super) fn add(
+        &mut self,
+        address: &[u8],
+        starter: Starter,
+    ) -> Result<sys::fi_addr_t, TransportError> {
         if let Some(&entry) = self.by_address.get(address) {
             self.unused.retain(|&other| other != entry);
             self.peers.entry(entry).and_modify(|peer| peer.users += 1);
             return Ok(entry);
         }
         self.remove_the_dead();
-        let entry = self.enter(address)?;
+        let entry = self.enter(address, starter)?;
         let whereabouts = Whereabouts::of(address, self.behaviour.sign_of_life, self.is_open);
         let address = Arc::<[u8]>::from(address);
         self.by_address.insert(Arc::clone(&address), entry);
@@ -86,7 +90,11 @@ impl AddressVector {
         Ok(entry)
     }
 
-    fn enter(&mut self, address: &[u8]) -> Result<sys::fi_addr_t, TransportError> {
+    fn enter(
+        &mut self,
+        address: &[u8],
+        starter: Starter,
+    ) -> Result<sys::fi_addr_t, TransportError> {
         let refused = || {
             let provider = self.av.caller().name();
             TransportError::Bootstrap(format!("a peer's address means nothing to {provider}"))
@@ -104,6 +112,10 @@ impl AddressVector {
             }
             // shm would take it, and then fail to remove what it has never mapped.
             Some(_) if self.is_open && !is_mappable(address) => Err(TransportError::PeerLost),
+            Some(neighbours) if self.is_open => {
+                neighbours.count_peer(starter)?;
+                Ok(insert(&self.av, &padded)?)
+            }
             _ => Ok(insert(&self.av, &padded)?),
         }
     }

@@ -23,7 +23,7 @@ use crate::memory::{MemoryKind, Span};
 use crate::transport::TransportError;
 use crate::transport::backend::{
     Action, Backend, Completion, FragmentMark, Liveness, PeerAddress, Posted, ProviderContext,
-    Remote, Request, Rest,
+    Remote, Request, Rest, Starter,
 };
 
 /// How many completions one call reads.
@@ -110,8 +110,12 @@ unsafe impl Backend for LibfabricBackend {
         }
     }
 
-    fn add_peer(&mut self, address: &[u8]) -> Result<PeerAddress, TransportError> {
-        self.open()?.peers.add(address).map(PeerAddress)
+    fn add_peer(
+        &mut self,
+        address: &[u8],
+        starter: Starter,
+    ) -> Result<PeerAddress, TransportError> {
+        self.open()?.peers.add(address, starter).map(PeerAddress)
     }
 
     fn remove_peer(&mut self, peer: PeerAddress, is_dead: bool) {

@@ -21,6 +21,7 @@ use super::address_vector::insert;
 use crate::domain::libfabric::{EndpointObjects, Object, Setup, is_of_this_process};
 use crate::fork::Origin;
 use crate::transport::TransportError;
+use crate::transport::backend::Starter;
 
 type Ep = Arc<Object<sys::fid_ep>>;
 
@@ -30,6 +31,11 @@ type Answered = Arc<OnceLock<()>>;
 /// No job has enough ranks to make this tag.
 const UNUSED_TAG: u64 = u64::MAX;
 
+/// shm deals out 256 places to peers in turn, and does not clear one that it uses again. A handshake
+/// from the peer does, but our own is never sent, and the provider faults. This leaves a margin for
+/// the peers that have a place and that we have yet to hear of.
+const FRESH_PLACES: usize = 240;
+
 struct Resident {
     own: Ep,
     cq: Arc<Object<sys::fid_cq>>,
@@ -37,11 +43,26 @@ struct Resident {
     met: BTreeMap<Vec<u8>, Ep>,
     /// Where the open endpoints that it has met are in its address vector.
     entries: BTreeMap<Vec<u8>, sys::fi_addr_t>,
+    /// How many peers it has ever had, if it is an open endpoint.
+    peers: usize,
     /// Those that it has greeted, and that have yet to greet it.
     awaited: BTreeMap<Vec<u8>, Answered>,
 }
 
 impl Resident {
+    fn check_fresh_place(&self) -> Result<(), TransportError> {
+        let request = || {
+            format!(
+                "adding a peer, or being added from this process, once an endpoint has had \
+                 {FRESH_PLACES} peers; have the other process add this endpoint instead"
+            )
+        };
+        match self.peers {
+            ..FRESH_PLACES => Ok(()),
+            _ => Err(self.own.caller().unsupported(request()).into()),
+        }
+    }
+
     /// The first post only sends the handshake, and answers `FI_EAGAIN`.
     fn start_handshake(&self, entry: sys::fi_addr_t) {
         // SAFETY: the endpoint is enabled, the peer is in its address vector, and there are no bytes.
@@ -82,7 +103,8 @@ impl Neighbours {
     pub(super) fn join(address: &[u8], objects: &EndpointObjects) -> Self {
         let (own, cq) = (Arc::clone(&objects.ep), Arc::clone(&objects.cq));
         let (met, entries, awaited) = Default::default();
-        let resident = Resident { own, cq, av: Arc::clone(&objects.av), met, entries, awaited };
+        let resident =
+            Resident { own, cq, av: Arc::clone(&objects.av), met, entries, peers: 0, awaited };
         residents().insert(address.to_vec(), resident);
         let (address, origin) = (address.to_vec(), Origin::current());
         Self { address, origin, ungreeted: Vec::new(), unanswered: Vec::new() }
@@ -154,9 +176,8 @@ impl Neighbours {
         if let Some(&entry) = residents[&self.address].entries.get(peer) {
             return Ok(entry);
         }
-        if !residents.contains_key(peer) {
-            return Err(TransportError::PeerLost);
-        }
+        residents.get(peer).ok_or(TransportError::PeerLost)?.check_fresh_place()?;
+        residents[&self.address].check_fresh_place()?;
         let mut enter = |owner: &[u8], other: &[u8]| {
             let (held, padded) = (Arc::clone(&residents[other].own), Form::Text.check(other));
             let resident = residents.get_mut(owner).expect("both are residents");
@@ -164,6 +185,7 @@ impl Neighbours {
                 return Ok(entry);
             }
             let entry = insert(&resident.av, &padded.ok_or(TransportError::PeerLost)?)?;
+            resident.peers += 1;
             resident.met.insert(other.into(), held);
             resident.entries.insert(other.into(), entry);
             Ok::<_, TransportError>(entry)
@@ -175,6 +197,18 @@ impl Neighbours {
         residents[&self.address].answer_handshakes();
         residents[peer].answer_handshakes();
         Ok(ours)
+    }
+
+    /// Call this before an open endpoint enters a peer of another process.
+    pub(super) fn count_peer(&self, starter: Starter) -> Result<(), TransportError> {
+        let _setup = Setup::begin()?;
+        let mut residents = residents();
+        let us = residents.get_mut(&self.address).expect("we leave only when dropped");
+        if starter == Starter::Us {
+            us.check_fresh_place()?;
+        }
+        us.peers += 1;
+        Ok(())
     }
 
     /// Lets go of a peer that has left the address vector.

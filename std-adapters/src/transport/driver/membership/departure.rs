@@ -68,12 +68,15 @@ impl Driver {
         let guest = self.membership.guest(rank);
         (guest.sink, guest.cause, guest.silence) = (Some(Sink::Wanted), Some(error.clone()), 0);
         guest.owed.remove(Kind::Ping);
-        if guest.has_tried_sending || guest.echo.is_some() {
-            self.say_bye(rank);
-        } else {
-            // It has never heard of us.
-            guest.owed.remove(Kind::Hello);
+        // Sent late, it would end a membership that has begun since.
+        guest.owed.remove(Kind::Hello);
+        let has_heard_of_us = guest.has_sent || guest.echo.is_some();
+        if !has_heard_of_us {
             (guest.stage, guest.sink) = (Stage::Left, Some(Sink::Finished));
+        }
+        // A refused record may have begun the provider's own handshake, which this sees through.
+        if has_heard_of_us || guest.has_tried_sending {
+            self.say_bye(rank);
         }
         self.membership.attend_to(rank);
 

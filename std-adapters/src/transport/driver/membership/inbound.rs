@@ -6,7 +6,7 @@ use super::guest::{FlushSerial, Guest, Sink, Stage};
 use super::{PAUSE, RecordBuffer};
 use crate::Rank;
 use crate::transport::address::OpenAddress;
-use crate::transport::backend::Action;
+use crate::transport::backend::{Action, Starter};
 use crate::transport::driver::Driver;
 use crate::transport::driver::health::Health;
 use crate::transport::driver::slots::{Owner, Posting};
@@ -127,7 +127,7 @@ impl Driver {
         self.apply(changes);
         let Ok(rank) = added else { return self.refuse(address, record) };
         if current.is_none() {
-            self.enter_peer(rank, address);
+            self.enter_peer(rank, address, Starter::Peer);
         } else if self.membership.guest(rank).stage != Stage::Greeting {
             // It has started afresh, so its `Bye` was lost.
             self.note_bye(rank);
@@ -201,7 +201,7 @@ impl Driver {
         let mut stranger = Guest::new(address, record.echo);
         (stranger.mistaken_for, stranger.echo) = (Some(record.to), record.offer);
         (stranger.stage, stranger.sink) = (Stage::Left, Some(Sink::Finished));
-        self.enter_guest(rank, stranger);
+        self.enter_guest(rank, stranger, Starter::Peer);
         self.peers[rank].health = Health::Dead;
         self.membership.owe(rank, Kind::Bye);
     }

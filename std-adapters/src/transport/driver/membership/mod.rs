@@ -32,7 +32,7 @@ use crate::buffer::{Buffer, Registered};
 use crate::domain::{Access, Domain};
 use crate::progress::Token;
 use crate::transport::address::{Incarnation, OpenAddress};
-use crate::transport::backend::{Action, Local, PeerAddress};
+use crate::transport::backend::{Action, Local, PeerAddress, Starter};
 use crate::transport::directory::Change;
 use crate::transport::record::{self, Alias, Kind};
 use crate::transport::{PeerEvent, Tag, TransportError};
@@ -154,7 +154,7 @@ impl Driver {
             match change {
                 _ if self.is_closing => {}
                 Change::Add(rank, address) => {
-                    self.enter_peer(rank, address);
+                    self.enter_peer(rank, address, Starter::Us);
                     self.membership.owe(rank, Kind::Hello);
                 }
                 Change::Remove(rank) => self.remove_peer(rank),
@@ -172,14 +172,15 @@ impl Driver {
         }
     }
 
-    fn enter_peer(&mut self, rank: Rank, address: OpenAddress) {
+    fn enter_peer(&mut self, rank: Rank, address: OpenAddress, starter: Starter) {
         self.roster.guests.insert(rank, address.contact.clone());
-        self.enter_guest(rank, Guest::new(address, self.roster.alias_of(rank)));
+        self.enter_guest(rank, Guest::new(address, self.roster.alias_of(rank)), starter);
     }
 
-    fn enter_guest(&mut self, rank: Rank, mut guest: Guest) {
+    fn enter_guest(&mut self, rank: Rank, mut guest: Guest, starter: Starter) {
         let backend = self.backend.as_mut().ok_or(TransportError::Closed);
-        let entered = backend.and_then(|backend| backend.add_peer(&guest.address.contact.address));
+        let entered =
+            backend.and_then(|backend| backend.add_peer(&guest.address.contact.address, starter));
         self.peers.enter(rank, entered.clone().unwrap_or(PeerAddress::NONE), &self.roster.limits);
         self.peers[rank].health = Health::Joining;
         guest.cause = entered.clone().err();

@@ -122,7 +122,7 @@ impl Driver {
         let Some((kind, buffer)) = guest.sending.take() else { return };
         if is_sent {
             guest.has_said_bye |= kind == Kind::Bye;
-        } else {
+        } else if kind != Kind::Hello || !guest.is_removed() {
             guest.owed.insert(kind);
         }
         self.membership.spare_buffers.push(buffer);
