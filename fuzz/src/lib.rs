@@ -3,6 +3,7 @@
 pub mod bitmap;
 pub mod decoders;
 pub mod lanes;
+pub mod membership;
 pub mod pool;
 pub mod ranges;
 pub mod staging;

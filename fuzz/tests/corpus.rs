@@ -24,7 +24,7 @@ macro_rules! replay {
     };
 }
 
-replay!(bitmap, decoders, lanes, pool, ranges, staging, table);
+replay!(bitmap, decoders, lanes, membership, pool, ranges, staging, table);
 
 #[test]
 fn every_target_has_a_corpus_and_together_they_stay_small() {

@@ -35,6 +35,11 @@ fn the_lanes_agree_with_their_reference() {
 }
 
 #[test]
+fn no_membership_record_harms_another_peer() {
+    feed(pinlane_fuzz::membership::run, 3, 256);
+}
+
+#[test]
 fn the_pool_agrees_with_a_count_of_its_entries() {
     feed(pinlane_fuzz::pool::run, 3, 1024);
 }

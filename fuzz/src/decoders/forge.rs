@@ -7,12 +7,12 @@ use super::{RANK, WINDOW};
 const KINDS: [&[u8; 4]; 5] = [b"PLWD", b"PLWS", b"PLWG", b"PLWR", b"PLWM"];
 const VERSION: u32 = 1;
 
-pub(super) fn sealed(mut record: Vec<u8>) -> Vec<u8> {
+pub(crate) fn sealed(mut record: Vec<u8>) -> Vec<u8> {
     record.extend(crc32fast::hash(&record).to_le_bytes());
     record
 }
 
-pub(super) fn is_sealed(record: &[u8]) -> bool {
+pub(crate) fn is_sealed(record: &[u8]) -> bool {
     record.split_last_chunk::<4>().is_some_and(|(fields, _)| sealed(fields.to_vec()) == record)
 }
 

@@ -3,7 +3,7 @@
 //!
 //! No decoder may panic, and what one accepts must encode to the same bytes again.
 
-mod forge;
+pub(crate) mod forge;
 
 use arbitrary::{Result, Unstructured};
 use pinlane::Rank;
