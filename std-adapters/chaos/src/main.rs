@@ -2,6 +2,7 @@
 //!
 //! Each round is a job of three or four processes, and one seed decides its [`plan`]. The
 //! [`supervisor`] starts the [`rank`]s, injects the fault, and has their logs checked by [`audit`].
+//! Then the same seed has a round of [`service`], in which peers come and go.
 //! A seed repeats a round's traffic and fault, but not its timing.
 
 mod audit;
@@ -10,6 +11,7 @@ mod pattern;
 mod plan;
 mod protocol;
 mod rank;
+mod service;
 mod supervisor;
 
 use std::env;
@@ -36,8 +38,12 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["run", seconds, seed, first, second] => {
             supervisor::run(Duration::from_secs(seconds.parse()?), seed.parse()?, [first, second])
         }
-        // The supervisor starts these two. It loads no libfabric itself, as its rounds use two.
+        // The supervisor starts these. It loads no libfabric itself, as its rounds use two.
         ["rank", seed, rank] => rank::run(seed.parse()?, Rank::new(rank.parse()?)),
+        ["service", seed, part] => {
+            let (seed, version) = (seed.parse()?, Libfabric::version(&LibfabricOptions::new())?);
+            service::play(&service::Setting::new(seed, version), part.parse()?)
+        }
         ["version"] => {
             println!("{}", serde_json::to_string(&Libfabric::version(&LibfabricOptions::new())?)?);
             Ok(())

@@ -168,9 +168,13 @@ impl Plan {
         (seed % 2) as usize
     }
 
+    pub(crate) fn provider(seed: u64) -> &'static str {
+        ["tcp;ofi_rxm", "shm"][(seed / 2 % 2) as usize]
+    }
+
     pub(crate) fn new(seed: u64, version: (u16, u16)) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let provider = ["tcp;ofi_rxm", "shm"][(seed / 2 % 2) as usize];
+        let provider = Self::provider(seed);
         let closing =
             pick(&mut rng, [Closing::DropEndpoint, Closing::ShutDownEngine, Closing::DropEngine]);
         let fault = match seed % 7 {

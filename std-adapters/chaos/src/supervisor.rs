@@ -14,6 +14,7 @@ use crate::audit::{self, Tally};
 use crate::children::{self, Children, Crash};
 use crate::plan::{self, Fault, Plan};
 use crate::protocol::{Milestone, Order};
+use crate::service::{self, Setting};
 
 /// Runs a round for each seed from `first` on, until one fails or `duration` has passed.
 pub(crate) fn run(duration: Duration, first: u64, libraries: [&str; 2]) -> Result<()> {
@@ -48,6 +49,18 @@ pub(crate) fn run(duration: Duration, first: u64, libraries: [&str; 2]) -> Resul
             let (what, how) = (known.description(), plan::precaution(known).unwrap_or_default());
             *avoided.entry(format!("{} ({what}): {how}", plan.provider)).or_default() += 1;
         }
+
+        let (title, began) = (format!("round {seed}: clients come and go"), Instant::now());
+        let outcome = service::round(&Setting::new(seed, version), library, &interrupts);
+        if outcome.as_ref().is_err_and(is_late_rendezvous) {
+            println!("{title}: ABANDONED, as {LATE_RENDEZVOUS}");
+            abandoned += 1;
+            continue;
+        }
+        let requests = outcome
+            .with_context(|| format!("{title}\nrepeat it with `scripts/chaos 0 {seed}`\nfailed"))?;
+        println!("{title}: {requests} requests, {:.1?}", began.elapsed());
+        total.messages += requests as usize;
     }
     let (Tally { messages, accesses }, passed) = (total, rounds - abandoned);
     println!(

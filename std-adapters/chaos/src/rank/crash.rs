@@ -8,7 +8,7 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 use super::report;
 use crate::protocol::Report;
 
-pub(super) fn report_crashes() -> nix::Result<()> {
+pub(crate) fn report_crashes() -> nix::Result<()> {
     /// Returning repeats the fault, which then ends the process.
     extern "C" fn on_fault(_: c_int) {
         let _ = report(&Report::Crashed(Backtrace::force_capture().to_string()));

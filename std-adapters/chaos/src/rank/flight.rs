@@ -7,7 +7,7 @@ use fastrand::Rng;
 use pinlane::progress::{Failure, Lane, Op, OpError, Options, Ticket};
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Patience {
+pub(crate) enum Patience {
     Endless,
     Deadline(Duration),
     CancelAt(Instant),
@@ -16,7 +16,7 @@ pub(super) enum Patience {
 
 impl Patience {
     /// In an impatient stream, half of the ops get about as long as a transfer takes, or no time.
-    pub(super) fn choose(is_impatient: bool, rng: &mut Rng) -> Self {
+    pub(crate) fn choose(is_impatient: bool, rng: &mut Rng) -> Self {
         let time = Duration::from_micros(rng.u64(..3000) >> rng.u8(..12));
         match rng.u8(..4) {
             0 if is_impatient => Self::Deadline(time),
@@ -26,7 +26,7 @@ impl Patience {
     }
 }
 
-pub(super) enum Ending<O> {
+pub(crate) enum Ending<O> {
     Done(O),
     /// It was cancelled or timed out, as asked. A device may still have it.
     Early(Option<O>),
@@ -35,7 +35,7 @@ pub(super) enum Ending<O> {
 }
 
 impl<O> Ending<O> {
-    pub(super) fn map<T>(self, change: impl FnOnce(O) -> T) -> Ending<T> {
+    pub(crate) fn map<T>(self, change: impl FnOnce(O) -> T) -> Ending<T> {
         match self {
             Self::Done(op) => Ending::Done(change(op)),
             Self::Early(op) => Ending::Early(op.map(change)),
@@ -44,13 +44,13 @@ impl<O> Ending<O> {
     }
 }
 
-pub(super) struct Flight<O> {
+pub(crate) struct Flight<O> {
     ticket: Ticket<O>,
     patience: Patience,
 }
 
 impl<O: Op> Flight<O> {
-    pub(super) fn submit(lane: &Lane, op: O, patience: Patience) -> Result<Self> {
+    pub(crate) fn submit(lane: &Lane, op: O, patience: Patience) -> Result<Self> {
         let options = match patience {
             Patience::Deadline(time) => Options::new().timeout(time),
             _ => Options::new(),
@@ -60,7 +60,7 @@ impl<O: Op> Flight<O> {
     }
 
     /// For a window's op, which has no deadline of its own.
-    pub(super) fn adopt(ticket: Ticket<O>, patience: Patience) -> Self {
+    pub(crate) fn adopt(ticket: Ticket<O>, patience: Patience) -> Self {
         match patience {
             Patience::Deadline(time) => {
                 Self { ticket, patience: Patience::CancelAt(Instant::now() + time) }
@@ -69,21 +69,21 @@ impl<O: Op> Flight<O> {
         }
     }
 
-    pub(super) fn cancel(&mut self) {
+    pub(crate) fn cancel(&mut self) {
         self.ticket.cancel();
         if !matches!(self.patience, Patience::Deadline(_)) {
             self.patience = Patience::Cancelled;
         }
     }
 
-    pub(super) fn cancel_if_due(&mut self) {
+    pub(crate) fn cancel_if_due(&mut self) {
         if matches!(self.patience, Patience::CancelAt(time) if time <= Instant::now()) {
             self.cancel();
         }
     }
 
     /// How it ended, if it has. Unless it `may_fail`, an error that was not asked for is a fault.
-    pub(super) fn ending(&mut self, may_fail: bool) -> Result<Option<Ending<O>>> {
+    pub(crate) fn ending(&mut self, may_fail: bool) -> Result<Option<Ending<O>>> {
         if !self.ticket.is_resolved() {
             return Ok(None);
         }

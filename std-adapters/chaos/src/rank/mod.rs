@@ -1,8 +1,8 @@
 //! One rank of a round: it runs its ends of the streams, and checks every outcome and byte.
 
 mod accesses;
-mod crash;
-mod flight;
+pub(crate) mod crash;
+pub(crate) mod flight;
 mod flow;
 mod messages;
 mod pages;
@@ -47,7 +47,7 @@ pub(crate) fn run(seed: u64, me: Rank) -> Result<()> {
     Ok(())
 }
 
-fn report(report: &Report) -> io::Result<()> {
+pub(crate) fn report(report: &Report) -> io::Result<()> {
     protocol::write(io::stdout().lock(), report)
 }
 
