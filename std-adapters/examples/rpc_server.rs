@@ -147,7 +147,7 @@ impl Client {
 }
 
 async fn visit(mut client: Client, number: usize) -> Fallible {
-    if number % 3 == 0 {
+    if number.is_multiple_of(3) {
         let reply = client.call("slowly now", Duration::from_millis(1)).await?;
         println!("client: gave a slow call 1 ms, and got {reply:?}");
     }

@@ -124,7 +124,8 @@ fn shm_serves_more_endpoints_in_turn_than_it_can_at_once() {
 
 #[test]
 fn tcp_closes_the_connections_of_clients_that_have_gone() {
-    endpoints_of_another_process_come_and_go(tcp(), 24, 256 << 10);
+    // A connection has 2 MiB of buffers, which come 17 MiB at a time if a few happen to overlap.
+    endpoints_of_another_process_come_and_go(tcp(), 32, 20 << 20);
 }
 
 /// At first the two sides take turns at adding. Every third client closes without leaving first.

@@ -21,10 +21,15 @@ const LONGEST_TROUBLE: Duration = Duration::from_secs(2);
 
 impl Driver {
     pub(super) fn sweep(&mut self, now: Instant) {
-        let ranks: Vec<_> = self.membership.guests.keys().copied().collect();
-        let period = SWEEPS_PER_LOOK.max(ranks.len() as u32 / MOST_LOOKS_PER_SWEEP);
-        self.membership.next_sweep = (!ranks.is_empty()).then(|| now + SWEEP);
-        ranks.into_iter().for_each(|rank| self.sweep_guest(rank, period, now));
+        let guests = self.membership.guests.len() as u32;
+        let period = SWEEPS_PER_LOOK.max(guests / MOST_LOOKS_PER_SWEEP);
+        self.membership.next_sweep = (guests > 0).then(|| now + SWEEP);
+        // It makes no list of them, since it runs while the endpoint is warm.
+        let mut next = Rank::new(0);
+        while let Some((&rank, _)) = self.membership.guests.range(next..).next() {
+            self.sweep_guest(rank, period, now);
+            next = Rank::new(rank.get() + 1);
+        }
     }
 
     fn sweep_guest(&mut self, rank: Rank, period: u32, now: Instant) {
