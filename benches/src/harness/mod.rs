@@ -14,11 +14,9 @@ use std::io::{self, Write};
 pub(crate) use case::{Case, Contender};
 pub(crate) use options::{Options, USAGE};
 use probe::Probe;
+pub(crate) use report::OURS;
 use report::Report;
 pub(crate) use worker::Worker;
-
-/// The contender that every ratio is relative to.
-pub(crate) const OURS: &str = "pinlane";
 
 /// One run: the selected cases, each reported as soon as it is measured.
 pub(crate) struct Suite<'a> {

@@ -6,7 +6,10 @@ use serde_json::{Map, Value, json};
 
 use super::probe::Mode;
 use super::stats::{self, Row, Summary};
-use super::{OURS, targets};
+use super::targets;
+
+/// The contender that every ratio is relative to.
+pub(crate) const OURS: &str = "pinlane";
 
 /// The rarer mode is shown too, if every contender has this many samples of it.
 const FEWEST_SAMPLES: usize = 5;

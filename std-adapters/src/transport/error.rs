@@ -1,4 +1,3 @@
-use super::PageSide;
 use crate::Rank;
 use crate::buffer::StagingError;
 use crate::domain::{Access, DomainError, KeyError};
@@ -137,6 +136,15 @@ pub enum TransportError {
     /// Only an [open](super::Endpoint::open) endpoint can do this.
     #[error("the peers of a fixed job do not come and go; use `Endpoint::open`")]
     FixedJob,
+}
+
+/// Names one of a paged transfer's two lists, in an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PageSide {
+    /// The pages of the op's buffer.
+    Local,
+    /// The pages of the peer's memory.
+    Remote,
 }
 
 impl From<DomainError> for TransportError {

@@ -2,6 +2,7 @@
 //! transport.
 
 mod gpu;
+mod step;
 mod transfers;
 
 use std::process;
@@ -15,6 +16,7 @@ use pinlane::memory::Vendor;
 use pinlane::transport::{Transport, embedded};
 use serde::Serialize;
 
+use self::step::Step;
 use crate::args::{CheckArgs, DomainName, word};
 use crate::exit::{Exit, ensure_usage};
 use crate::fabric::{self, Fabric};
@@ -34,12 +36,6 @@ struct Passed {
     transfers: Vec<Step>,
     #[serde(flatten)]
     gpu: Option<gpu::Checked>,
-}
-
-#[derive(Serialize)]
-struct Step {
-    step: &'static str,
-    result: String,
 }
 
 #[derive(Default)]

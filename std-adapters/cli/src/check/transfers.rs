@@ -12,7 +12,7 @@ use pinlane::memory::Memory;
 use pinlane::progress::{Direction, Engine, Lane, Op, Ticket, WaitError};
 use pinlane::transport::{Endpoint, Tag, Transport};
 
-use super::Step;
+use super::step::Step;
 
 pub(super) const RANK: Rank = Rank::new(0);
 pub(super) const TAG: Tag = Tag::new(1);

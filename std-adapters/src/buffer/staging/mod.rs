@@ -21,6 +21,7 @@ pub use self::block::Block;
 pub use self::builder::StagingBuilder;
 use self::class::{Class, GRANULE};
 pub use self::error::StagingError;
+pub use self::store::StagingStats;
 use self::store::Store;
 use super::{Exposure, Local, Region};
 
@@ -149,18 +150,4 @@ impl<E: Exposure> fmt::Debug for Staging<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Staging").field("limits", &self.store.limits).finish_non_exhaustive()
     }
-}
-
-/// How much memory a [`Staging`] allocator has, and how much of it is in use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct StagingStats {
-    /// The bytes in all segments.
-    pub reserved_bytes: usize,
-    /// The lengths of the live blocks, added up.
-    pub live_bytes: usize,
-    /// The number of segments.
-    pub segments: usize,
-    /// How many blocks have been cut from a segment so far. Every other take was lock-free.
-    pub blocks_cut: u64,
 }

@@ -6,9 +6,9 @@ use std::sync::Mutex;
 
 use pinlane_core::bins::{Bins, Item, Writer};
 
+use super::StagingError;
 use super::class::{BINS, Class, GRANULE, UNCLASSED_BIN};
 use super::heap::{Heap, Piece, Shape};
-use super::{StagingError, StagingStats};
 use crate::buffer::reentry::CalloutLock;
 use crate::buffer::supply::{Supply, SupplyError, whole_pages};
 use crate::buffer::{Exposure, Region};
@@ -16,6 +16,20 @@ use crate::deferred;
 use crate::fork::Origin;
 use crate::lock::lock;
 use crate::memory::MemoryError;
+
+/// How much memory a [`Staging`] allocator has, and how much of it is in use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StagingStats {
+    /// The bytes in all segments.
+    pub reserved_bytes: usize,
+    /// The lengths of the live blocks, added up.
+    pub live_bytes: usize,
+    /// The number of segments.
+    pub segments: usize,
+    /// How many blocks have been cut from a segment so far. Every other take was lock-free.
+    pub blocks_cut: u64,
+}
 
 /// Adding up the live bytes visits every descriptor, so it waits until it costs at most this many
 /// visits for each block merged since the last time.

@@ -145,7 +145,7 @@ impl Fabric {
         let objects =
             EndpointObjects { ep, cq, av, fabric, events, served, wait_descriptor, behaviour };
         if behaviour.needs_a_connection {
-            placeholder::add_connection(&objects, entry.info().addr_format)?;
+            placeholder::add_connection(&objects.ep, &objects.av, entry.info().addr_format)?;
         }
         Ok(objects)
     }

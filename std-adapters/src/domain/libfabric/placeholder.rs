@@ -9,7 +9,7 @@ use std::{mem, ptr};
 
 use pinlane_libfabric_sys as sys;
 
-use super::EndpointObjects;
+use super::object::Object;
 use crate::domain::DomainError;
 
 /// Loopback's broadcast address. The kernel refuses a TCP connection to it, and sends nothing.
@@ -19,7 +19,11 @@ const NOWHERE: Ipv4Addr = Ipv4Addr::new(127, 255, 255, 255);
 const PORT: u16 = 9;
 
 /// `format` is that of the endpoint's addresses, which are IP's.
-pub(super) fn add_connection(objects: &EndpointObjects, format: u32) -> Result<(), DomainError> {
+pub(super) fn add_connection(
+    ep: &Object<sys::fid_ep>,
+    av: &Object<sys::fid_av>,
+    format: u32,
+) -> Result<(), DomainError> {
     // SAFETY: all zeroes is a valid socket address.
     let (mut v4, mut v6): (libc::sockaddr_in, libc::sockaddr_in6) = unsafe { mem::zeroed() };
     (v4.sin_family, v4.sin_port) = (libc::AF_INET as _, PORT.to_be());
@@ -29,10 +33,10 @@ pub(super) fn add_connection(objects: &EndpointObjects, format: u32) -> Result<(
     let is_v6 = format == sys::FI_SOCKADDR_IN6;
     let address = if is_v6 { (&raw const v6).cast() } else { (&raw const v4).cast() };
 
-    let (caller, mut entry) = (objects.ep.caller(), sys::FI_ADDR_NOTAVAIL);
+    let (caller, mut entry) = (ep.caller(), sys::FI_ADDR_NOTAVAIL);
     // SAFETY: the address vector is open, and this is one whole address of its format.
     let inserted = caller.call("fi_av_insert", || unsafe {
-        sys::fi_av_insert(objects.av.as_ptr(), address, 1, &mut entry)
+        sys::fi_av_insert(av.as_ptr(), address, 1, &mut entry)
     })?;
     if inserted != 1 || entry == sys::FI_ADDR_NOTAVAIL {
         return Err(caller.error("fi_av_insert", sys::FI_EADDRNOTAVAIL));
@@ -40,7 +44,7 @@ pub(super) fn add_connection(objects: &EndpointObjects, format: u32) -> Result<(
     // Failing is its purpose.
     // SAFETY: the endpoint is enabled, the entry is in its address vector, and there are no bytes.
     let _ = caller.call("fi_tinject", || unsafe {
-        sys::fi_tinject(objects.ep.as_ptr(), ptr::dangling(), 0, entry, 0) as _
+        sys::fi_tinject(ep.as_ptr(), ptr::dangling(), 0, entry, 0) as _
     });
     Ok(())
 }

@@ -33,6 +33,7 @@ mod faults;
 mod network;
 mod nic;
 mod packet;
+mod ports;
 
 pub use faults::Faults;
 pub use network::{Network, Port};

@@ -1,16 +1,15 @@
 //! Networks, and opening ports on them.
 
-use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use super::Faults;
 use super::domain::{EmbeddedDomain, NAME};
 use super::nic::Nic;
 use super::packet::Mailbox;
+use super::ports::Ports;
 use crate::Rank;
 use crate::domain::{Domain, DomainError};
-use crate::fork::Origin;
 use crate::progress::Handle;
 use crate::transport::backend::{Limits, Parting};
 use crate::transport::segments::SegmentLimits;
@@ -38,15 +37,7 @@ const LIMITS: Limits = Limits {
 #[derive(Clone)]
 pub struct Network {
     id: u64,
-    ports: Arc<Mutex<Ports>>,
-    origin: Origin,
-}
-
-#[derive(Default)]
-struct Ports {
-    /// How many there have been. A port's address is its number, which no other ever has.
-    opened: u64,
-    open: HashMap<u64, Arc<Mailbox>>,
+    ports: Arc<Ports>,
 }
 
 /// One rank's transport on a [`Network`]. Give it to [`Endpoint::connect`].
@@ -59,7 +50,7 @@ pub struct Port {
 impl Network {
     /// A network with no ports. Ports of different networks are unreachable to each other.
     pub fn new() -> Self {
-        Self { id: crate::wire::unique_id(), ports: Arc::default(), origin: Origin::current() }
+        Self { id: crate::wire::unique_id(), ports: Arc::new(Ports::new()) }
     }
 
     /// Opens a port, with a domain of its own. It takes one file descriptor. Blocking; allocates.
@@ -68,7 +59,7 @@ impl Network {
     }
 
     fn open_on(&self, domain: Option<Arc<EmbeddedDomain>>) -> Result<Port, TransportError> {
-        DomainError::check_origin(self.origin, NAME)?;
+        DomainError::check_origin(self.ports.origin, NAME)?;
         let mailbox = Arc::new(Mailbox::new().map_err(|errno| DomainError::Call {
             domain: NAME.into(),
             call: "eventfd",
@@ -76,16 +67,16 @@ impl Network {
             meaning: errno.to_string().into(),
             cure: Some("each port takes a file descriptor, so raise `ulimit -n`".into()),
         })?);
-        let number = {
-            let ports = &mut *self.ports();
-            ports.open.insert(ports.opened, Arc::clone(&mailbox));
-            ports.opened += 1;
-            ports.opened - 1
-        };
+        let number = self.ports.add(Arc::clone(&mailbox));
         let faults = Faults::new(Arc::clone(&mailbox));
         let domain = domain.unwrap_or_else(|| Arc::new(EmbeddedDomain::new(faults.clone())));
         let (network, shared) = (self.clone(), Arc::clone(&domain));
-        let nic = Nic::new((self.clone(), number), mailbox, Arc::clone(&domain), faults.clone());
+        let nic = Nic::new(
+            (Arc::clone(&self.ports), number),
+            mailbox,
+            Arc::clone(&domain),
+            faults.clone(),
+        );
         let transport = Transport {
             backend: Box::new(nic),
             domain,
@@ -107,20 +98,6 @@ impl Network {
             Endpoint::with_addresses(engine, port, Rank::new(rank), &addresses)
         };
         ports.into_iter().zip(engines).zip(0..).map(connect).collect()
-    }
-
-    pub(super) fn find(&self, address: &[u8]) -> Option<Arc<Mailbox>> {
-        self.ports().open.get(&u64::from_le_bytes(address.try_into().ok()?)).cloned()
-    }
-
-    pub(super) fn forget(&self, number: u64) {
-        if !self.origin.is_inherited() {
-            self.ports().open.remove(&number);
-        }
-    }
-
-    fn ports(&self) -> MutexGuard<'_, Ports> {
-        self.ports.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::Faults;
 use super::bytes::Bytes;
 use super::domain::EmbeddedDomain;
 use super::faults::Fault;
 use super::packet::{Body, Contents, Mailbox, PAYLOAD, Packet, TransferId, answer};
-use super::{Faults, Network};
+use super::ports::Ports;
 use crate::domain::Access;
 use crate::transport::TransportError;
 use crate::transport::backend::{
@@ -77,7 +78,7 @@ struct Transfer {
 }
 
 pub(super) struct Nic {
-    network: Network,
+    ports: Arc<Ports>,
     number: u64,
     mailbox: Arc<Mailbox>,
     domain: Arc<EmbeddedDomain>,
@@ -101,7 +102,7 @@ unsafe impl Send for Nic {}
 
 impl Nic {
     pub(super) fn new(
-        (network, number): (Network, u64),
+        (ports, number): (Arc<Ports>, u64),
         mailbox: Arc<Mailbox>,
         domain: Arc<EmbeddedDomain>,
         faults: Faults,
@@ -109,7 +110,7 @@ impl Nic {
         let mut spare = Vec::with_capacity(FIRST_TRANSFERS);
         spare.resize_with(FIRST_PACKETS, || Contents::packet(&mailbox));
         Self {
-            network,
+            ports,
             number,
             mailbox,
             domain,
@@ -385,7 +386,7 @@ unsafe impl Backend for Nic {
             self.peers.len() - 1
         });
         // A port that has gone is no error here, so that a receive still finds its early message.
-        self.peers[place] = self.network.find(address);
+        self.peers[place] = self.ports.find(address);
         Ok(PeerAddress(place as u64))
     }
 
@@ -519,6 +520,6 @@ impl Drop for Nic {
     fn drop(&mut self) {
         // A port that was never connected is never closed.
         self.shut_down();
-        self.network.forget(self.number);
+        self.ports.forget(self.number);
     }
 }

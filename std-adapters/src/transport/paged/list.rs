@@ -4,8 +4,8 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::transport::TransportError;
 use crate::transport::segments::Segment;
+use crate::transport::{PageSide, TransportError};
 
 /// The pages on one side of a [paged transfer](super::PagedOp), in the order in which they pair up
 /// with the other side's. Offsets count from the start of the buffer, or of the key.
@@ -32,15 +32,6 @@ pub struct PageList {
 enum Entries {
     Ranges(Vec<Range<usize>>),
     Numbered { numbers: Vec<u32>, page_len: usize },
-}
-
-/// Names one of a paged transfer's two lists, in an error.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PageSide {
-    /// The pages of the op's buffer.
-    Local,
-    /// The pages of the peer's memory.
-    Remote,
 }
 
 impl PageList {

@@ -8,7 +8,7 @@ mod op;
 mod run;
 mod walk;
 
-pub use list::{PageList, PageSide};
+pub use list::PageList;
 pub(super) use op::Way;
 pub use op::{NoPayload, PagedOp};
 pub(super) use run::SpareRuns;

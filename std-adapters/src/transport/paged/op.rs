@@ -2,8 +2,8 @@
 
 use std::fmt;
 
+use super::PageList;
 use super::run::{Phase, Run};
-use super::{PageList, PageSide};
 use crate::Rank;
 use crate::buffer::{Extent, Operand, Readable};
 use crate::domain::{Access, RemoteKey};
@@ -11,7 +11,7 @@ use crate::progress::{Context, Custody, Op, OpError, SourceKey, Step, Token};
 use crate::transport::backend::{Action, Local};
 use crate::transport::driver::Driver;
 use crate::transport::roster::Intent;
-use crate::transport::{Tag, TransportError};
+use crate::transport::{PageSide, Tag, TransportError};
 
 /// How many entries of each list one poll checks.
 const MOST_CHECKS_PER_POLL: usize = 8192;

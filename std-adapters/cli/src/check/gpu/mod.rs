@@ -1,5 +1,6 @@
 //! What `pinlane check` does on a GPU beyond its pools: copies, streams, transfers and timings.
 
+mod bench;
 mod driver;
 mod streams;
 mod timing;
@@ -9,17 +10,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use pinlane::buffer::{Buffer, Device, Local, Registered};
 use pinlane::domain::Accelerator;
 use pinlane::gpu::{self, Copier};
-use pinlane::memory::{Memory, MemorySource};
-use pinlane::progress::{Direction, Engine, Lane, Op};
+use pinlane::progress::{Direction, Engine};
 use serde::Serialize;
 
+use self::bench::Bench;
 use self::driver::Driver;
 pub(super) use self::transfers::run as transfers;
-use super::Step;
-use super::transfers::{byte_at, submit};
+use super::step::Step;
 use crate::size::Bytes;
 
 #[derive(Serialize)]
@@ -46,15 +45,6 @@ impl Checked {
     }
 }
 
-/// What the steps share.
-struct Bench {
-    gpu: Arc<Accelerator>,
-    driver: Driver,
-    copier: Copier,
-    lane: Lane,
-    timeout: Duration,
-}
-
 pub(super) fn run(gpu: &Arc<Accelerator>, timeout: Duration) -> Result<Checked> {
     let engine = Engine::spawn()?;
     let (driver, copier) = (Driver::open(gpu.device())?, Copier::new(&engine, gpu)?);
@@ -75,25 +65,4 @@ pub(super) fn run(gpu: &Arc<Accelerator>, timeout: Duration) -> Result<Checked> 
     let left = gpu::reclaim();
     ensure!(left == 0, "{left} released buffers are still waiting for idle streams");
     Ok(checked)
-}
-
-impl Bench {
-    fn run<O: Op>(&self, op: O) -> Result<O> {
-        Ok(submit(&self.lane, op)?.wait(self.timeout)?.map_err(|failure| failure.error)?)
-    }
-
-    fn pinned(&self, len: usize) -> Result<Registered<Local>> {
-        Ok(Registered::new(Memory::host(len)?, &[self.gpu.clone() as _])?)
-    }
-
-    fn on_device(&self, len: usize) -> Result<Registered<Device>> {
-        Ok(Registered::new(self.gpu.allocate(len, 1)?, &[])?)
-    }
-}
-
-/// Fills `buffer` with the bytes that `compare` expects.
-fn filled<B: Buffer>(mut buffer: B) -> Result<B> {
-    let period: Vec<_> = (0..251).map(byte_at).collect();
-    buffer.copy_in(0, &period.repeat(buffer.len().div_ceil(period.len()))[..buffer.len()])?;
-    Ok(buffer)
 }

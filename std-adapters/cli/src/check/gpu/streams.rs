@@ -15,8 +15,8 @@ use pinlane::gpu::{self, GpuError, Stream};
 use pinlane::memory::MemorySource;
 use pinlane::progress::{Context, Op, Refused, Step};
 
+use super::bench::{Bench, filled};
 use super::driver::Place;
-use super::{Bench, filled};
 use crate::check::transfers::compare;
 
 const LEN: usize = 64 << 10;

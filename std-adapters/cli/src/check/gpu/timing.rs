@@ -9,7 +9,7 @@ use pinlane::buffer::{Buffer, Piece, Staging};
 use pinlane::gpu::Stream;
 use serde::Serialize;
 
-use super::Bench;
+use super::bench::Bench;
 use super::driver::Place;
 use crate::check::transfers::submit;
 

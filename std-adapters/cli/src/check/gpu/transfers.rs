@@ -8,9 +8,9 @@ use pinlane::domain::{Accelerator, Domain, DomainError};
 use pinlane::memory::MemorySource;
 use pinlane::transport::{DeviceEndpoint, embedded};
 
-use super::filled;
+use super::bench::filled;
 use crate::args::CheckArgs;
-use crate::check::Step;
+use crate::check::step::Step;
 use crate::check::transfers::{Loopback, RANK, SHORT, TAG, compare, submit};
 use crate::fabric::Fabric;
 
