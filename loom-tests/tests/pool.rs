@@ -8,7 +8,9 @@ use std::sync::{Arc, Mutex};
 
 use loom::cell::Cell;
 use loom::thread;
-use pinlane_core::pool::{Config, Entry, HandleCount, Index, Pool, Source, TakeError};
+use pinlane_core::pool::{
+    Config, Entry, HandleCount, Index, OwnerWord, Pool, ReclaimError, Source, TakeError,
+};
 use pinlane_loom_tests::{check, check_outcomes, spawn};
 
 /// Behind `std`'s mutex, which loom does not see, so it orders nothing.
@@ -459,5 +461,21 @@ fn one_of_two_handles_is_the_last_and_a_stale_count_loses_no_entry() {
         let ledger = ledger.lock().unwrap();
         assert_eq!((ledger.teardowns, ledger.retired, ledger.uses), (1, 2, 1));
         outcome
+    });
+}
+
+#[test]
+fn of_two_returns_that_contend_for_an_owner_word_one_wins() {
+    let lost = Err(ReclaimError::NotOut);
+    check_outcomes(3, [(true, false), (false, true)], move || {
+        let word = Arc::new(OwnerWord::new(2));
+        word.mark_out(2);
+        let theirs = word.clone();
+        let other = thread::spawn(move || theirs.contend_to_mark_back(2));
+        assert_eq!(word.mark_back(4), Err(ReclaimError::Foreign));
+        let outcomes = (word.contend_to_mark_back(2), other.join().unwrap());
+        assert!(outcomes == (Ok(()), lost) || outcomes == (lost, Ok(())));
+        assert!(!word.is_out(2));
+        (outcomes.0.is_ok(), outcomes.1.is_ok())
     });
 }

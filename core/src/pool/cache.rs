@@ -78,6 +78,13 @@ impl<S: Source> Cache<S> {
         }
     }
 
+    /// As [`room`](Self::room), but only what the cache has claimed already. Wait-free.
+    #[inline]
+    #[doc(hidden)]
+    pub fn claimed_room(&self) -> usize {
+        self.limit - self.nodes.len()
+    }
+
     #[cold]
     fn room_on_offer(&self) -> usize {
         let full = 2 * self.pool.config().magazine_size;

@@ -55,6 +55,7 @@ mod entry;
 mod factory;
 mod growth;
 mod handles;
+mod owner;
 mod parking;
 mod refills;
 mod shared;
@@ -72,6 +73,8 @@ pub use self::entry::Entry;
 pub use self::factory::Factory;
 #[doc(hidden)]
 pub use self::handles::HandleCount;
+#[doc(hidden)]
+pub use self::owner::OwnerWord;
 use self::shared::Shared;
 use crate::sync::Ordering;
 

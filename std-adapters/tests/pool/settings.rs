@@ -20,6 +20,8 @@ fn a_bad_setting_is_an_error_that_names_it() {
         ("growth_step", Pool::builder(usize::MAX / 8).growth_step(16)),
         ("max_entries", small().max_entries(0)),
         ("max_entries", small().max_entries(usize::MAX)),
+        ("fill_pages", small().fill_pages(0)),
+        ("fill_pages", small().fill_pages(3000)),
         ("magazine_size", small().magazine_size(257)),
         ("memory", small().memory(Memory::host(63).unwrap())),
         ("memory", small().memory(Memory::host(128).unwrap()).initial(3)),
@@ -65,4 +67,18 @@ fn a_failed_build_hands_the_callers_memory_back() {
         assert_eq!(error.into_memory().unwrap().into_vec().unwrap(), b"mine");
     }
     assert_eq!(nic.counts(), (1, 1));
+}
+
+#[test]
+fn chunks_are_filled_to_whole_pages_on_request_but_keep_to_the_cap() {
+    // Entries so far apart have the same stride with red zones and without.
+    let builder = Pool::builder(900).alignment(1024).initial(1).growth_step(5).max_entries(18);
+    let pool = builder.fill_pages(4096).build().unwrap();
+    assert_eq!(pool.capacity(), 4);
+    let _held = crate::take(&pool, 5);
+    assert_eq!(pool.capacity(), 12);
+    pool.grow(1).unwrap();
+    assert_eq!(pool.capacity(), 16);
+    pool.grow(usize::MAX).unwrap();
+    assert_eq!(pool.capacity(), 18);
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use pinlane_core::pool::{Config, MAX_ENTRIES};
 
+use super::addresses::AddressIndex;
 use super::chunk::{EntryView, Geometry, Supplied};
 use super::implicit::Implicit;
 use super::poison::{self, GRANULE, RED_ZONE};
@@ -59,6 +60,8 @@ struct Settings {
     max_entries: Option<usize>,
     magazine_size: Option<usize>,
     implicit_cache: bool,
+    page_size: usize,
+    indexes_addresses: bool,
     source: Box<dyn MemorySource>,
     memory: Option<Memory>,
     domains: Vec<Arc<dyn Domain>>,
@@ -78,6 +81,8 @@ impl<E: Exposure> PoolBuilder<E> {
             max_entries: None,
             magazine_size: None,
             implicit_cache: false,
+            page_size: 1,
+            indexes_addresses: false,
             source: Box::new(HostMemory),
             memory: None,
             domains: Vec::new(),
@@ -154,6 +159,20 @@ impl<E: Exposure, S: Send + 'static> PoolBuilder<E, S> {
     /// 2 MiB, from 1 to 1,024.
     pub fn growth_step(mut self, entries: usize) -> Self {
         self.settings.growth_step = Some(entries);
+        self
+    }
+
+    /// Gives each chunk as many more entries as fit in its last page of `page_size` bytes, a power of
+    /// two. That raises `initial`, `growth_step` and the count of a [`Pool::grow`], but not the cap.
+    pub fn fill_pages(mut self, page_size: usize) -> Self {
+        self.settings.page_size = page_size;
+        self
+    }
+
+    /// Keeps what [`Pool::raw_at_address`] needs: four bytes for each entry.
+    #[doc(hidden)]
+    pub fn index_addresses(mut self) -> Self {
+        self.settings.indexes_addresses = true;
         self
     }
 
@@ -243,6 +262,7 @@ impl<E: Exposure, S: Send + 'static> PoolBuilder<E, S> {
             implicit,
             name: settings.name.clone(),
             geometry: plan.geometry,
+            addresses: settings.indexes_addresses.then(|| AddressIndex::new(plan.geometry)),
             supply: supplied.map_or(Supply::Source(settings.source), Supply::Caller),
             register: Region::with_access::<E>,
             access: settings.access,
@@ -277,7 +297,11 @@ impl Settings {
     }
 
     fn geometry(&self) -> Result<Geometry, BuildCause> {
-        let Self { entry_size, alignment, .. } = *self;
+        let Self { entry_size, alignment, page_size, .. } = *self;
+        if !page_size.is_power_of_two() {
+            let fault = format!("is {page_size}, but must be a power of two");
+            return Err(self.wrong("fill_pages", fault));
+        }
         if entry_size == 0 {
             return Err(self.wrong("entry_size", "is 0, but must be at least 1".into()));
         }
@@ -294,7 +318,7 @@ impl Settings {
         let stride = stride.filter(|&stride| fits(stride, 1)).ok_or_else(|| {
             self.wrong("entry_size", format!("is {entry_size}, which overflows an allocation"))
         })?;
-        Ok(Geometry { entry_size, alignment, stride })
+        Ok(Geometry { entry_size, alignment, stride, page_size })
     }
 
     fn plan(&self) -> Result<Plan, BuildCause> {
@@ -316,7 +340,7 @@ impl Settings {
             initial = cap;
         }
         let default_step = (DEFAULT_CHUNK_BYTES / stride).clamp(1, MAX_DEFAULT_STEP);
-        let step = self.growth_step.unwrap_or(default_step).min(cap.max(1));
+        let step = geometry.fill(self.growth_step.unwrap_or(default_step)).min(cap.max(1));
         for (field, entries) in [("initial", initial), ("growth_step", step)] {
             if !fits(stride, entries) {
                 let fault = format!("is {entries}, which overflows with entries of {stride} bytes");

@@ -6,6 +6,7 @@ use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use super::EntryIndex;
+use super::addresses::{AddressIndex, Listing};
 use super::poison::{self, GRANULE, Mark};
 use crate::buffer::Region;
 use crate::domain::Access;
@@ -22,9 +23,18 @@ pub(super) struct Geometry {
     pub(super) entry_size: usize,
     pub(super) alignment: usize,
     pub(super) stride: usize,
+    /// Chunks are filled up to a multiple of this many bytes, which is 1 unless that was asked for.
+    pub(super) page_size: usize,
 }
 
 impl Geometry {
+    /// How many entries fit in the pages that `entries` need.
+    pub(super) fn fill(&self, entries: usize) -> usize {
+        let bytes = entries.checked_mul(self.stride);
+        let bytes = bytes.and_then(|bytes| bytes.checked_next_multiple_of(self.page_size));
+        bytes.map_or(entries, |bytes| bytes / self.stride)
+    }
+
     /// Where the first entry starts. Only the caller's own memory can be out of line.
     pub(super) fn first_offset(&self, start: *mut u8) -> usize {
         start.addr().wrapping_neg() % self.alignment
@@ -60,6 +70,9 @@ pub(super) struct Chunk {
     pub(super) entries: usize,
     poisoned: bool,
     supplied: Option<Supplied>,
+    /// The entries made so far, while the chunk is waiting to be listed.
+    indices: Vec<EntryIndex>,
+    listing: Option<Listing>,
 }
 
 impl Chunk {
@@ -82,7 +95,17 @@ impl Chunk {
             poison::mark(Mark::Forbidden, region.address(), region.len());
         }
         let region = ManuallyDrop::new(Arc::new(region));
-        Self { region, geometry, entries, poisoned, supplied }
+        Self { region, geometry, entries, poisoned, supplied, indices: Vec::new(), listing: None }
+    }
+
+    /// Notes the next entry, and after the last makes them all known to `addresses`.
+    pub(super) fn list(&mut self, index: EntryIndex, addresses: &AddressIndex) {
+        self.indices.push(index);
+        if self.indices.len() == self.entries {
+            let start = self.region.address();
+            let first = start.addr() + self.geometry.first_offset(start);
+            self.listing = Some(addresses.list(first, std::mem::take(&mut self.indices)));
+        }
     }
 
     pub(super) fn region(&self) -> &Region {
@@ -113,6 +136,8 @@ impl Chunk {
 
 impl Drop for Chunk {
     fn drop(&mut self) {
+        // First, since others may map these addresses as soon as the region has gone.
+        self.listing = None;
         if self.poisoned {
             poison::mark(Mark::Allowed, self.region.address(), self.region.len());
         }

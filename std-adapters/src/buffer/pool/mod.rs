@@ -1,5 +1,6 @@
 //! The pool of registered buffers: the core pool, with a region for each chunk.
 
+mod addresses;
 mod builder;
 mod cache;
 mod chunk;
@@ -7,6 +8,7 @@ mod entry;
 mod error;
 mod implicit;
 mod poison;
+mod raw;
 mod source;
 mod stats;
 mod thread_table;
@@ -198,6 +200,7 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
     ///
     /// Says why the pool could not grow.
     pub fn grow(&self, count: usize) -> Result<(), TakeError> {
+        let count = self.core.source().geometry.fill(count);
         ChunkSource::growing(&self.core, || self.core.grow(count))
     }
 

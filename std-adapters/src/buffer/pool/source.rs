@@ -11,6 +11,7 @@ use panic_message::panic_message;
 use pinlane_core::pool::{self as core_pool, Source};
 use pinlane_core::sync::{AtomicUsize, Ordering};
 
+use super::addresses::AddressIndex;
 use super::chunk::{Chunk, EntryView, Extent, Geometry, Supplied};
 use super::error::HookError;
 use super::implicit::Implicit;
@@ -69,6 +70,7 @@ pub(super) struct ChunkSource<S> {
     pub(super) implicit: Implicit,
     pub(super) name: Arc<str>,
     pub(super) geometry: Geometry,
+    pub(super) addresses: Option<AddressIndex>,
     pub(super) supply: Supply,
     pub(super) register: Register,
     pub(super) access: Access,
@@ -225,6 +227,9 @@ impl<S: Send + 'static> Source for ChunkSource<S> {
             .map_err(|cause| TakeError::Init { pool: self.name.clone(), index, cause })?;
         extent.mark(Mark::Forbidden);
 
+        if let Some(addresses) = &self.addresses {
+            chunk.list(index, addresses);
+        }
         // With its last item made, nothing can stop the chunk from being published.
         if position + 1 == chunk.entries {
             self.counters.count(chunk.region(), AtomicUsize::fetch_add);
