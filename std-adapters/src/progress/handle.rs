@@ -141,6 +141,15 @@ impl Handle {
         }
     }
 
+    /// Blocks until an engine that has been told to stop has made its last call of an op, a callback
+    /// or a source. Dropping the [`Engine`](super::Engine) gives up on that after the grace period.
+    ///
+    /// # Errors
+    /// If `timeout` passes, or the caller is one of those calls.
+    pub fn wait_until_stopped(&self, timeout: Duration) -> Result<(), WaitError> {
+        self.wait_for_answer(timeout, &self.shared().last_report)
+    }
+
     /// Blocks until the engine has no op left, retained ones included. It stays open. Allocates.
     ///
     /// # Errors
