@@ -15,11 +15,14 @@
 // Pointers.  Each is checked for null. One that is not null must be what the function asks for, and
 //            must not have been destroyed. A buffer lasts as long as its allocator.
 // Threads.   Any number of threads may use a handle that a function takes as const. Other handles
-//            are for one thread at a time, so nothing may be using one that is destroyed.
+//            are for one thread at a time, so nothing may be using one that is destroyed. A call
+//            uses its handles until it returns, even if an op that it let run has completed by then.
 // Forks.     A child gets -ECHILD from what it inherited, except that a pool still gives the buffers
 //            that were free. Destroying such a handle releases nothing. New ones work.
 // Callbacks. They return normally: no longjmp and no exception. Those of a domain or a pool must
 //            not call the allocator, or the cache, that called them.
+// Unloading. Once any handle has been made, dlclose leaves the library, or a plugin that links it
+//            statically, in the process.
 // Cost.      A call that is described as lock-free or wait-free allocates nothing, and makes no
 //            system call except to wake a sleeping thread.
 
@@ -35,6 +38,15 @@ struct fid_ep;
 
 // A timeout that never passes, in effect: 584 years.
 #define PINLANE_FOREVER UINT64_MAX
+
+// The version of this header, which pinlane_version gives for the library.
+#define PINLANE_VERSION_MAJOR 0
+
+// Its second number.
+#define PINLANE_VERSION_MINOR 1
+
+// Its third.
+#define PINLANE_VERSION_PATCH 0
 
 // Domain kind: registers nothing.
 #define PINLANE_DOMAIN_HOST 0
@@ -63,6 +75,9 @@ struct fid_ep;
 // Access: peers that have a key may write.
 #define PINLANE_ACCESS_REMOTE_WRITE 8
 
+// Access, for a loan or a registration cache: no device writes the memory, so it may be read-only.
+#define PINLANE_ACCESS_READ_ONLY 16
+
 // Memory flag: 2 MiB pages, or ordinary ones when the system has none reserved.
 #define PINLANE_MEMORY_FLAG_HUGE_PAGES 1
 
@@ -71,6 +86,28 @@ struct fid_ep;
 
 // The most bytes in a device's own key.
 #define PINLANE_MAX_TOKEN_SIZE 24
+
+// Pool flag: an `initial` above the cap is cut to the cap, instead of being refused.
+#define PINLANE_POOL_FLAG_CLAMP_INITIAL 1
+
+// Pool flag: each chunk gets as many more entries as fit in its last page, up to the cap.
+#define PINLANE_POOL_FLAG_FILL_PAGES 2
+
+// Private: the length of a cache's front.
+#define PINLANE_CACHE_FRONT_SIZE 64
+
+// Loan flag: `dmabuf_fd` is set.
+#define PINLANE_LOAN_FLAG_DMABUF 1
+
+// Retention: an entry goes with its last buffer, so nothing can be stale.
+#define PINLANE_RETAIN_WHILE_IN_USE 0
+
+// Retention: idle entries stay. Call pinlane_regcache_invalidate before you free host memory.
+#define PINLANE_RETAIN_UNTIL_INVALIDATED 1
+
+// Retention: idle entries stay while a userfaultfd shows that their memory has. It starts a thread,
+// and each hit makes a system call. Nothing is kept for a custom, locked, CUDA or HIP domain.
+#define PINLANE_RETAIN_WATCHED 2
 
 // Engine flag: start no thread. Ops run only inside pinlane_engine_poll and the calls that wait.
 #define PINLANE_ENGINE_FLAG_INLINE 1
@@ -131,14 +168,27 @@ typedef struct pinlane_ids pinlane_ids;
 // reset, each op that has not started ends with -EPIPE.
 typedef struct pinlane_lane pinlane_lane;
 
+// One range of your own memory, which is registered while you go on using it. Its buffers are views
+// that may overlap. You keep devices, peers and yourself from writing bytes that another is using.
+typedef struct pinlane_loan pinlane_loan;
+
 // Buffers of one size, cut from chunks that are each registered once.
 typedef struct pinlane_pool pinlane_pool;
+
+// Registers your memory when it is first asked for, and finds that again without a lock.
+typedef struct pinlane_regcache pinlane_regcache;
 
 // One registered region that all peers share, cut into equal slots for each channel and direction.
 typedef struct pinlane_slots pinlane_slots;
 
 // Buffers of any size, from segments that are registered once and then reused.
 typedef struct pinlane_staging pinlane_staging;
+
+// One of your GPU streams, for the put_after calls. Each of those checks a buffer as a put does,
+// and returns it once all that is queued on the stream now has ended. It does not wait. Until then
+// the buffer counts as out, and you must not pass it to pinlane again.
+// They give -EBUSY while the stream is being captured, and after any error the buffer is yours.
+typedef struct pinlane_stream pinlane_stream;
 
 // For pinlane_domain_create.
 typedef struct pinlane_domain_options {
@@ -183,11 +233,12 @@ typedef struct pinlane_borrowed_options {
 
 // One range of memory, as a custom domain's callbacks see it. Both get the same struct.
 typedef struct pinlane_region {
-    // In: the first byte, which starts a page of host memory.
+    // In: the first byte. In host memory that pinlane allocated, it starts a page.
     void *address;
     // In: the number of bytes.
     size_t length;
-    // In: the PINLANE_ACCESS_ bits that peers are to get. Local access is always wanted.
+    // In: the PINLANE_ACCESS_ bits that peers are to get. Local access is always wanted, which
+    // includes writing unless PINLANE_ACCESS_READ_ONLY is set.
     uint32_t access;
     // In: the number of the GPU that the memory is on, or -1 for host memory.
     int device;
@@ -203,8 +254,8 @@ typedef struct pinlane_region {
     uint8_t token[PINLANE_MAX_TOKEN_SIZE];
 } pinlane_region;
 
-// For pinlane_domain_create_custom. The callbacks run on whichever threads grow or destroy an
-// allocator, perhaps several at once, and return 0 or a negative errno.
+// For pinlane_domain_create_custom. The callbacks run on whichever threads use an allocator or
+// reclaim from a stream, perhaps several at once, and return 0 or a negative errno.
 typedef struct pinlane_custom_options {
     // The size of this struct.
     size_t struct_size;
@@ -222,8 +273,9 @@ typedef struct pinlane_custom_options {
     uint32_t flags;
 } pinlane_custom_options;
 
-// Registered bytes from a pool, slots or staging allocator, which are as their last owner left
-// them. The library owns this struct: pass its pointer, never a copy, and write only `user`.
+// Registered bytes, which are as their last owner left them, from an allocator: a pool, slots,
+// staging, a loan or a registration cache.
+// The library owns this struct: pass its pointer, never a copy, and write only `user`.
 typedef struct pinlane_buffer {
     // The first byte.
     void *address;
@@ -231,10 +283,12 @@ typedef struct pinlane_buffer {
     size_t length;
     // What the allocator's last domain wants beside the address, such as fi_mr_desc's result.
     void *descriptor;
-    // How far into its registered region the buffer starts.
+    // How far into its registered region the buffer starts. A registration cache gives 0.
     size_t offset;
     // Yours. In a pool it stays with the entry between takes; elsewhere it starts null.
     void *user;
+    // Private.
+    size_t owner;
 } pinlane_buffer;
 
 // What a read or write of a peer's buffer needs.
@@ -300,8 +354,20 @@ typedef struct pinlane_pool_options {
     int (*init)(void *context, struct pinlane_buffer *buffer);
     // Called in the same way, before deregistering, for each entry that `init` did not refuse.
     void (*fini)(void *context, struct pinlane_buffer *buffer);
-    // Passed to both.
+    // Passed to each callback.
     void *context;
+    // PINLANE_POOL_FLAG_ bits.
+    uint32_t flags;
+    // Must be 0.
+    uint32_t reserved;
+    // Your own memory, to be the only chunk. It is the host's, or that of `memory->device`. The pool
+    // starts with as many entries as fit, up to the cap, and never grows.
+    void *address;
+    // The bytes at `address`.
+    size_t length;
+    // Called once you may free that memory, unless creating the pool fails. That is in the pool's
+    // destroy, or in that of a domain which keeps it for peers, or never if deregistering fails.
+    void (*release)(void *context);
 } pinlane_pool_options;
 
 // For pinlane_pool_query.
@@ -361,6 +427,74 @@ typedef struct pinlane_staging_stats {
     // The segments, each registered once with each domain.
     size_t segments;
 } pinlane_staging_stats;
+
+// For pinlane_loan_create.
+typedef struct pinlane_loan_options {
+    // The size of this struct.
+    size_t struct_size;
+    // Required: the first byte, with any alignment.
+    void *address;
+    // Required: the number of bytes.
+    size_t length;
+    // The memory is registered with all of these, in order, or with none.
+    struct pinlane_domain *const *domains;
+    // How many there are.
+    size_t domain_count;
+    // PINLANE_ACCESS_ bits.
+    uint32_t access;
+    // PINLANE_LOAN_FLAG_ bits.
+    uint32_t flags;
+    // A CUDA or HIP domain, which is asked where the memory is. By default it is the host's.
+    const struct pinlane_domain *device;
+    // How far into the dma-buf the memory starts.
+    uint64_t dmabuf_offset;
+    // A dma-buf of the same bytes, for the domains that can use one. You may close it afterwards.
+    int dmabuf_fd;
+    // Must be 0.
+    uint32_t reserved;
+} pinlane_loan_options;
+
+// For pinlane_regcache_create.
+typedef struct pinlane_regcache_options {
+    // The size of this struct.
+    size_t struct_size;
+    // Memory is registered with all of these, in order, or with none.
+    struct pinlane_domain *const *domains;
+    // How many there are.
+    size_t domain_count;
+    // One of the retentions.
+    uint32_t retention;
+    // Must be 0.
+    uint32_t reserved;
+    // Beyond this, the idle entry that was used least recently goes. Default none; 16384 if watched.
+    size_t max_entries;
+    // The same for the sum of the entries' lengths. Default none.
+    size_t max_bytes;
+} pinlane_regcache_options;
+
+// For pinlane_regcache_query.
+typedef struct pinlane_regcache_stats {
+    // The size of this struct, which you set.
+    size_t struct_size;
+    // The requests that an entry served.
+    uint64_t hits;
+    // The requests that went to the domains.
+    uint64_t misses;
+    // The idle entries that were deregistered to make room, or by a trim.
+    uint64_t evictions;
+    // The entries that were invalidated: by you, the watcher or a GPU's buffer id.
+    uint64_t invalidations;
+    // The entries that were not kept, because their memory or a domain did not allow that.
+    uint64_t unwatchable;
+    // The registrations that a domain failed to undo. Their memory must never be freed.
+    uint64_t leaks;
+    // The entries that are registered now.
+    size_t entries;
+    // Those that have no buffer out.
+    size_t idle_entries;
+    // The sum of the entries' lengths.
+    size_t bytes;
+} pinlane_regcache_stats;
 
 // For pinlane_engine_create.
 typedef struct pinlane_engine_options {
@@ -447,6 +581,18 @@ typedef struct pinlane_outcome {
     int retained;
 } pinlane_outcome;
 
+// Private: how a pinlane_cache starts, which only the inline functions may use.
+typedef struct pinlane_cache_front {
+    // How many of `buffers` are set.
+    size_t count;
+    // How many may be, for now.
+    size_t limit;
+    // The `owner` of the pool's buffers that are out. That of the others is one more.
+    size_t tag;
+    // A stack of free buffers.
+    struct pinlane_buffer *buffers[PINLANE_CACHE_FRONT_SIZE];
+} pinlane_cache_front;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -464,7 +610,7 @@ int pinlane_domain_create(const struct pinlane_domain_options *options,
                           struct pinlane_domain **domain);
 
 // Frees a domain of any kind. After a success, nothing of ours is registered there. Blocking.
-// -EBUSY: a pool, slots or staging allocator has it, or some of its memory failed to deregister.
+// -EBUSY: an allocator or a stream has it, or some of its memory failed to deregister.
 int pinlane_domain_destroy(struct pinlane_domain *domain);
 
 // The bytes that this process keeps mapped for good, because deregistering them failed. Wait-free.
@@ -515,12 +661,33 @@ int pinlane_key_unpack(const struct pinlane_domain *domain,
                        size_t size,
                        struct pinlane_key *key);
 
+// Wraps a CUstream, cudaStream_t or hipStream_t of the GPU of a CUDA or HIP domain. Null is the
+// default stream; the per-thread one is refused. For CUDA it must be of the primary context, as
+// all of the CUDA runtime's are. pinlane never destroys it. Allocates.
+int pinlane_stream_create(const struct pinlane_domain *device,
+                          void *handle,
+                          struct pinlane_stream **stream);
+
+// Frees the wrapper, after which you may destroy your stream. Buffers that wait for it go on waiting.
+int pinlane_stream_destroy(struct pinlane_stream *stream);
+
+// Returns each buffer whose stream has finished with it, and gives the number that still wait. A
+// pool, slots or staging allocator does this before it grows, refuses or trims, and so does a destroy
+// that finds buffers out. It waits for no stream, but may deregister. Blocking.
+int pinlane_stream_reclaim(void);
+
 // Makes a pool and its initial entries. Blocking.
 int pinlane_pool_create(const struct pinlane_pool_options *options, struct pinlane_pool **pool);
 
 // Deregisters and frees a pool. Blocking.
 // -EBUSY: it has caches, or buffers that are out.
 int pinlane_pool_destroy(struct pinlane_pool *pool);
+
+// As pinlane_pool_destroy, although buffers are out: it calls `fini` for those too, deregisters,
+// and frees their memory. You vouch that no thread, device or peer is using any buffer of the pool,
+// or will. Blocking.
+// -EBUSY: it has caches, or buffers that wait for a stream.
+int pinlane_pool_destroy_unchecked(struct pinlane_pool *pool);
 
 // Takes a buffer. Lock-free while one is free; otherwise it blocks to grow the pool.
 // -EAGAIN: every entry that the cap allows is out, or parked in some cache.
@@ -529,6 +696,28 @@ int pinlane_pool_take(const struct pinlane_pool *pool, struct pinlane_buffer **b
 // Returns a buffer. Of two threads that return the same one, one succeeds. Lock-free.
 // -EALREADY: it is back already. -EXDEV: it is not this pool's.
 int pinlane_pool_put(const struct pinlane_pool *pool, struct pinlane_buffer *buffer);
+
+// Takes `count` buffers or none, as pinlane_pool_take does. A failure may leave nulls in the array.
+int pinlane_pool_take_many(const struct pinlane_pool *pool,
+                           struct pinlane_buffer **buffers,
+                           size_t count);
+
+// Returns `count` buffers, or none if pinlane_pool_put would refuse one of them. Lock-free.
+int pinlane_pool_put_many(const struct pinlane_pool *pool,
+                          struct pinlane_buffer *const *buffers,
+                          size_t count);
+
+// Returns a buffer in a stream's order: see pinlane_stream.
+int pinlane_pool_put_after(const struct pinlane_pool *pool,
+                           struct pinlane_buffer *buffer,
+                           const struct pinlane_stream *stream);
+
+// Finds the buffer that has the byte at `address`, which is not read. It does not take the buffer,
+// so it is for one that you hold. Lock-free.
+// -ENOENT: no buffer of this pool has that byte.
+int pinlane_pool_find(const struct pinlane_pool *pool,
+                      const void *address,
+                      struct pinlane_buffer **buffer);
 
 // Adds one chunk of `count` entries ahead of need, or as many as the cap allows. Blocking.
 // -EAGAIN: the pool is at its cap.
@@ -554,11 +743,23 @@ int pinlane_cache_create(const struct pinlane_pool *pool, struct pinlane_cache *
 int pinlane_cache_destroy(struct pinlane_cache *cache);
 
 // As pinlane_pool_take, and wait-free with no atomic update while the cache has an entry.
+// pinlane_cache_take_inline does the same without a call.
 int pinlane_cache_take(struct pinlane_cache *cache, struct pinlane_buffer **buffer);
 
 // As pinlane_pool_put, and wait-free with no atomic update while the cache has room. It makes the
 // same checks, but cannot notice another thread that returns the same buffer at the same moment.
+// pinlane_cache_put_inline does the same without a call.
 int pinlane_cache_put(struct pinlane_cache *cache, struct pinlane_buffer *buffer);
+
+// Takes `count` buffers or none, as pinlane_cache_take does. A failure may leave nulls in the array.
+int pinlane_cache_take_many(struct pinlane_cache *cache,
+                            struct pinlane_buffer **buffers,
+                            size_t count);
+
+// Returns `count` buffers, or none if pinlane_cache_put would refuse one of them.
+int pinlane_cache_put_many(struct pinlane_cache *cache,
+                           struct pinlane_buffer *const *buffers,
+                           size_t count);
 
 // Gives every parked entry back to the pool. Call it when a thread goes idle. Lock-free.
 int pinlane_cache_flush(struct pinlane_cache *cache);
@@ -582,6 +783,11 @@ int pinlane_slots_take(const struct pinlane_slots *slots,
 // Returns a run, with the checks and guarantees of pinlane_pool_put.
 int pinlane_slots_put(const struct pinlane_slots *slots, struct pinlane_buffer *buffer);
 
+// Returns a buffer in a stream's order: see pinlane_stream.
+int pinlane_slots_put_after(const struct pinlane_slots *slots,
+                            struct pinlane_buffer *buffer,
+                            const struct pinlane_stream *stream);
+
 // Makes a staging allocator, which reserves nothing until the first take. Allocates.
 int pinlane_staging_create(const struct pinlane_staging_options *options,
                            struct pinlane_staging **staging);
@@ -602,6 +808,11 @@ int pinlane_staging_take(const struct pinlane_staging *staging,
 // Returns a buffer, with the checks and guarantees of pinlane_pool_put.
 int pinlane_staging_put(const struct pinlane_staging *staging, struct pinlane_buffer *buffer);
 
+// Returns a buffer in a stream's order: see pinlane_stream.
+int pinlane_staging_put_after(const struct pinlane_staging *staging,
+                              struct pinlane_buffer *buffer,
+                              const struct pinlane_stream *stream);
+
 // Deregisters and frees the segments that have no buffer out. One that peers may have a key to
 // stays, if a domain would have to keep it. Blocking.
 int pinlane_staging_trim(const struct pinlane_staging *staging);
@@ -614,8 +825,86 @@ int pinlane_staging_trim_unchecked(const struct pinlane_staging *staging);
 int pinlane_staging_query(const struct pinlane_staging *staging,
                           struct pinlane_staging_stats *stats);
 
+// Registers exactly the range. Keep it allocated, on the same pages, until pinlane_loan_destroy
+// has succeeded and peers have finished with it. Blocking.
+// -EFAULT: some of it is not mapped. -ENOTEMPTY: as for pinlane_loan_destroy.
+int pinlane_loan_create(const struct pinlane_loan_options *options, struct pinlane_loan **loan);
+
+// Deregisters the memory, and frees the handle. Blocking.
+// -EBUSY: views are out.
+// -ENOTEMPTY: the handle has gone, but a domain failed to deregister, so never free the memory.
+int pinlane_loan_destroy(struct pinlane_loan *loan);
+
+// Makes a view of `length` bytes, from `offset` into the loan. Lock-free, unless more are out than
+// ever before.
+// -ERANGE: they are not all in the loan.
+int pinlane_loan_view(const struct pinlane_loan *loan,
+                      size_t offset,
+                      size_t length,
+                      struct pinlane_buffer **buffer);
+
+// Returns a view, with the checks and guarantees of pinlane_pool_put.
+int pinlane_loan_put(const struct pinlane_loan *loan, struct pinlane_buffer *buffer);
+
+// Returns a view in a stream's order: see pinlane_stream.
+int pinlane_loan_put_after(const struct pinlane_loan *loan,
+                           struct pinlane_buffer *buffer,
+                           const struct pinlane_stream *stream);
+
+// Makes an empty cache. Blocking.
+// -EOPNOTSUPP: the kernel refuses the watcher.
+int pinlane_regcache_create(const struct pinlane_regcache_options *options,
+                            struct pinlane_regcache **regcache);
+
+// Deregisters every entry, and frees the cache. Blocking.
+// -EBUSY: buffers are out.
+// -ENOTEMPTY: the handle has gone, but a domain has failed to deregister some memory.
+int pinlane_regcache_destroy(struct pinlane_regcache *regcache);
+
+// Gives a buffer for a range of your memory, of any alignment, with these PINLANE_ACCESS_ bits.
+// `device` is null for host memory, or a CUDA or HIP domain, which is asked where the range is.
+// A range inside an entry with no more rights is a hit, which is lock-free unless more buffers are
+// out than ever before. A miss blocks, and registers exactly the range. Since an entry serves other
+// ranges, keep the whole allocation until every buffer of any part of it is back.
+// -EFAULT: some of it is not mapped. -EAGAIN: no idle entry can make room under a limit.
+int pinlane_regcache_get(const struct pinlane_regcache *regcache,
+                         void *address,
+                         size_t length,
+                         uint32_t access,
+                         const struct pinlane_domain *device,
+                         struct pinlane_buffer **buffer);
+
+// Returns a buffer, with the checks of pinlane_pool_put. It is lock-free if the entry stays, and
+// otherwise deregisters. A failure to do that shows in pinlane_regcache_invalidate.
+int pinlane_regcache_put(const struct pinlane_regcache *regcache, struct pinlane_buffer *buffer);
+
+// Returns a buffer in a stream's order: see pinlane_stream.
+int pinlane_regcache_put_after(const struct pinlane_regcache *regcache,
+                               struct pinlane_buffer *buffer,
+                               const struct pinlane_stream *stream);
+
+// Ends hits on every entry that has a byte of the range, which need not be mapped. After a success
+// none of it is registered. For a range with no entry it calls no domain, so a hook in free may
+// call it. Blocking.
+// -EBUSY: hits have ended, but an entry stays registered until its buffers are back.
+// -ENOTEMPTY: a domain has failed to deregister some of it, so never free it.
+int pinlane_regcache_invalidate(const struct pinlane_regcache *regcache,
+                                const void *address,
+                                size_t length);
+
+// Deregisters every idle entry. Blocking.
+int pinlane_regcache_trim(const struct pinlane_regcache *regcache);
+
+// Counts a cache. Blocking.
+int pinlane_regcache_query(const struct pinlane_regcache *regcache,
+                           struct pinlane_regcache_stats *stats);
+
 // Makes up to 2^30 ids, all free. Allocates.
 int pinlane_ids_create(size_t capacity, struct pinlane_ids **ids);
+
+// As pinlane_ids_create, and each take gives the lowest id that is free, apart from one that is
+// being returned meanwhile. A take reads a word for every 2048 ids below its own.
+int pinlane_ids_create_lowest_first(size_t capacity, struct pinlane_ids **ids);
 
 // Frees the ids, whether or not any is out.
 int pinlane_ids_destroy(struct pinlane_ids *ids);
@@ -633,7 +922,9 @@ int pinlane_engine_create(const struct pinlane_engine_options *options,
                           struct pinlane_engine **engine);
 
 // Frees an engine, after a shutdown with no timeout if there has been none. Its lanes, counters
-// and tickets may outlive it. Blocks for the grace period at most.
+// and tickets may outlive it. Blocks for the grace period at most. After a success no callback runs.
+// -EBUSY: the engine is stopping, but callbacks are still to come, since one has not returned or
+// the caller is one. The handle stays valid for them. Destroy it again later.
 int pinlane_engine_destroy(struct pinlane_engine *engine);
 
 // Refuses new ops, lets the rest run for up to `timeout_ns`, ends any that remain with -ESHUTDOWN,
@@ -688,8 +979,20 @@ int pinlane_lane_submit(const struct pinlane_lane *lane,
                         const struct pinlane_op *op,
                         struct pinlane_ticket *ticket);
 
+// Submits `count` ops as one batch, each to the lane at its position: all reach the engine
+// together, or none does and none gets a callback. Each lane keeps the order of the array. Between
+// lanes receives go before sends, so that two ranks which exchange data cannot wait for each other.
+// `tickets` is null or has room for `count`; a failure leaves those that it wrote spent. All else
+// is as for pinlane_lane_submit, and -EXDEV is also for a lane of another engine.
+int pinlane_engine_submit(const struct pinlane_engine *engine,
+                          struct pinlane_lane *const *lanes,
+                          const struct pinlane_op *ops,
+                          size_t count,
+                          struct pinlane_ticket *tickets);
+
 // Waits for an op to end, and spends the ticket. It drives an inline engine meanwhile. With a
-// timeout of 0 it makes one pass and does not block. The op's own error goes in `outcome`.
+// timeout of 0 it makes one pass and does not block. The op's own error goes in `outcome`, which
+// must not be in memory that `complete` frees.
 // -ETIMEDOUT: the op goes on, and the ticket is still good. -EALREADY: the ticket is spent.
 // -EDEADLK: this is one of the engine's own callbacks.
 int pinlane_ticket_wait(struct pinlane_ticket *ticket,
@@ -701,7 +1004,7 @@ int pinlane_ticket_wait(struct pinlane_ticket *ticket,
 int pinlane_ticket_cancel(struct pinlane_ticket *ticket);
 
 // Spends a ticket without waiting. The op runs on. Lock-free.
-// -EALREADY: the ticket is spent.
+// -EALREADY: the ticket is spent. -EDEADLK: this is a callback inside a wait for that ticket.
 int pinlane_ticket_release(struct pinlane_ticket *ticket);
 
 #ifdef __cplusplus
@@ -709,3 +1012,42 @@ int pinlane_ticket_release(struct pinlane_ticket *ticket);
 #endif  // __cplusplus
 
 #endif  /* PINLANE_H */
+
+#ifndef PINLANE_INLINE_H
+#define PINLANE_INLINE_H
+
+// pinlane_cache_take and pinlane_cache_put, with the same checks and results, and with no call while
+// the cache's front has a buffer or room. Mix them freely with the other calls.
+//
+// Their slow paths take a function's address, so that a library which has no such front is refused
+// when the program loads, and not once it is running.
+
+static inline int pinlane_cache_take_inline(pinlane_cache *cache, pinlane_buffer **buffer) {
+    pinlane_cache_front *front = (pinlane_cache_front *)(void *)cache;
+    if (__builtin_expect(front && buffer && front->count > 0, 1)) {
+        pinlane_buffer *top = front->buffers[--front->count];
+        top->owner = front->tag;
+        *buffer = top;
+        return 0;
+    }
+    int (*volatile take)(pinlane_cache *, pinlane_buffer **, size_t) = pinlane_cache_take_many;
+    return take(cache, buffer, 1);
+}
+
+static inline int pinlane_cache_put_inline(pinlane_cache *cache, pinlane_buffer *buffer) {
+    pinlane_cache_front *front = (pinlane_cache_front *)(void *)cache;
+    if (__builtin_expect(front && buffer, 1)) {
+        size_t count = front->count, tag = front->tag;
+        if (__builtin_expect(count < front->limit && buffer->owner == tag, 1)) {
+            buffer->owner = tag + 1;
+            front->buffers[count] = buffer;
+            front->count = count + 1;
+            return 0;
+        }
+    }
+    int (*volatile put)(pinlane_cache *, pinlane_buffer *const *, size_t) = pinlane_cache_put_many;
+    pinlane_buffer *one = buffer;
+    return put(cache, &one, 1);
+}
+
+#endif  // PINLANE_INLINE_H

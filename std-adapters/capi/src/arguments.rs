@@ -3,11 +3,13 @@
 use std::borrow::Cow;
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
-use std::{ptr, slice};
+use std::ptr::{self, NonNull};
+use std::slice;
 
 use libc::{E2BIG, EINVAL};
 
 use crate::error::{Result, fail};
+use crate::resident::stay_loaded;
 
 /// No struct will ever be larger, so a `struct_size` above this was never set.
 const MAX_STRUCT_SIZE: usize = 4096;
@@ -23,6 +25,7 @@ pub(crate) fn create<T>(
     name: &str,
     make: impl FnOnce() -> Result<T>,
 ) -> Result {
+    stay_loaded();
     required(out, name)?.write(Box::into_raw(Box::new(make()?)));
     Ok(())
 }
@@ -70,15 +73,29 @@ pub(crate) unsafe fn string<'a>(text: *const c_char) -> Option<Cow<'a, str>> {
 ///
 /// `first` is null, or points to `count` values that outlive the result.
 pub(crate) unsafe fn array<'a, T>(first: *const T, count: usize, name: &str) -> Result<&'a [T]> {
-    if count == 0 {
-        return Ok(&[]);
-    }
-    required((!first.is_null()).then_some(()), name)?;
+    // SAFETY: the caller vouches for it.
+    Ok(unsafe { slice::from_raw_parts(first_of(first.cast_mut(), count, name)?.as_ptr(), count) })
+}
+
+/// # Safety
+///
+/// `first` is null, or has room for `count` values that nothing else uses while the result lives.
+pub(crate) unsafe fn out_array<'a, T>(
+    first: *mut T,
+    count: usize,
+    name: &str,
+) -> Result<&'a mut [MaybeUninit<T>]> {
+    // SAFETY: the caller vouches for it.
+    Ok(unsafe { slice::from_raw_parts_mut(first_of(first, count, name)?.as_ptr().cast(), count) })
+}
+
+/// Where a slice of `count` values may start. An empty array need not exist.
+#[inline]
+fn first_of<T>(first: *mut T, count: usize, name: &str) -> Result<NonNull<T>> {
     if count > isize::MAX as usize / size_of::<T>() {
         return Err(fail(EINVAL, format_args!("`{name}` cannot have {count} elements")));
     }
-    // SAFETY: the caller vouches for it.
-    Ok(unsafe { slice::from_raw_parts(first, count) })
+    if count == 0 { Ok(NonNull::dangling()) } else { required(NonNull::new(first), name) }
 }
 
 /// Refuses any flag but the `known` ones, so that a later release can give it a meaning.
@@ -180,7 +197,7 @@ pub(crate) unsafe trait Versioned: Sized {
 ///
 /// `theirs` is null, or starts with an initialised `usize`.
 #[inline]
-unsafe fn struct_size<T: Versioned>(theirs: *const T, name: &str) -> Result<usize> {
+pub(crate) unsafe fn struct_size<T: Versioned>(theirs: *const T, name: &str) -> Result<usize> {
     // SAFETY: the caller vouches for it.
     let size = *required(unsafe { theirs.cast::<usize>().as_ref() }, name)?;
     if size == size_of::<T>() || (1..=MAX_STRUCT_SIZE).contains(&size) && size.is_multiple_of(8) {

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
+use std::sync::Arc;
 
 use libc::EINVAL;
 use pinlane::domain::{Libfabric, RawDomain};
@@ -96,6 +97,8 @@ pub unsafe extern "C" fn pinlane_domain_exclusively(
         let Kind::Borrowed(domain) = &domain.own()?.0 else {
             return Err(fail(EINVAL, "`domain` is not a borrowed libfabric domain"));
         };
+        // With this count, a destroy from inside `calls` is refused.
+        let domain = Arc::clone(domain);
         // SAFETY: the caller gave us this function for this context.
         domain.exclusively(|| unsafe { calls(context) });
         Ok(())

@@ -1,23 +1,26 @@
 //! The one kind of buffer that C sees.
 //!
-//! Every `pinlane_buffer` is the state of a pool entry that is out. A staging block or a slot run
-//! rides in an entry of a private pool, so the pool's checks on a returned pointer serve all three.
+//! Every `pinlane_buffer` is the state of a pool's entry: its own, or one that [carries] it.
+//!
+//! [carries]: crate::carriers
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
 
 use libc::{EBUSY, ENOKEY};
-use pinlane::buffer::{Block, Buffer, Entry as PoolEntry, Exposed, Pool, Region, SlotRun};
+use pinlane::buffer::{Buffer, Entry as PoolEntry, Exposed, Pool, Region, View};
 use pinlane::domain::{Domain, Registration};
+use pinlane_core::pool::OwnerWord;
 
-use crate::arguments::{Maker, required};
+use crate::arguments::required;
+use crate::carriers::Rider;
 use crate::domain::pinlane_domain;
 use crate::error::{Result, fail, guard};
 
-/// Registered bytes from a pool, slots or staging allocator, which are as their last owner left
-/// them. The library owns this struct: pass its pointer, never a copy, and write only `user`.
+/// Registered bytes, which are as their last owner left them, from an allocator: a pool, slots,
+/// staging, a loan or a registration cache.
+/// The library owns this struct: pass its pointer, never a copy, and write only `user`.
 #[repr(C)]
 pub struct pinlane_buffer {
     /// The first byte.
@@ -26,27 +29,41 @@ pub struct pinlane_buffer {
     pub length: usize,
     /// What the allocator's last domain wants beside the address, such as fi_mr_desc's result.
     pub descriptor: *mut c_void,
-    /// How far into its registered region the buffer starts.
+    /// How far into its registered region the buffer starts. A registration cache gives 0.
     pub offset: usize,
     /// Yours. In a pool it stays with the entry between takes; elsewhere it starts null.
     pub user: *mut c_void,
+    /// Private.
+    pub owner: OwnerWord,
 }
 
 impl pinlane_buffer {
     pub(crate) fn new(
+        address: *mut u8,
+        length: usize,
+        descriptor: Option<*mut c_void>,
+        offset: usize,
+    ) -> Self {
+        let (address, descriptor) = (address.cast(), descriptor.unwrap_or(ptr::null_mut()));
+        Self {
+            address,
+            length,
+            descriptor,
+            offset,
+            user: ptr::null_mut(),
+            owner: OwnerWord::new(0),
+        }
+    }
+
+    /// A part of `region`, with the descriptor of the `last` domain.
+    pub(crate) fn within(
         region: &Region,
         offset: usize,
         length: usize,
         last: Option<&dyn Domain>,
     ) -> Self {
-        let registration = last.and_then(|domain| region.registration(domain));
-        Self {
-            address: region.address().wrapping_add(offset).cast(),
-            length,
-            descriptor: registration.map_or(ptr::null_mut(), Registration::descriptor),
-            offset,
-            user: ptr::null_mut(),
-        }
+        let descriptor = last.and_then(|it| region.registration(it)).map(Registration::descriptor);
+        Self::new(region.address().wrapping_add(offset), length, descriptor, offset)
     }
 }
 
@@ -54,7 +71,7 @@ impl pinlane_buffer {
 #[repr(C)]
 pub(crate) struct Record {
     pub(crate) shown: pinlane_buffer,
-    rider: Option<Rider>,
+    pub(crate) rider: Option<Rider>,
 }
 
 // SAFETY: the pointers are only shown to C, and a rider is `Send`.
@@ -66,26 +83,12 @@ impl Record {
     }
 }
 
-pub(crate) enum Rider {
-    Block(Block<Exposed>),
-    Run(SlotRun<Exposed>),
-}
-
-impl Rider {
-    fn buffer(&self) -> &dyn Buffer {
-        match self {
-            Self::Block(block) => block,
-            Self::Run(run) => run,
-        }
-    }
-}
-
 pub(crate) type Entries = Pool<Exposed, Record>;
 pub(crate) type Entry = PoolEntry<Exposed, Record>;
 
 #[inline(always)]
-pub(crate) fn lend(entry: Entry) -> *mut pinlane_buffer {
-    entry.into_raw().as_ptr().cast()
+pub(crate) fn lend(entry: Entry) -> NonNull<pinlane_buffer> {
+    entry.into_raw().cast()
 }
 
 #[inline(always)]
@@ -93,24 +96,25 @@ pub(crate) fn record(buffer: *const pinlane_buffer) -> Result<NonNull<Record>> {
     required(NonNull::new(buffer.cast_mut().cast()), "buffer")
 }
 
-/// Takes back what [`lend`] gave, once, and only if it is one of `entries`.
-///
-/// # Safety
-///
-/// `buffer` is null, or came from `lend` on a pool that is alive.
-#[inline]
-pub(crate) unsafe fn reclaim(entries: &Entries, buffer: *mut pinlane_buffer) -> Result<Entry> {
-    // SAFETY: the caller vouches for it.
-    Ok(unsafe { entries.from_raw(record(buffer)?) }?)
-}
-
-/// Refuses while any entry is out. It is exact when no other thread is using the pool.
-pub(crate) fn check_all_back(entries: &Entries) -> Result {
-    let stats = entries.stats();
-    match stats.capacity.saturating_sub(stats.available) {
+/// Refuses unless all entries but `excused` are free. It is exact when no other thread uses the pool.
+pub(crate) fn check_back(entries: &Entries, excused: usize) -> Result {
+    let missing = || {
+        let stats = entries.stats();
+        stats.capacity.saturating_sub(stats.available + excused)
+    };
+    if missing() > 0 {
+        pinlane::gpu::reclaim();
+    }
+    match missing() {
         0 => Ok(()),
         out => Err(fail(EBUSY, format_args!("{:?} still has {out} buffers out", entries.name()))),
     }
+}
+
+/// The bytes behind a buffer.
+pub(crate) enum Bytes<'a> {
+    Owned(&'a dyn Buffer),
+    Lent(&'a View),
 }
 
 /// Shows `look` the bytes behind a buffer.
@@ -120,53 +124,16 @@ pub(crate) fn check_all_back(entries: &Entries) -> Result {
 /// `buffer` is null, or is out and stays so during the call.
 pub(crate) unsafe fn inspect<T>(
     buffer: *const pinlane_buffer,
-    look: impl FnOnce(&dyn Buffer) -> Result<T>,
+    look: impl FnOnce(Bytes<'_>) -> Result<T>,
 ) -> Result<T> {
     // SAFETY: the caller keeps the entry out, and we only read it.
     let entry = unsafe { Entry::borrow_raw(record(buffer)?) };
-    look(entry.state().rider.as_ref().map_or(&*entry, Rider::buffer))
-}
-
-/// Lends blocks or runs to C, each in an entry whose own byte is never touched.
-pub(crate) struct Carriers {
-    entries: Entries,
-    last_domain: Option<Arc<dyn Domain>>,
-    maker: Maker,
-}
-
-impl Carriers {
-    pub(crate) fn new(name: &str, last_domain: Option<Arc<dyn Domain>>) -> Result<Self> {
-        let builder = Pool::builder(1).alignment(1).growth_step(256).name(name).exposed();
-        let entries = builder
-            .state(|entry| {
-                Ok::<_, String>(Record::new(pinlane_buffer::new(entry.region(), 0, 0, None)))
-            })
-            .build()?;
-        Ok(Self { entries, last_domain, maker: Maker::current() })
-    }
-
-    #[inline]
-    pub(crate) fn lend(&self, rider: Rider) -> Result<*mut pinlane_buffer> {
-        let (mut entry, bytes) = (self.entries.take()?, rider.buffer());
-        let last = self.last_domain.as_deref();
-        let shown = pinlane_buffer::new(bytes.region(), bytes.offset(), bytes.len(), last);
-        *entry.state_mut() = Record { shown, rider: Some(rider) };
-        Ok(lend(entry))
-    }
-
-    /// # Safety
-    ///
-    /// As for [`reclaim`].
-    #[inline]
-    pub(crate) unsafe fn put(&self, buffer: *mut pinlane_buffer) -> Result {
-        // SAFETY: the same contract.
-        unsafe { reclaim(&self.entries, buffer) }?.state_mut().rider = None;
-        Ok(())
-    }
-
-    pub(crate) fn check_all_back(&self) -> Result {
-        if self.maker.is_ancestor() { Ok(()) } else { check_all_back(&self.entries) }
-    }
+    look(match &entry.state().rider {
+        None => Bytes::Owned(&*entry),
+        Some(Rider::Block(block)) => Bytes::Owned(block),
+        Some(Rider::Run(run)) => Bytes::Owned(run),
+        Some(Rider::View(view)) => Bytes::Lent(view),
+    })
 }
 
 /// The descriptor for any one of a buffer's domains. Wait-free.
@@ -180,8 +147,12 @@ pub unsafe extern "C" fn pinlane_buffer_descriptor(
     guard(|| {
         let (domain, out) =
             (required(domain, "domain")?.get(), required(descriptor, "descriptor")?);
+        let find = |bytes: Bytes<'_>| match bytes {
+            Bytes::Owned(bytes) => Ok(bytes.descriptor(domain)),
+            Bytes::Lent(view) => Ok(view.descriptor(domain)),
+        };
         // SAFETY: the caller holds the buffer.
-        let found = unsafe { inspect(buffer, |bytes| Ok(bytes.descriptor(domain))) }?;
+        let found = unsafe { inspect(buffer, find) }?;
         let name = &domain.info().name;
         out.write(found.ok_or_else(|| fail(ENOKEY, format_args!("{name} lacks this buffer")))?);
         Ok(())

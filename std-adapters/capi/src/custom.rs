@@ -16,17 +16,19 @@ use crate::domain::{Kind, PINLANE_DOMAIN_FLAG_DEVICE_MEMORY, pinlane_domain};
 use crate::errno::{CallbackError, Errno};
 use crate::error::{Result, guard};
 use crate::key::PINLANE_MAX_TOKEN_SIZE;
+use crate::memory::PINLANE_ACCESS_READ_ONLY;
 
 pub(crate) const REGISTER_CALLBACK: &str = "register_region";
 
 /// One range of memory, as a custom domain's callbacks see it. Both get the same struct.
 #[repr(C)]
 pub struct pinlane_region {
-    /// In: the first byte, which starts a page of host memory.
+    /// In: the first byte. In host memory that pinlane allocated, it starts a page.
     pub address: *mut c_void,
     /// In: the number of bytes.
     pub length: usize,
-    /// In: the PINLANE_ACCESS_ bits that peers are to get. Local access is always wanted.
+    /// In: the PINLANE_ACCESS_ bits that peers are to get. Local access is always wanted, which
+    /// includes writing unless PINLANE_ACCESS_READ_ONLY is set.
     pub access: u32,
     /// In: the number of the GPU that the memory is on, or -1 for host memory.
     pub device: c_int,
@@ -42,8 +44,8 @@ pub struct pinlane_region {
     pub token: [u8; PINLANE_MAX_TOKEN_SIZE],
 }
 
-/// For pinlane_domain_create_custom. The callbacks run on whichever threads grow or destroy an
-/// allocator, perhaps several at once, and return 0 or a negative errno.
+/// For pinlane_domain_create_custom. The callbacks run on whichever threads use an allocator or
+/// reclaim from a stream, perhaps several at once, and return 0 or a negative errno.
 #[repr(C)]
 pub struct pinlane_custom_options {
     /// The size of this struct.
@@ -135,7 +137,8 @@ unsafe impl Domain for Custom {
         let mut region = Box::new(pinlane_region {
             address: span.address().cast(),
             length: span.len(),
-            access: (access & Access::REMOTE).bits().into(),
+            access: u32::from((access & Access::REMOTE).bits())
+                | if access.contains(Access::LOCAL_WRITE) { 0 } else { PINLANE_ACCESS_READ_ONLY },
             device: match span.kind() {
                 MemoryKind::Device(device) | MemoryKind::Managed(device) => device.ordinal as c_int,
                 _ => -1,

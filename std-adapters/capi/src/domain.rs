@@ -65,6 +65,14 @@ impl pinlane_domain {
         }
     }
 
+    /// The GPU of a CUDA or HIP domain, which the caller passed as `name`.
+    pub(crate) fn gpu(&self, name: &str) -> Result<&Arc<Accelerator>> {
+        match &self.0 {
+            Kind::Gpu(gpu) => Ok(gpu),
+            _ => Err(fail(EINVAL, format_args!("`{name}` is no CUDA or HIP domain"))),
+        }
+    }
+
     fn check_unused(&self) -> Result {
         // One for the handle, and one for this look.
         if Arc::strong_count(&self.share()) == 2 || self.1.is_ancestor() {
@@ -73,7 +81,9 @@ impl pinlane_domain {
         let name = &self.get().info().name;
         Err(fail(
             EBUSY,
-            format_args!("{name} has an allocator, or memory that failed to deregister"),
+            format_args!(
+                "{name} has an allocator or a stream, or memory that failed to deregister"
+            ),
         ))
     }
 }
@@ -145,7 +155,7 @@ pub unsafe extern "C" fn pinlane_domain_create(
 }
 
 /// Frees a domain of any kind. After a success, nothing of ours is registered there. Blocking.
-/// -EBUSY: a pool, slots or staging allocator has it, or some of its memory failed to deregister.
+/// -EBUSY: an allocator or a stream has it, or some of its memory failed to deregister.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinlane_domain_destroy(domain: *mut pinlane_domain) -> c_int {
     // SAFETY: the caller gives up the handle.

@@ -7,7 +7,7 @@ use std::thread::{self, Thread};
 use std::time::Duration;
 
 use libc::{EALREADY, EBUSY, ECHILD, EINVAL, ETIMEDOUT};
-use pinlane::progress::{Engine, EngineBuilder, Handle, Idle, Report, Token};
+use pinlane::progress::{Engine, EngineBuilder, Handle, Idle, Report, Token, WaitError};
 
 use crate::arguments::{Versioned, array, check_flags, create, destroy, given, required, string};
 use crate::error::{Result, fail, guard, guard_value};
@@ -22,6 +22,8 @@ pub const PINLANE_IDLE_YIELD: u32 = 1;
 /// Idle policy: never leave the CPU.
 pub const PINLANE_IDLE_SPIN: u32 = 2;
 
+const DEFAULT_GRACE: Duration = Duration::from_secs(5);
+
 /// Runs ops, on a thread of its own or on yours. One thread at a time runs all of its callbacks,
 /// so they need no lock against each other, and they must not block. In a forked child, an
 /// inherited engine and its lanes, counters and tickets give -ECHILD or do nothing.
@@ -29,6 +31,7 @@ pub struct pinlane_engine {
     pub(crate) handle: Handle,
     /// `None` once a shutdown has begun.
     owner: Mutex<Option<Engine>>,
+    grace: Duration,
 }
 
 /// For pinlane_engine_create.
@@ -84,10 +87,14 @@ impl pinlane_engine_options {
         builder = cpus.iter().copied().fold(builder, EngineBuilder::cpu);
         builder = given(self.max_in_flight).into_iter().fold(builder, EngineBuilder::max_in_flight);
         builder = time(self.max_backoff_ns).into_iter().fold(builder, EngineBuilder::max_backoff);
-        builder = time(self.grace_ns).into_iter().fold(builder, EngineBuilder::grace);
+        let grace = time(self.grace_ns).unwrap_or(DEFAULT_GRACE);
         keep_main_thread_reachable();
-        let engine = builder.build()?;
-        Ok(pinlane_engine { handle: engine.handle().clone(), owner: Mutex::new(Some(engine)) })
+        let engine = builder.grace(grace).build()?;
+        Ok(pinlane_engine {
+            handle: engine.handle().clone(),
+            owner: Mutex::new(Some(engine)),
+            grace,
+        })
     }
 }
 
@@ -119,13 +126,21 @@ pub unsafe extern "C" fn pinlane_engine_create(
 }
 
 /// Frees an engine, after a shutdown with no timeout if there has been none. Its lanes, counters
-/// and tickets may outlive it. Blocks for the grace period at most.
+/// and tickets may outlive it. Blocks for the grace period at most. After a success no callback runs.
+/// -EBUSY: the engine is stopping, but callbacks are still to come, since one has not returned or
+/// the caller is one. The handle stays valid for them. Destroy it again later.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinlane_engine_destroy(engine: *mut pinlane_engine) -> c_int {
     // Stopping comes first, because the last callbacks may still use the handle.
     let stop = |engine: &pinlane_engine| {
-        drop(engine.take_owner());
-        Ok(())
+        // Dropping the owner waits for the grace period itself.
+        let patience = engine.take_owner().map_or(engine.grace, |_| Duration::ZERO);
+        match engine.handle.wait_until_stopped(patience) {
+            Ok(()) | Err(WaitError::Forked) => Ok(()),
+            Err(_) => {
+                Err(fail(EBUSY, "callbacks are still to come; destroy the engine again later"))
+            }
+        }
     };
     // SAFETY: the caller gives up the handle.
     guard(|| unsafe { destroy(engine, "engine", stop) })

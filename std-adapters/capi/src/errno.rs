@@ -5,11 +5,13 @@ use std::fmt::Display;
 use std::io;
 
 use libc::{
-    EAGAIN, EALREADY, ECANCELED, ECHILD, EDEADLK, EINVAL, EIO, EMSGSIZE, ENODEV, ENOKEY, ENOMEM,
-    ENOTRECOVERABLE, EOPNOTSUPP, EPIPE, ERANGE, ESHUTDOWN, ETIMEDOUT, EXDEV,
+    EAGAIN, EALREADY, EBUSY, ECANCELED, ECHILD, EDEADLK, EFAULT, EINVAL, EIO, EMSGSIZE, ENODEV,
+    ENOKEY, ENOMEM, ENOTEMPTY, ENOTRECOVERABLE, EOPNOTSUPP, EPIPE, ERANGE, ESHUTDOWN, ETIMEDOUT,
+    EXDEV,
 };
-use pinlane::buffer::{self, ReclaimError, SharedBuffersError, StagingError, TakeError};
+use pinlane::buffer::{self, LendError, ReclaimError, SharedBuffersError, StagingError, TakeError};
 use pinlane::domain::{DomainError, KeyError};
+use pinlane::gpu::GpuError;
 use pinlane::memory::MemoryError;
 use pinlane::progress::{self, OpError, Refusal, WaitError};
 use pinlane_core::bitmap::{CapacityError, FreeError};
@@ -102,7 +104,33 @@ impl Errno for TakeError {
 
 impl Errno for buffer::BuildError {
     fn errno(&self) -> c_int {
-        self.growth_error().map_or(EINVAL, Errno::errno)
+        match self.field() {
+            Some("retention") => EOPNOTSUPP,
+            _ => self.growth_error().map_or(EINVAL, Errno::errno),
+        }
+    }
+}
+
+impl Errno for LendError {
+    fn errno(&self) -> c_int {
+        match self {
+            Self::Unmapped(_) => EFAULT,
+            Self::Full { .. } => EAGAIN,
+            Self::Domain(cause) => cause.errno(),
+            Self::Leaked(_) => ENOTEMPTY,
+            Self::Forked => ECHILD,
+            _ => EINVAL,
+        }
+    }
+}
+
+impl Errno for GpuError {
+    fn errno(&self) -> c_int {
+        match self {
+            Self::Capturing => EBUSY,
+            Self::Driver(cause) => cause.errno(),
+            _ => EINVAL,
+        }
     }
 }
 

@@ -13,6 +13,13 @@ thread_local! {
     static TEXT: Cell<[u8; TEXT_BYTES]> = const { Cell::new([0; TEXT_BYTES]) };
 }
 
+/// The version of this header, which pinlane_version gives for the library.
+pub const PINLANE_VERSION_MAJOR: u32 = 0;
+/// Its second number.
+pub const PINLANE_VERSION_MINOR: u32 = 1;
+/// Its third.
+pub const PINLANE_VERSION_PATCH: u32 = 0;
+
 /// The library's version, such as "0.1.0". The string is static.
 #[unsafe(no_mangle)]
 pub extern "C" fn pinlane_version() -> *const c_char {

@@ -21,6 +21,16 @@ pub extern "C" fn pinlane_ids_create(
     guard(|| create(ids, "ids", || Ok(pinlane_ids(IdPool::new(capacity)?))))
 }
 
+/// As pinlane_ids_create, and each take gives the lowest id that is free, apart from one that is
+/// being returned meanwhile. A take reads a word for every 2048 ids below its own.
+#[unsafe(no_mangle)]
+pub extern "C" fn pinlane_ids_create_lowest_first(
+    capacity: usize,
+    ids: Option<&mut MaybeUninit<*mut pinlane_ids>>,
+) -> c_int {
+    guard(|| create(ids, "ids", || Ok(pinlane_ids(IdPool::new(capacity)?.lowest_first()))))
+}
+
 /// Frees the ids, whether or not any is out.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinlane_ids_destroy(ids: *mut pinlane_ids) -> c_int {

@@ -4,11 +4,10 @@ use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 
 use libc::EMSGSIZE;
-use pinlane::buffer::Buffer;
 use pinlane::domain::{KeyError, Registration, RemoteKey};
 
 use crate::arguments::{Versioned, array, required};
-use crate::buffer::{inspect, pinlane_buffer};
+use crate::buffer::{Bytes, inspect, pinlane_buffer};
 use crate::domain::pinlane_domain;
 use crate::error::{fail, guard};
 
@@ -76,9 +75,14 @@ pub unsafe extern "C" fn pinlane_key_pack(
             let needed = PINLANE_PACKED_KEY_SIZE;
             return Err(fail(EMSGSIZE, format_args!("a key needs {needed} bytes, not {size}")));
         }
-        let narrow = |bytes: &dyn Buffer| {
-            let whole = bytes.region().registration(domain).and_then(Registration::key);
-            Ok(whole.ok_or(KeyError::NoKey)?.slice(bytes.offset() as u64, bytes.len() as u64)?)
+        let narrow = |bytes: Bytes<'_>| match bytes {
+            Bytes::Owned(bytes) => {
+                let whole = bytes.region().registration(domain).and_then(Registration::key);
+                Ok(whole
+                    .ok_or(KeyError::NoKey)?
+                    .slice(bytes.offset() as u64, bytes.len() as u64)?)
+            }
+            Bytes::Lent(view) => Ok(view.remote_key(domain)?),
         };
         // SAFETY: the caller holds the buffer, and has `size` bytes at `packed`.
         unsafe { packed.cast().write(domain.pack_key(&inspect(buffer, narrow)?)) };

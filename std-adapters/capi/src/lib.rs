@@ -10,7 +10,10 @@
 #![allow(clippy::missing_safety_doc, reason = "the header's rules are the contract")]
 
 mod arguments;
+mod carriers;
 mod errno;
+mod owner;
+mod resident;
 
 pub mod error;
 
@@ -26,6 +29,10 @@ pub mod buffer;
 
 pub mod key;
 
+pub mod stream;
+
+pub mod pool_options;
+
 pub mod pool;
 
 pub mod cache;
@@ -33,6 +40,10 @@ pub mod cache;
 pub mod slots;
 
 pub mod staging;
+
+pub mod loan;
+
+pub mod regcache;
 
 pub mod ids;
 

@@ -1,19 +1,22 @@
 //! The options that pools, slots and staging share.
 
+use std::ffi::c_void;
 use std::sync::Arc;
 
 use libc::EINVAL;
-use pinlane::domain::{Access, Domain};
-use pinlane::memory::{HostMemory, HugePages, MemorySource};
+use pinlane::domain::{Accelerator, Access, Domain};
+use pinlane::memory::{HostMemory, HugePages, MemoryKind, MemorySource, Span};
 
 use crate::arguments::{Versioned, array, check_flags, required};
-use crate::domain::{Kind, pinlane_domain};
+use crate::domain::pinlane_domain;
 use crate::error::{Result, fail};
 
 /// Access: peers that have a key may read.
 pub const PINLANE_ACCESS_REMOTE_READ: u32 = 4;
 /// Access: peers that have a key may write.
 pub const PINLANE_ACCESS_REMOTE_WRITE: u32 = 8;
+/// Access, for a loan or a registration cache: no device writes the memory, so it may be read-only.
+pub const PINLANE_ACCESS_READ_ONLY: u32 = 16;
 
 const _: () = assert!(PINLANE_ACCESS_REMOTE_READ == Access::REMOTE_READ.bits() as u32);
 const _: () = assert!(PINLANE_ACCESS_REMOTE_WRITE == Access::REMOTE_WRITE.bits() as u32);
@@ -47,6 +50,8 @@ pub(crate) struct Supply {
     pub(crate) source: Arc<dyn MemorySource>,
     pub(crate) domains: Vec<Arc<dyn Domain>>,
     pub(crate) access: Access,
+    pub(crate) device: Option<Arc<Accelerator>>,
+    pub(crate) has_huge_pages: bool,
 }
 
 impl Supply {
@@ -60,29 +65,20 @@ impl Supply {
         check_flags(options.access, Access::REMOTE.bits().into(), "memory->access")?;
         let access = Access::LOCAL | Access::from_bits_truncate(options.access as u16);
 
-        // SAFETY: the caller vouches for the array.
-        let listed = unsafe { array(options.domains, options.domain_count, "memory->domains") }?;
-        let domains = listed.iter().map(|&domain| {
-            // SAFETY: the caller vouches for its elements.
-            required(unsafe { domain.as_ref() }, "memory->domains[i]")?
-                .own()
-                .map(pinlane_domain::share)
-        });
-        let domains = domains.collect::<Result<_>>()?;
-
-        // SAFETY: the caller vouches for it.
-        let device = unsafe { options.device.as_ref() }.map(|domain| &domain.0);
-        let wants_huge_pages = options.flags & PINLANE_MEMORY_FLAG_HUGE_PAGES != 0;
-        let source: Arc<dyn MemorySource> = match (device, wants_huge_pages) {
+        // SAFETY: the caller vouches for both.
+        let (domains, device) = unsafe {
+            let domains = read_domains(options.domains, options.domain_count, "memory->domains")?;
+            (domains, options.device.as_ref())
+        };
+        let device = device.map(|device| device.gpu("memory->device").cloned()).transpose()?;
+        let has_huge_pages = options.flags & PINLANE_MEMORY_FLAG_HUGE_PAGES != 0;
+        let source: Arc<dyn MemorySource> = match (&device, has_huge_pages) {
             (None, false) => Arc::new(HostMemory),
             (None, true) => Arc::new(HugePages),
-            (Some(Kind::Gpu(gpu)), false) => gpu.clone(),
-            (Some(Kind::Gpu(_)), true) => {
-                return Err(fail(EINVAL, "a GPU has no huge pages to give"));
-            }
-            (Some(_), _) => return Err(fail(EINVAL, "`memory->device` is no CUDA or HIP domain")),
+            (Some(gpu), false) => gpu.clone(),
+            (Some(_), true) => return Err(fail(EINVAL, "a GPU has no huge pages to give")),
         };
-        Ok(Self { source, domains, access })
+        Ok(Self { source, domains, access, device, has_huge_pages })
     }
 
     /// The domain whose descriptor a buffer shows.
@@ -91,10 +87,55 @@ impl Supply {
     }
 }
 
+/// # Safety
+///
+/// `first` is null or points to `count` domains, each of which is null or alive.
+pub(crate) unsafe fn read_domains(
+    first: *const *mut pinlane_domain,
+    count: usize,
+    name: &str,
+) -> Result<Vec<Arc<dyn Domain>>> {
+    // SAFETY: the caller vouches for the array.
+    let listed = unsafe { array(first, count, name) }?.iter().map(|&domain| {
+        // SAFETY: the caller vouches for its elements.
+        required(unsafe { domain.as_ref() }, &format!("{name}[i]"))?
+            .own()
+            .map(pinlane_domain::share)
+    });
+    listed.collect()
+}
+
+/// The rights for memory that the caller lends.
+#[inline]
+pub(crate) fn read_lent_access(bits: u32) -> Result<Access> {
+    check_flags(bits, u32::from(Access::REMOTE.bits()) | PINLANE_ACCESS_READ_ONLY, "access")?;
+    let remote = Access::from_bits_truncate(bits as u16) & Access::REMOTE;
+    match (bits & PINLANE_ACCESS_READ_ONLY != 0, remote.contains(Access::REMOTE_WRITE)) {
+        (false, _) => Ok(Access::LOCAL | remote),
+        (true, false) => Ok(Access::LOCAL_READ | remote),
+        (true, true) => Err(fail(EINVAL, "`access` lets peers write memory that is read-only")),
+    }
+}
+
+/// A range of the caller's memory, which is the host's unless `device` says otherwise.
+#[inline]
+pub(crate) fn span(
+    address: *mut c_void,
+    length: usize,
+    device: Option<&pinlane_domain>,
+) -> Result<Span> {
+    required((!address.is_null()).then_some(()), "address")?;
+    let kind = match device {
+        Some(device) => device.gpu("device")?.classify(address)?,
+        None => MemoryKind::Host,
+    };
+    Ok(Span::new(address.cast(), length, kind))
+}
+
 /// Gives a builder its supply. The three builders have the same methods, but no trait for them.
 macro_rules! supplied {
     ($builder:expr, $supply:expr) => {{
-        let $crate::memory::Supply { source, domains, access } = $supply;
+        let $crate::memory::Supply { source, domains, access, .. } = $supply;
         let builder = $builder.exposed().access(access).memory_source(source);
         domains.into_iter().fold(builder, |builder, domain| builder.domain(domain))
     }};

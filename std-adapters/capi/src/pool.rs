@@ -1,17 +1,18 @@
 //! Pools of equal buffers.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use libc::EBUSY;
-use pinlane::buffer::{EntryView, Pool, PoolBuilder};
+use libc::{EBUSY, ENOENT};
+use pinlane::buffer::EntryIndex;
 
-use crate::arguments::{Maker, UserData, Versioned, create, destroy, given, required, string};
-use crate::buffer::{Entries, Record, check_all_back, lend, pinlane_buffer, reclaim};
-use crate::errno::CallbackError;
+use crate::arguments::{Maker, Versioned, array, create, destroy, out_array, required};
+use crate::buffer::{Entries, Entry, check_back, pinlane_buffer};
 use crate::error::{Result, fail, guard};
-use crate::memory::{Supply, pinlane_memory_options, supplied};
+use crate::owner::{Pointer, Race, Tag};
+use crate::pool_options::pinlane_pool_options;
+use crate::stream::pinlane_stream;
 
 /// Buffers of one size, cut from chunks that are each registered once.
 pub struct pinlane_pool {
@@ -20,43 +21,6 @@ pub struct pinlane_pool {
     pub(crate) caches: Arc<()>,
     maker: Maker,
 }
-
-/// For pinlane_pool_create.
-#[repr(C)]
-pub struct pinlane_pool_options {
-    /// The size of this struct.
-    pub struct_size: usize,
-    /// Required: the bytes in each buffer.
-    pub entry_size: usize,
-    /// Where the memory comes from, and what it is registered with.
-    pub memory: *const pinlane_memory_options,
-    /// The name in errors.
-    pub name: *const c_char,
-    /// A power of two. Default 64.
-    pub alignment: usize,
-    /// The entries to make at once, as one chunk.
-    pub initial: usize,
-    /// The entries that a take adds to an empty pool. Default 2 MiB of them, from 1 to 1024.
-    pub growth_step: usize,
-    /// The exact cap. Default 2^28 - 2, which is also the limit.
-    pub max_entries: usize,
-    /// The entries that move between a cache and the pool at once, up to 256. A cache parks twice
-    /// as many at most. Default 256 KiB of them, but at most a sixteenth of the cap; all caches
-    /// together then park at most half of the cap.
-    pub magazine_size: usize,
-    /// Called once for each new entry, after it is registered, on the thread that grows the pool.
-    /// It may set `user`, but this `buffer` pointer lasts only for the call, and is not for passing
-    /// to pinlane. It returns 0, or a negative errno to undo that growth.
-    pub init:
-        Option<unsafe extern "C" fn(context: *mut c_void, buffer: *mut pinlane_buffer) -> c_int>,
-    /// Called in the same way, before deregistering, for each entry that `init` did not refuse.
-    pub fini: Option<unsafe extern "C" fn(context: *mut c_void, buffer: *mut pinlane_buffer)>,
-    /// Passed to both.
-    pub context: *mut c_void,
-}
-
-// SAFETY: its fields are words, and each may be zero.
-unsafe impl Versioned for pinlane_pool_options {}
 
 /// For pinlane_pool_query.
 #[repr(C)]
@@ -82,52 +46,65 @@ pub struct pinlane_pool_stats {
 // SAFETY: its fields are words, and each may be zero.
 unsafe impl Versioned for pinlane_pool_stats {}
 
-impl pinlane_pool_options {
+impl pinlane_pool {
+    #[inline]
+    pub(crate) fn tag(&self) -> Tag {
+        Tag::of(&self.caches)
+    }
+
+    #[inline]
+    fn take(&self) -> Result<Pointer> {
+        Ok(Pointer::of(self.entries.take()?))
+    }
+
+    /// Takes a buffer back once, and only if it is one of ours.
+    ///
     /// # Safety
     ///
-    /// Its pointers are null or valid, and its callbacks take its context.
-    unsafe fn build(self) -> Result<Entries> {
-        // SAFETY: the caller vouches for both.
-        let (supply, name) = unsafe { (Supply::read(self.memory)?, string(self.name)) };
-        let Self { entry_size, init, fini, .. } = self;
-        let (context, last_domain) = (UserData::new(self.context), supply.last_domain());
-
-        let mut builder = supplied!(Pool::builder(entry_size), supply).initial(self.initial);
-        builder = name.into_iter().fold(builder, PoolBuilder::name);
-        builder = given(self.alignment).into_iter().fold(builder, PoolBuilder::alignment);
-        builder = given(self.growth_step).into_iter().fold(builder, PoolBuilder::growth_step);
-        builder = given(self.max_entries).into_iter().fold(builder, PoolBuilder::max_entries);
-        builder = given(self.magazine_size).into_iter().fold(builder, PoolBuilder::magazine_size);
-
-        let make = move |entry: EntryView<'_>| {
-            let last = last_domain.as_deref();
-            let mut shown = pinlane_buffer::new(entry.region(), entry.offset(), entry_size, last);
-            // SAFETY: the caller gave us this function for this context.
-            match init.map_or(0, |init| unsafe { init(context.get(), &mut shown) }) {
-                0 => Ok(Record::new(shown)),
-                code => Err(CallbackError { callback: "init", code }),
-            }
-        };
-        let unmake = move |_: EntryView<'_>, mut record: Record| {
-            if let Some(fini) = fini {
-                // SAFETY: the caller gave us this function for this context.
-                unsafe { fini(context.get(), &mut record.shown) };
-            }
-        };
-        Ok(builder.state_with_fini(make, unmake).build()?)
+    /// `buffer` is null, or is of an allocator that is alive.
+    #[inline]
+    unsafe fn reclaim(&self, buffer: *mut pinlane_buffer) -> Result<Entry> {
+        // SAFETY: the caller's promise, and a buffer that we have marked back is ours alone.
+        unsafe {
+            let buffer = Pointer::new(buffer)?;
+            self.tag().mark_back(buffer, Race::Checked)?;
+            Ok(buffer.into_entry())
+        }
     }
-}
 
-impl pinlane_pool {
-    fn check_unused(&self) -> Result {
+    /// Refuses unless it has no cache, and at most `excused` entries are not free.
+    fn check_unused(&self, excused: usize) -> Result {
         if self.maker.is_ancestor() {
             return Ok(());
         }
         let name = self.entries.name();
         match Arc::strong_count(&self.caches) - 1 {
-            0 => check_all_back(&self.entries),
+            0 => check_back(&self.entries, excused),
             caches => Err(fail(EBUSY, format_args!("{name:?} still has {caches} caches"))),
         }
+    }
+
+    /// Takes back every buffer that C holds, and releases all that peers have had keys to.
+    ///
+    /// # Safety
+    ///
+    /// No thread, device or peer is using the pool or any of its buffers, or will.
+    unsafe fn seize_all(&self) -> Result {
+        if self.maker.is_ancestor() {
+            return Ok(());
+        }
+        let all = (0..).map_while(|index| self.entries.raw_at_index(EntryIndex::new(index)));
+        // SAFETY: the pool gave these, and is alive. A trimmed entry is still marked back.
+        let all = all.filter_map(|record| unsafe { Pointer::new(record.as_ptr().cast()) }.ok());
+        let held = all.filter(|&buffer| self.tag().is_out(buffer));
+        // What is left over waits for a stream, which would return it after the callbacks had gone.
+        self.check_unused(held.clone().count())?;
+        // SAFETY: the caller gives up these buffers, and vouches for its peers.
+        unsafe {
+            held.map(Pointer::get).try_for_each(|buffer| self.reclaim(buffer).map(drop))?;
+            self.entries.trim_unchecked();
+        }
+        Ok(())
     }
 }
 
@@ -137,10 +114,14 @@ pub unsafe extern "C" fn pinlane_pool_create(
     options: *const pinlane_pool_options,
     pool: Option<&mut MaybeUninit<*mut pinlane_pool>>,
 ) -> c_int {
-    // SAFETY: the caller vouches for the options and all that they name.
-    let build = || unsafe { pinlane_pool_options::read(options, "options")?.build() };
-    let wrap = |entries| pinlane_pool { entries, caches: Arc::new(()), maker: Maker::current() };
-    guard(|| create(pool, "pool", || build().map(wrap)))
+    let build = || {
+        let caches = Arc::new(());
+        // SAFETY: the caller vouches for the options and all that they name.
+        let entries =
+            unsafe { pinlane_pool_options::read(options, "options")?.build(Tag::of(&caches)) }?;
+        Ok(pinlane_pool { entries, caches, maker: Maker::current() })
+    };
+    guard(|| create(pool, "pool", build))
 }
 
 /// Deregisters and frees a pool. Blocking.
@@ -148,7 +129,17 @@ pub unsafe extern "C" fn pinlane_pool_create(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinlane_pool_destroy(pool: *mut pinlane_pool) -> c_int {
     // SAFETY: the caller gives up the handle.
-    guard(|| unsafe { destroy(pool, "pool", pinlane_pool::check_unused) })
+    guard(|| unsafe { destroy(pool, "pool", |pool| pool.check_unused(0)) })
+}
+
+/// As pinlane_pool_destroy, although buffers are out: it calls `fini` for those too, deregisters,
+/// and frees their memory. You vouch that no thread, device or peer is using any buffer of the pool,
+/// or will. Blocking.
+/// -EBUSY: it has caches, or buffers that wait for a stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinlane_pool_destroy_unchecked(pool: *mut pinlane_pool) -> c_int {
+    // SAFETY: the caller gives up the handle, and vouches for its buffers.
+    guard(|| unsafe { destroy(pool, "pool", |pool| pool.seize_all()) })
 }
 
 /// Takes a buffer. Lock-free while one is free; otherwise it blocks to grow the pool.
@@ -160,7 +151,7 @@ pub extern "C" fn pinlane_pool_take(
 ) -> c_int {
     guard(|| {
         let (pool, out) = (required(pool, "pool")?, required(buffer, "buffer")?);
-        out.write(lend(pool.entries.take()?));
+        out.write(pool.tag().mark_out(pool.take()?));
         Ok(())
     })
 }
@@ -173,7 +164,70 @@ pub unsafe extern "C" fn pinlane_pool_put(
     buffer: *mut pinlane_buffer,
 ) -> c_int {
     // SAFETY: the caller's buffer is of an allocator that is alive.
-    guard(|| unsafe { reclaim(&required(pool, "pool")?.entries, buffer) }.map(drop))
+    guard(|| unsafe { required(pool, "pool")?.reclaim(buffer) }.map(drop))
+}
+
+/// Takes `count` buffers or none, as pinlane_pool_take does. A failure may leave nulls in the array.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinlane_pool_take_many(
+    pool: Option<&pinlane_pool>,
+    buffers: *mut *mut pinlane_buffer,
+    count: usize,
+) -> c_int {
+    guard(|| {
+        let pool = required(pool, "pool")?;
+        // SAFETY: the caller has room for `count` pointers there.
+        pool.tag().fill(unsafe { out_array(buffers, count, "buffers") }?, || pool.take())
+    })
+}
+
+/// Returns `count` buffers, or none if pinlane_pool_put would refuse one of them. Lock-free.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinlane_pool_put_many(
+    pool: Option<&pinlane_pool>,
+    buffers: *const *mut pinlane_buffer,
+    count: usize,
+) -> c_int {
+    guard(|| {
+        let pool = required(pool, "pool")?;
+        // SAFETY: the caller vouches for the array, and its buffers are of allocators that are alive.
+        let entries =
+            unsafe { pool.tag().mark_all_back(array(buffers, count, "buffers")?, Race::Checked) };
+        entries.map(|entries| pool.entries.put_many(entries))
+    })
+}
+
+/// Returns a buffer in a stream's order: see pinlane_stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinlane_pool_put_after(
+    pool: Option<&pinlane_pool>,
+    buffer: *mut pinlane_buffer,
+    stream: Option<&pinlane_stream>,
+) -> c_int {
+    guard(|| {
+        let (pool, stream) = (required(pool, "pool")?, required(stream, "stream")?);
+        // SAFETY: the caller's buffer is of an allocator that is alive.
+        let entry = unsafe { pool.reclaim(buffer) }?;
+        stream.release(entry, |entry| _ = pool.tag().mark_out(Pointer::of(entry)))
+    })
+}
+
+/// Finds the buffer that has the byte at `address`, which is not read. It does not take the buffer,
+/// so it is for one that you hold. Lock-free.
+/// -ENOENT: no buffer of this pool has that byte.
+#[unsafe(no_mangle)]
+pub extern "C" fn pinlane_pool_find(
+    pool: Option<&pinlane_pool>,
+    address: *const c_void,
+    buffer: Option<&mut MaybeUninit<*mut pinlane_buffer>>,
+) -> c_int {
+    guard(|| {
+        let (entries, out) = (&required(pool, "pool")?.entries, required(buffer, "buffer")?);
+        let missing =
+            || fail(ENOENT, format_args!("no buffer of {:?} has {address:p}", entries.name()));
+        out.write(entries.raw_at_address(address.addr()).ok_or_else(missing)?.as_ptr().cast());
+        Ok(())
+    })
 }
 
 /// Adds one chunk of `count` entries ahead of need, or as many as the cap allows. Blocking.

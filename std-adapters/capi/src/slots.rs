@@ -2,19 +2,26 @@
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use pinlane::buffer::{Exposed, SharedBuffers, SharedBuffersBuilder as Builder};
+use pinlane::buffer::{
+    Exposed, SharedBuffers, SharedBuffersBuilder as Builder, SharedBuffersError,
+};
 
 use crate::arguments::{Versioned, create, destroy, given, required};
-use crate::buffer::{Carriers, Rider, pinlane_buffer};
+use crate::buffer::pinlane_buffer;
+use crate::carriers::{Carriers, Rider};
 use crate::error::{Result, guard};
 use crate::lane::read_direction;
 use crate::memory::{Supply, pinlane_memory_options, supplied};
+use crate::stream::pinlane_stream;
 
 /// One registered region that all peers share, cut into equal slots for each channel and direction.
 pub struct pinlane_slots {
     shared: SharedBuffers<Exposed>,
     carriers: Carriers,
+    /// Set by the first put_after, so that other programs' takes stay lock-free when they fail.
+    waits_for_streams: AtomicBool,
 }
 
 /// For pinlane_slots_create.
@@ -42,7 +49,7 @@ impl pinlane_slots_options {
         builder = given(self.channels).into_iter().fold(builder, Builder::channels);
         builder = given(self.slots).into_iter().fold(builder, Builder::slots);
         builder = given(self.slot_size).into_iter().fold(builder, Builder::slot_size);
-        Ok(pinlane_slots { shared: builder.build()?, carriers })
+        Ok(pinlane_slots { shared: builder.build()?, carriers, waits_for_streams: false.into() })
     }
 }
 
@@ -81,8 +88,15 @@ pub extern "C" fn pinlane_slots_take(
 ) -> c_int {
     guard(|| {
         let (slots, out) = (required(slots, "slots")?, required(buffer, "buffer")?);
-        let run = slots.shared.take(channel, read_direction(direction)?, length)?;
-        out.write(slots.carriers.lend(Rider::Run(run))?);
+        let direction = read_direction(direction)?;
+        let run = match slots.shared.take(channel, direction, length) {
+            Err(SharedBuffersError::Full { .. }) if slots.waits_for_streams.load(Relaxed) => {
+                pinlane::gpu::reclaim();
+                slots.shared.take(channel, direction, length)
+            }
+            outcome => outcome,
+        }?;
+        out.write(slots.carriers.lend(run, Rider::Run)?);
         Ok(())
     })
 }
@@ -95,4 +109,19 @@ pub unsafe extern "C" fn pinlane_slots_put(
 ) -> c_int {
     // SAFETY: the caller's buffer is of an allocator that is alive.
     guard(|| unsafe { required(slots, "slots")?.carriers.put(buffer) })
+}
+
+/// Returns a buffer in a stream's order: see pinlane_stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinlane_slots_put_after(
+    slots: Option<&pinlane_slots>,
+    buffer: *mut pinlane_buffer,
+    stream: Option<&pinlane_stream>,
+) -> c_int {
+    guard(|| {
+        let (slots, stream) = (required(slots, "slots")?, required(stream, "stream")?);
+        slots.waits_for_streams.store(true, Relaxed);
+        // SAFETY: the caller's buffer is of an allocator that is alive.
+        unsafe { slots.carriers.put_after(buffer, stream) }
+    })
 }

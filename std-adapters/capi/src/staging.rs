@@ -6,9 +6,11 @@ use std::mem::MaybeUninit;
 use pinlane::buffer::{Exposed, Staging, StagingBuilder as Builder};
 
 use crate::arguments::{Versioned, create, destroy, given, required};
-use crate::buffer::{Carriers, Rider, pinlane_buffer};
+use crate::buffer::pinlane_buffer;
+use crate::carriers::{Carriers, Rider};
 use crate::error::{Result, guard};
 use crate::memory::{Supply, pinlane_memory_options, supplied};
+use crate::stream::pinlane_stream;
 
 /// Buffers of any size, from segments that are registered once and then reused.
 pub struct pinlane_staging {
@@ -97,7 +99,7 @@ pub extern "C" fn pinlane_staging_take(
             Some(alignment) => staging.blocks.take_aligned(length, alignment),
             None => staging.blocks.take(length),
         };
-        out.write(staging.carriers.lend(Rider::Block(block?))?);
+        out.write(staging.carriers.lend(block?, Rider::Block)?);
         Ok(())
     })
 }
@@ -110,6 +112,19 @@ pub unsafe extern "C" fn pinlane_staging_put(
 ) -> c_int {
     // SAFETY: the caller's buffer is of an allocator that is alive.
     guard(|| unsafe { required(staging, "staging")?.carriers.put(buffer) })
+}
+
+/// Returns a buffer in a stream's order: see pinlane_stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinlane_staging_put_after(
+    staging: Option<&pinlane_staging>,
+    buffer: *mut pinlane_buffer,
+    stream: Option<&pinlane_stream>,
+) -> c_int {
+    // SAFETY: the caller's buffer is of an allocator that is alive.
+    guard(|| unsafe {
+        required(staging, "staging")?.carriers.put_after(buffer, required(stream, "stream")?)
+    })
 }
 
 /// Deregisters and frees the segments that have no buffer out. One that peers may have a key to

@@ -47,7 +47,10 @@ int main(int count, char **names) {
         void (*run)(void);
     } suites[] = {SUITE(allocators), SUITE(arguments), SUITE(domains),
                   SUITE(engine),     SUITE(pool),      SUITE(sources),
-                  SUITE(stand_ins),  SUITE(libfabric), SUITE(failed_deregistration)};
+                  SUITE(stand_ins),  SUITE(libfabric), SUITE(failed_deregistration),
+                  SUITE(batch),      SUITE(cache),     SUITE(freelist),
+                  SUITE(lent),       SUITE(reentry),   SUITE(lent_for_good),
+                  SUITE(streams),    SUITE(watched)};
     for (int name = 1; name < count; name++)
         for (size_t suite = 0; suite < sizeof suites / sizeof *suites; suite++)
             if (strcmp(names[name], suites[suite].name) == 0) {

@@ -18,7 +18,11 @@ fn destdir_holds_the_files_and_is_not_in_them() {
     let files: BTreeSet<_> = files.lines().map(|file| file.strip_prefix("opt/a & b/")).collect();
     let libraries = ["lib64/libpinlane.a", "lib64/libpinlane.so", "lib64/libpinlane.so.0"];
     let others = ["include/pinlane.h", "lib64/pkgconfig/pinlane.pc"];
-    assert_eq!(files, libraries.into_iter().chain(others).map(Some).collect());
+    let cmake = [
+        "lib64/cmake/pinlane/pinlane-config.cmake",
+        "lib64/cmake/pinlane/pinlane-config-version.cmake",
+    ];
+    assert_eq!(files, libraries.into_iter().chain(others).chain(cmake).map(Some).collect());
 
     let libdir = stage.path().join("opt/a & b/lib64");
     let flags = pkg_config(&libdir, &["--cflags", "--libs", "pinlane"]).replace("\\&", "&");
@@ -32,6 +36,7 @@ fn a_bad_command_line_installs_nothing() {
     for (arguments, cause) in [
         (&["--prefx", "/usr"][..], "unknown option --prefx"),
         (&["--prefix"], "--prefix needs a value"),
+        (&["--red-zones", "--from", "/usr/lib"], "cannot go with --from"),
         (&["--from", "/nonexistent"], "has no libpinlane.so"),
     ] {
         let output = installer().env("DESTDIR", stage.path()).args(arguments).output().unwrap();
@@ -44,6 +49,7 @@ fn a_bad_command_line_installs_nothing() {
 #[test]
 fn the_shared_library_exports_what_the_header_declares() {
     let header = fs::read_to_string(PREFIX.join("include/pinlane.h")).unwrap();
+    let (header, _inline_functions) = header.split_once("#ifndef PINLANE_INLINE_H").unwrap();
     let code = header.lines().filter(|line| !line.trim_start().starts_with("//"));
     let names = code.filter_map(|line| line.split_once('(')?.0.rsplit([' ', '*']).next());
     let declared: BTreeSet<_> = names.filter(|name| !name.is_empty()).collect();

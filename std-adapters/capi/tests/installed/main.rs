@@ -1,6 +1,7 @@
 //! C and C++ programs, built against the installed files and run under Valgrind.
 
 mod install;
+mod plugins;
 mod support;
 
 use std::process::Command;
@@ -12,15 +13,17 @@ use support::{Linkage, PREFIX, Program, run};
 const C: [&str; 2] = ["cc", "-std=c99"];
 
 fn build_suites(linkage: Linkage) -> Program {
-    let files = ["main", "allocators", "arguments", "domains", "engine", "pool", "sources"];
-    let sources = files.map(|file| format!("tests/c/{file}.c"));
-    Program::build(C, &sources.each_ref().map(String::as_str), linkage, &["pinlane"])
+    let files = [&["main", "streams"][..], &SUITES, &EMBEDDING_SUITES].concat();
+    let sources: Vec<_> = files.iter().map(|file| format!("tests/c/{file}.c")).collect();
+    let sources: Vec<_> = sources.iter().map(String::as_str).chain(["-ldl"]).collect();
+    Program::build(C, &sources, linkage, &["pinlane"])
 }
 
 static SHARED: LazyLock<Program> = LazyLock::new(|| build_suites(Linkage::Shared));
 
 /// The suites that need no library but ours.
 const SUITES: [&str; 6] = ["allocators", "arguments", "domains", "engine", "pool", "sources"];
+const EMBEDDING_SUITES: [&str; 5] = ["batch", "cache", "freelist", "lent", "reentry"];
 
 fn pass(mut program: Command, suites: &[&str]) {
     assert_eq!(run(program.args(suites)).lines().collect::<Vec<_>>(), suites);
@@ -34,6 +37,30 @@ fn c_passes_with_the_shared_library() {
 #[test]
 fn c_passes_with_the_static_library() {
     pass(build_suites(Linkage::Static).under_valgrind(), &SUITES);
+}
+
+#[test]
+fn what_a_runtime_embeds_passes_with_the_shared_library() {
+    pass(SHARED.under_valgrind(), &EMBEDDING_SUITES);
+}
+
+#[test]
+fn a_watched_cache_misses_after_a_remap() {
+    pass(SHARED.command(), &["watched"]);
+}
+
+#[test]
+fn buffers_go_back_in_the_order_of_a_stream() {
+    let mut program = SHARED.command();
+    StandIn::install(&[StandIn::Cuda], &mut program);
+    // That replaced the search path.
+    program.env("LD_PRELOAD", PREFIX.join("lib/libpinlane.so.0"));
+    pass(program, &["streams"]);
+}
+
+#[test]
+fn lent_memory_that_fails_to_deregister_is_reported() {
+    pass(SHARED.command(), &["lent_for_good"]);
 }
 
 #[test]

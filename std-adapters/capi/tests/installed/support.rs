@@ -83,7 +83,7 @@ impl Program {
 }
 
 /// A program that finds the installed library, and cannot hang the tests.
-fn limited(program: impl AsRef<OsStr>) -> Command {
+pub(crate) fn limited(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("timeout");
     command.arg("300").arg(program).env("LD_LIBRARY_PATH", PREFIX.join("lib"));
     command
