@@ -1,5 +1,5 @@
 /* pinlane's C API, as a C program calls it: linked in, as mimalloc is, or with SHARED defined,
- * through pointers into the shared library. */
+ * through pointers into the shared library. With INLINE, it uses the header's inline functions. */
 #include <dlfcn.h>
 
 #include <pinlane.h>
@@ -34,6 +34,14 @@ const char *peer_pinlane_load(const char *path) {
 #define CALL(name) name
 #endif
 
+#ifdef INLINE
+#define TAKE pinlane_cache_take_inline
+#define PUT pinlane_cache_put_inline
+#else
+#define TAKE CALL(pinlane_cache_take)
+#define PUT CALL(pinlane_cache_put)
+#endif
+
 static void *create(size_t entries) {
     static pinlane_domain *host;
     pinlane_domain_options domain = {.struct_size = sizeof domain, .kind = PINLANE_DOMAIN_HOST};
@@ -60,7 +68,7 @@ static void leave(void *cache) { REQUIRE(CALL(pinlane_cache_destroy)(cache) == 0
 /* These are `DEFINE_LOOPS`, for a handle that is not the address. */
 static inline pinlane_buffer *take(void *cache, uint64_t word) {
     pinlane_buffer *buffer;
-    REQUIRE(CALL(pinlane_cache_take)(cache, &buffer) == 0);
+    REQUIRE(TAKE(cache, &buffer) == 0);
     *(uint64_t *)buffer->address = word;
     return buffer;
 }
@@ -69,7 +77,7 @@ static void cycle(void *cache, uint64_t count) {
     for (uint64_t word = 0; word < count; word++) {
         pinlane_buffer *buffer = take(cache, word);
         BLACK_BOX(buffer);
-        REQUIRE(CALL(pinlane_cache_put)(cache, buffer) == 0);
+        REQUIRE(PUT(cache, buffer) == 0);
     }
 }
 
@@ -80,7 +88,7 @@ static void fill(void *cache, void **held, size_t count) {
 
 static void drain(void *cache, void **held, size_t count) {
     for (size_t index = 0; index < count; index++)
-        REQUIRE(CALL(pinlane_cache_put)(cache, held[index]) == 0);
+        REQUIRE(PUT(cache, held[index]) == 0);
 }
 
 const struct pool_peer PEER = {create, destroy, join, leave, cycle, fill, drain};

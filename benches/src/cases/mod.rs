@@ -5,6 +5,7 @@
 //! cannot cancel a take against its return.
 
 mod bitmap;
+mod c_pool;
 mod device;
 mod footprint;
 mod freelist;
@@ -24,6 +25,7 @@ use crate::harness::Suite;
 pub(crate) fn run_all(suite: &mut Suite<'_>) {
     pool::run(suite);
     pools::run(suite);
+    c_pool::run(suite);
     freelist::run(suite);
     queue::run(suite);
     bitmap::run(suite);
