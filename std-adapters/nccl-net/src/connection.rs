@@ -49,7 +49,7 @@ impl Listener {
         };
         self.greeting = None;
         let source = outcome.map_err(OpError::from)?.source().expect("it has taken a message");
-        let (peer, network) = (self.network.peer(|| Ok(source))?, Arc::clone(&self.network));
+        let (peer, network) = (self.network.peer(source), Arc::clone(&self.network));
         Ok(Some(Connection::new(network, peer, self.channel, self.lane.clone())))
     }
 }
@@ -107,8 +107,8 @@ impl Connection {
     pub(crate) fn connect(network: Arc<Network>, handle: &Handle) -> Result<Self> {
         let (endpoint, (number, address)) = (&network.endpoint, handle.read()?);
         let channel = Channel::new(number, endpoint)?;
-        let peer = network.peer(|| Ok(endpoint.add_peer(address)?))?;
         let lane = endpoint.engine().independent_lane(Direction::Send);
+        let peer = network.add_peer(address, &lane)?;
         let greeting = endpoint.send(peer.rank, channel.greeting(), network.empty.clone());
         let greeting = Some(lane.submit(greeting)?);
         Ok(Self { greeting, ..Self::new(network, peer, channel, lane) })

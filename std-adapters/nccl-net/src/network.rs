@@ -10,7 +10,7 @@ use pinlane::Rank;
 use pinlane::buffer::{Loan, RegistrationCache, View};
 use pinlane::domain::{Access, LibfabricOptions};
 use pinlane::memory::Span;
-use pinlane::progress::{Direction, Engine, Lane, Options, Ticket};
+use pinlane::progress::{Direction, Engine, Lane, OpError, Options, Ticket};
 use pinlane::transport::{Endpoint, FlushOp, PeerEvent, PeerEventOp, Transport};
 
 use crate::error::Result;
@@ -20,6 +20,8 @@ use crate::tags::Channel;
 
 /// The ops that may be outstanding, two for each send or receive. Beyond it NCCL is told to try again.
 const MAX_IN_FLIGHT: usize = 1 << 16;
+/// A new peer gets this many timeouts to answer, since a large job connects all at once.
+const FIRST_CONTACT_TIMEOUTS: u32 = 10;
 
 pub(crate) struct Network {
     pub(crate) endpoint: Endpoint,
@@ -47,6 +49,13 @@ pub(crate) struct Peer {
     pub(crate) rank: Rank,
     /// A flush that outlasted its deadline.
     pub(crate) overdue: Mutex<Option<Ticket<FlushOp>>>,
+}
+
+impl Membership {
+    fn peer(&mut self, rank: Rank) -> Arc<Peer> {
+        let new = || Arc::new(Peer { rank, overdue: Mutex::new(None) });
+        Arc::clone(self.peers.entry(rank).or_insert_with(new))
+    }
 }
 
 impl Network {
@@ -89,12 +98,27 @@ impl Network {
         Ok((channel, Arc::clone(&membership.listening)))
     }
 
-    /// The peer whose rank `find` gives. It is not removed meanwhile, or while the result is held.
-    pub(crate) fn peer(&self, find: impl FnOnce() -> Result<Rank>) -> Result<Arc<Peer>> {
+    /// The peer that has greeted a listener. It is not removed while the result is held.
+    pub(crate) fn peer(&self, rank: Rank) -> Arc<Peer> {
+        lock(&self.membership).peer(rank)
+    }
+
+    /// As `peer`, for a listener's address. A new peer is given up if it does not answer, because on
+    /// verbs nothing tells that one which was never reached has died.
+    pub(crate) fn add_peer(&self, address: &[u8], lane: &Lane) -> Result<Arc<Peer>> {
         let mut membership = lock(&self.membership);
-        let rank = find()?;
-        let new = || Arc::new(Peer { rank, overdue: Mutex::new(None) });
-        Ok(Arc::clone(membership.peers.entry(rank).or_insert_with(new)))
+        let rank = self.endpoint.add_peer(address)?;
+        if !membership.peers.contains_key(&rank) {
+            let (endpoint, patience) =
+                (self.endpoint.clone(), self.timeout * FIRST_CONTACT_TIMEOUTS);
+            lane.submit_then(endpoint.flush(rank), Options::new().timeout(patience), move |answer| {
+                if answer.is_err_and(|failure| matches!(failure.error, OpError::TimedOut)) {
+                    tracing::warn!(%rank, "gave up on a listener that was silent for {patience:?}");
+                    let _ = endpoint.remove_peer(rank);
+                }
+            })?;
+        }
+        Ok(membership.peer(rank))
     }
 
     /// Frees what is kept for the peers that have gone and have no connection left.

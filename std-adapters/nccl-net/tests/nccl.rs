@@ -69,7 +69,8 @@ macro_rules! scenarios {
             fn $name() {
                 let (log, files) = super::run(&mut super::driver($provider, stringify!($name)));
                 assert!(log.contains(&format!("device 0 is {}", $provider)), "{log}");
-                assert!(files == 0 || stringify!($name) == "a_killed_peer", "{files} files: {log}");
+                let kills = ["a_killed_peer", "a_listener_that_never_answers"].contains(&stringify!($name));
+                assert!(files == 0 || kills, "{files} files: {log}");
             }
         )*}
     };
@@ -90,6 +91,7 @@ scenarios![
     peers_that_come_and_go,
     a_killed_peer,
     a_stopped_peer,
+    a_listener_that_never_answers,
     closing_on_a_stopped_peer,
     aborted_receives,
     aborted_sends,

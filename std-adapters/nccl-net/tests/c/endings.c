@@ -127,6 +127,22 @@ static void a_stopped_peer(void) {
     close_end(&out), close_end(&in);
 }
 
+static void a_listener_that_never_answers(void) {
+    char handle[HANDLE_SIZE];
+    void *listener;
+    if (rank == 1) {
+        CALL(net->listen(0, handle, &listener));
+        tell(handle, sizeof handle);
+        for (;;) pause();
+    }
+    hear(handle, sizeof handle);
+    signal_peer(SIGSTOP);
+    struct end end = with_memory(connect_to(handle), true, LONG);
+    EXPECT(REMOTE_ERROR, finish(post(&end, 0, LONG, 0), NULL));
+    CHECK(logged("gave up on a listener that was silent for 1s"));
+    signal_peer(SIGKILL);
+}
+
 /* Closing gives up at its deadline, sooner for later comms, and loses nothing even so. */
 static void closing_on_a_stopped_peer(void) {
     struct end ends[] = {open_end(0, SHORT), open_end(0, SHORT)};
@@ -255,8 +271,9 @@ const struct scenario ending_scenarios[] = {
     {"a_sender_that_has_gone", a_sender_that_has_gone, 2, NULL},
     {"closing_at_once", closing_at_once, 2, NULL},
     {"peers_that_come_and_go", peers_that_come_and_go, 2, NULL},
-    {"a_killed_peer", a_killed_peer, 2, NULL},
+    {"a_killed_peer", a_killed_peer, 2, "2000"},
     {"a_stopped_peer", a_stopped_peer, 2, NULL},
+    {"a_listener_that_never_answers", a_listener_that_never_answers, 2, "100"},
     {"closing_on_a_stopped_peer", closing_on_a_stopped_peer, 2, "2000"},
     {"aborted_receives", aborted_receives, 2, NULL},
     {"aborted_sends", aborted_sends, 2, NULL},
