@@ -11,7 +11,7 @@ use super::layout::place::{EndpointIndex, Place};
 use super::layout::plan::{Flavour, MAX_HOLDERS, Plan};
 use super::layout::topology::Topology;
 use super::lifecycle::own_records::{self, Part};
-use super::peers::discovery::{Discovery, Progress, ReadRequest};
+use super::peers::discovery::{Discovered, Discovery, ReadRequest};
 use super::peers::table::{Peer, PeerStatus, Peers};
 use super::wire::record::{DirectoryEntry, StateRecord};
 use super::{RecordError, Shape, WindowError};
@@ -136,8 +136,8 @@ impl World {
         let (mut progress, mut reads) = (Discovery::start(topology, rank)?, 0);
         loop {
             let discovery = match progress {
-                Progress::Found(peer) => return Ok((peer, reads)),
-                Progress::Read(discovery) => discovery,
+                Discovered::Found(peer) => return Ok((peer, reads)),
+                Discovered::Read(discovery) => discovery,
             };
             let ReadRequest { place, len } = discovery.next_read;
             if let Place::Remote { host, key, .. } = place {

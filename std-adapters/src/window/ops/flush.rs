@@ -41,10 +41,12 @@ impl Op for FlushOp {
             self.settled = tracker.is_settled(id);
             if !self.settled {
                 // At the deadline, report an earlier op's failure if there is one, and not the timeout.
-                tracker.in_time(id).or_else(|late| tracker.inherited(id).and(Err(late)))?;
+                tracker
+                    .check_deadline(id)
+                    .or_else(|late| tracker.take_failure_to_report(id).and(Err(late)))?;
                 return Ok(Step::Parked);
             }
-            tracker.inherited(id)?;
+            tracker.take_failure_to_report(id)?;
             tracker.remove(id);
             self.id = None;
             Ok(Step::Done)

@@ -7,7 +7,7 @@ use crate::progress::{Context, Custody, Op, Step};
 use crate::transport::ReadOp;
 use crate::window::inner::WindowInner;
 use crate::window::layout::place::Place;
-use crate::window::peers::discovery::{Discovery, Progress, ReadRequest};
+use crate::window::peers::discovery::{Discovered, Discovery, ReadRequest};
 use crate::window::peers::refresh::{ReadOutcome, Refresh};
 use crate::window::peers::table::{Claim, DynamicPeer, Peer};
 use crate::window::regions::scratch::ScratchBuffer;
@@ -107,11 +107,11 @@ impl RecordReader {
             }
             Purpose::FirstContact(discovery, claim) => {
                 match discovery.on_record(&inner.topology, bytes)? {
-                    Progress::Read(next) => {
+                    Discovered::Read(next) => {
                         *discovery = next;
                         Ok(ReadOutcome::ReadNext)
                     }
-                    Progress::Found(peer) => {
+                    Discovered::Found(peer) => {
                         publish(
                             inner,
                             self.rank,

@@ -31,6 +31,7 @@ pub struct RmaOp<B> {
     access: Access<B>,
 }
 
+/// The part of a put or a get that moves the bytes, once its target is set up.
 struct Access<B> {
     verb: Verb,
     displacement: u64,
@@ -39,7 +40,7 @@ struct Access<B> {
 }
 
 enum Transfer<B> {
-    /// With us, and this many bytes have been copied directly.
+    /// No transport op has the buffer. The number counts the bytes copied so far within the node.
     Held(B, usize),
     Writing(WriteOp<B>),
     Reading(ReadOp<B>),

@@ -8,7 +8,7 @@ use super::tracker::{self, OpTracker, TrackingId};
 use crate::Rank;
 use crate::progress::{Context, Custody, OpError, SourceKey, Step};
 use crate::window::WindowError;
-use crate::window::peers::discovery::{Discovery, Progress};
+use crate::window::peers::discovery::{Discovered, Discovery};
 use crate::window::peers::refresh::ReadOutcome;
 use crate::window::peers::table::PeerStatus;
 
@@ -34,14 +34,14 @@ impl TargetSetup {
         Self { tracker, target, timeout, id: None, stage: Stage::Lookup }
     }
 
-    /// Polls the whole op: the set-up, and once the target is ready `rest`, which moves the bytes.
+    /// Polls the whole op: the set-up, and once the target is ready `transfer`, which moves the bytes.
     #[inline]
     pub(crate) fn poll(
         &mut self,
         cx: &mut Context<'_>,
-        rest: impl FnOnce(&mut Context<'_>, TrackingId) -> Result<Step, WindowError>,
+        transfer: impl FnOnce(&mut Context<'_>, TrackingId) -> Result<Step, WindowError>,
     ) -> Step {
-        self.run(cx, rest).unwrap_or_else(|error| {
+        self.run(cx, transfer).unwrap_or_else(|error| {
             self.fail(cx, &error, true);
             Step::Failed(OpError::new(error))
         })
@@ -51,7 +51,7 @@ impl TargetSetup {
     fn run(
         &mut self,
         cx: &mut Context<'_>,
-        rest: impl FnOnce(&mut Context<'_>, TrackingId) -> Result<Step, WindowError>,
+        transfer: impl FnOnce(&mut Context<'_>, TrackingId) -> Result<Step, WindowError>,
     ) -> Result<Step, WindowError> {
         let id = match self.id {
             Some(id) => id,
@@ -59,11 +59,11 @@ impl TargetSetup {
         };
         let step = match self.advance(id, cx)? {
             Some(waiting) => waiting,
-            None => rest(cx, id)?,
+            None => transfer(cx, id)?,
         };
         match step {
             Step::Done => self.finish(cx),
-            _ => tracker::with(self.tracker, cx, |tracker| tracker.in_time(id))??,
+            _ => tracker::with(self.tracker, cx, |tracker| tracker.check_deadline(id))??,
         }
         Ok(step)
     }
@@ -78,7 +78,8 @@ impl TargetSetup {
         Ok(*self.id.insert(id))
     }
 
-    /// `None` means that the peer can be used.
+    /// Sets the peer up as far as it can without waiting. Gives the step that the op must return
+    /// meanwhile, or `None` once the peer can be used.
     #[inline]
     fn advance(
         &mut self,
@@ -110,7 +111,7 @@ impl TargetSetup {
         tracker: &mut OpTracker,
         id: TrackingId,
     ) -> Result<Option<Stage>, WindowError> {
-        tracker.inherited(id)?;
+        tracker.take_failure_to_report(id)?;
         let inner = tracker.inner()?;
         let purpose = match inner.peers.lookup(self.target)? {
             PeerStatus::Ready if inner.peers.dynamic(self.target).is_none() => {
@@ -118,8 +119,8 @@ impl TargetSetup {
             }
             PeerStatus::Ready => Purpose::region_list(self.target, self.timeout),
             PeerStatus::Claimed(claim) => match Discovery::start(&inner.topology, self.target)? {
-                Progress::Read(discovery) => Purpose::FirstContact(discovery, Some(claim)),
-                Progress::Found(peer) => {
+                Discovered::Read(discovery) => Purpose::FirstContact(discovery, Some(claim)),
+                Discovered::Found(peer) => {
                     reader::publish(inner, self.target, claim, peer);
                     return Ok(Some(Stage::Lookup));
                 }
@@ -129,7 +130,11 @@ impl TargetSetup {
                 return Ok(None);
             }
         };
-        Ok(Some(Stage::Reading(RecordReader::new(tracker.spare.pop(), self.target, purpose))))
+        Ok(Some(Stage::Reading(RecordReader::new(
+            tracker.spare_readers.pop(),
+            self.target,
+            purpose,
+        ))))
     }
 
     fn end_reading(&mut self, tracker: &mut OpTracker) {
@@ -138,7 +143,7 @@ impl TargetSetup {
                 tracker.end_first_contact(self.target, None);
                 self.stage = Stage::Lookup;
             }
-            tracker.spare.push(reader);
+            tracker.spare_readers.push(reader);
         }
     }
 
@@ -168,13 +173,13 @@ impl TargetSetup {
         }
     }
 
-    /// Stops the whole op, whose `rest` has been stopped already.
-    pub(crate) fn stop(&mut self, cx: &mut Context<'_>, rest: Custody) -> Custody {
+    /// Stops the whole op, whose transfer has been stopped already and has answered `transfer`.
+    pub(crate) fn stop(&mut self, cx: &mut Context<'_>, transfer: Custody) -> Custody {
         let reason = cx.stop_reason().cloned().unwrap_or(OpError::Cancelled);
         self.fail(cx, &WindowError::Engine(reason), false);
         let custody = match &mut self.stage {
             Stage::Reading(reader) => reader.stop(cx),
-            Stage::Lookup | Stage::Ready => rest,
+            Stage::Lookup | Stage::Ready => transfer,
         };
         if custody == Custody::Released {
             self.finish(cx);

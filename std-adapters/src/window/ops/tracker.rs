@@ -66,7 +66,7 @@ struct TrackedOp {
     deadline: Option<Instant>,
     expired: bool,
     /// Failures of other ops, by their target, of which this op must report one.
-    inherited: BTreeMap<Rank, WindowError>,
+    to_report: BTreeMap<Rank, WindowError>,
 }
 
 impl TrackedOp {
@@ -117,7 +117,7 @@ pub(crate) struct OpTracker {
     to_wake: Vec<Token>,
     /// Boxes that ops have finished with, so that the next ones need not allocate.
     #[expect(clippy::vec_box, reason = "the boxes are what is being reused")]
-    pub(crate) spare: Vec<Box<RecordReader>>,
+    pub(crate) spare_readers: Vec<Box<RecordReader>>,
 }
 
 /// Runs `change` on the tracker, then wakes the ops whose waits that has ended.
@@ -150,7 +150,7 @@ impl OpTracker {
             next_deadline: None,
             unreported: BTreeMap::new(),
             to_wake: Vec::with_capacity(INITIAL_ROOM),
-            spare: Vec::new(),
+            spare_readers: Vec::new(),
         }
     }
 
@@ -207,7 +207,7 @@ impl OpTracker {
             role,
             deadline,
             expired: false,
-            inherited: BTreeMap::new(),
+            to_report: BTreeMap::new(),
         });
         id
     }
@@ -231,7 +231,7 @@ impl OpTracker {
         let waiting_for = self.ops.iter().flatten().filter_map(|op| op.holds_up(scope)).count();
         let id = self.add(token, Role::Flush { scope, waiting_for }, timeout);
         self.flushes.push(id);
-        self.op(id).inherited = match scope.target {
+        self.op(id).to_report = match scope.target {
             Some(target) => self.unreported.remove_entry(&target).into_iter().collect(),
             None => std::mem::take(&mut self.unreported),
         };
@@ -262,7 +262,7 @@ impl OpTracker {
                 && destination.rank == rank
             {
                 *stage = Stage::Running;
-                op.inherited.extend(failure.map(|failure| (rank, failure.clone())));
+                op.to_report.extend(failure.map(|failure| (rank, failure.clone())));
                 queued.push((op.number, op.token));
             }
         }
@@ -272,8 +272,8 @@ impl OpTracker {
 
     /// The failure of another op that this one has to report.
     #[inline]
-    pub(crate) fn inherited(&mut self, id: TrackingId) -> Result<(), WindowError> {
-        match &mut self.op(id).inherited {
+    pub(crate) fn take_failure_to_report(&mut self, id: TrackingId) -> Result<(), WindowError> {
+        match &mut self.op(id).to_report {
             none if none.is_empty() => Ok(()),
             failures => std::mem::take(failures).into_values().next().map_or(Ok(()), Err),
         }
@@ -282,13 +282,13 @@ impl OpTracker {
     /// Removes a flush that was stopped. What it had yet to report goes to the flushes that are
     /// behind it, or else is kept for the next.
     pub(crate) fn withdraw_flush(&mut self, id: TrackingId) {
-        let (number, failures) = (self.op(id).number, std::mem::take(&mut self.op(id).inherited));
+        let (number, failures) = (self.op(id).number, std::mem::take(&mut self.op(id).to_report));
         self.remove(id);
         for (rank, failure) in failures {
             let mut is_passed_on = false;
             for op in self.ops.iter_mut().flatten().filter(|op| op.number > number) {
                 if matches!(op.role, Role::Flush { scope, .. } if scope.covers(rank)) {
-                    op.inherited.insert(rank, failure.clone());
+                    op.to_report.insert(rank, failure.clone());
                     is_passed_on = true;
                 }
             }
@@ -305,7 +305,7 @@ impl OpTracker {
 
     /// Fails if the op's deadline has passed.
     #[inline]
-    pub(crate) fn in_time(&mut self, id: TrackingId) -> Result<(), WindowError> {
+    pub(crate) fn check_deadline(&mut self, id: TrackingId) -> Result<(), WindowError> {
         if self.op(id).expired { Err(WindowError::TimedOut(self.waiting_on(id))) } else { Ok(()) }
     }
 
@@ -371,7 +371,7 @@ impl OpTracker {
             };
             any = true;
             if let Some(failure) = failure {
-                flush.inherited.entry(to.rank).or_insert_with(|| failure.clone());
+                flush.to_report.entry(to.rank).or_insert_with(|| failure.clone());
             }
             *waiting_for -= usize::from(satisfied(*scope));
             if *waiting_for == 0 {

@@ -29,19 +29,20 @@ pub(crate) struct Discovery {
 
 #[derive(Clone, Copy, Debug)]
 enum Wanted {
-    Entry,
+    DirectoryEntry,
     StateRecord { leader: Rank },
 }
 
+/// What a step of a first contact leads to: another record to read, or the peer.
 #[derive(Debug)]
-pub(crate) enum Progress {
+pub(crate) enum Discovered {
     Read(Discovery),
     Found(Peer),
 }
 
 impl Discovery {
     /// Starts on `rank`, which is in range.
-    pub(crate) fn start(topology: &Topology, rank: Rank) -> Result<Progress, WindowError> {
+    pub(crate) fn start(topology: &Topology, rank: Rank) -> Result<Discovered, WindowError> {
         if let Some(local_rank) = topology.node.local_rank(rank) {
             let slot = Place::Segment(topology.plan.slot_offset(local_rank));
             return Self::found_slot(topology, rank, topology.node.leader(), slot);
@@ -50,7 +51,7 @@ impl Discovery {
             place: topology.entry(rank)?,
             len: DirectoryEntry::len(topology.plan.endpoints),
         };
-        Ok(Progress::Read(Self { rank, next_read, wanted: Wanted::Entry }))
+        Ok(Discovered::Read(Self { rank, next_read, wanted: Wanted::DirectoryEntry }))
     }
 
     /// Takes in the record that `next_read` named.
@@ -58,16 +59,16 @@ impl Discovery {
         &self,
         topology: &Topology,
         bytes: &[u8],
-    ) -> Result<Progress, WindowError> {
+    ) -> Result<Discovered, WindowError> {
         match self.wanted {
-            Wanted::Entry => self.read_entry(topology, bytes),
+            Wanted::DirectoryEntry => self.read_entry(topology, bytes),
             Wanted::StateRecord { leader } => {
-                self.read_state(topology, leader, bytes).map(Progress::Found)
+                self.read_state(topology, leader, bytes).map(Discovered::Found)
             }
         }
     }
 
-    fn read_entry(&self, topology: &Topology, bytes: &[u8]) -> Result<Progress, WindowError> {
+    fn read_entry(&self, topology: &Topology, bytes: &[u8]) -> Result<Discovered, WindowError> {
         let Topology { plan, node, .. } = topology;
         let entry = DirectoryEntry::decode(bytes, plan.owner(self.rank), plan.endpoints)
             .and_then(|entry| {
@@ -82,18 +83,19 @@ impl Discovery {
         Self::found_slot(topology, self.rank, entry.leader, slot)
     }
 
+    /// `slot` is where `rank` keeps its own records, in the segment of its node.
     fn found_slot(
         topology: &Topology,
         rank: Rank,
         leader: Rank,
         slot: Place,
-    ) -> Result<Progress, WindowError> {
+    ) -> Result<Discovered, WindowError> {
         if topology.plan.flavour == Flavour::Dynamic {
             let endpoint = topology.endpoint(rank, rank)?;
-            return Ok(Progress::Found(Peer::Dynamic { slot, endpoint }));
+            return Ok(Discovered::Found(Peer::Dynamic { slot, endpoint }));
         }
         let next_read = ReadRequest { place: slot, len: StateRecord::len(topology.plan.endpoints) };
-        Ok(Progress::Read(Self { rank, next_read, wanted: Wanted::StateRecord { leader } }))
+        Ok(Discovered::Read(Self { rank, next_read, wanted: Wanted::StateRecord { leader } }))
     }
 
     fn read_state(
