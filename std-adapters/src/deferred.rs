@@ -8,6 +8,7 @@ use std::cell::Cell;
 use std::mem::{self, ManuallyDrop};
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread::LocalKey;
 use std::{fmt, thread};
 
 use once_cell::race::OnceBox;
@@ -23,6 +24,7 @@ static POLL_STREAMS: OnceBox<fn() -> bool> = OnceBox::new();
 
 thread_local! {
     static IS_PROGRESS_THREAD: Cell<bool> = const { Cell::new(false) };
+    static HAS_PROMISED_NOT_TO_WAIT: Cell<bool> = const { Cell::new(false) };
     static IS_ENGINES_COPY: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -37,19 +39,34 @@ pub(crate) fn is_progress_thread() -> bool {
     IS_PROGRESS_THREAD.get()
 }
 
-/// Runs blocking copies that the library makes for an op. On a progress thread, those of device
-/// memory keep off the default stream, where they would wait for the application's kernels.
-pub(crate) fn as_engines_copy<T>(copy: impl FnOnce() -> T) -> T {
-    struct Restore(bool);
+/// Whether this thread leaves the drops that may wait for a device to [`run`].
+#[inline]
+pub(crate) fn must_not_wait() -> bool {
+    is_progress_thread() || HAS_PROMISED_NOT_TO_WAIT.get()
+}
+
+/// Runs `work` for a call that has promised not to wait, and so defers as a progress thread does.
+pub(crate) fn without_waiting<T>(work: impl FnOnce() -> T) -> T {
+    with_flag(&HAS_PROMISED_NOT_TO_WAIT, true, work)
+}
+
+fn with_flag<T>(flag: &'static LocalKey<Cell<bool>>, value: bool, work: impl FnOnce() -> T) -> T {
+    struct Restore(&'static LocalKey<Cell<bool>>, bool);
 
     impl Drop for Restore {
         fn drop(&mut self) {
-            IS_ENGINES_COPY.set(self.0);
+            self.0.set(self.1);
         }
     }
 
-    let _restore = Restore(IS_ENGINES_COPY.replace(is_progress_thread()));
-    copy()
+    let _restore = Restore(flag, flag.replace(value));
+    work()
+}
+
+/// Runs blocking copies that the library makes for an op. On a progress thread, those of device
+/// memory keep off the default stream, where they would wait for the application's kernels.
+pub(crate) fn as_engines_copy<T>(copy: impl FnOnce() -> T) -> T {
+    with_flag(&IS_ENGINES_COPY, is_progress_thread(), copy)
 }
 
 /// Whether the caller is inside [`as_engines_copy`], on a progress thread.
@@ -64,9 +81,9 @@ pub(crate) fn push(value: impl Send + 'static) {
     debug_assert!(pushed.is_ok(), "the queue is never closed");
 }
 
-/// Drops what has been left, unless this is a progress thread. Blocking.
+/// Drops what has been left, unless this thread [must not wait](must_not_wait). Blocking.
 pub(crate) fn run() {
-    if is_progress_thread() || thread::panicking() {
+    if must_not_wait() || thread::panicking() {
         return;
     }
     // A thread that has the consumer is about to take all that there is.
@@ -94,7 +111,7 @@ pub(crate) fn poll_streams() -> bool {
     POLL_STREAMS.get().is_some_and(|poll| poll())
 }
 
-/// A value that a progress thread does not drop, but leaves for [`run`].
+/// A value that a thread which [must not wait](must_not_wait) leaves for [`run`] to drop.
 pub(crate) struct OffProgressThread<T: Send + 'static> {
     value: ManuallyDrop<T>,
     may_block: fn(&T) -> bool,
@@ -124,7 +141,7 @@ impl<T: Send + 'static> Drop for OffProgressThread<T> {
     fn drop(&mut self) {
         // SAFETY: this is the field's last use.
         let value = unsafe { ManuallyDrop::take(&mut self.value) };
-        if is_progress_thread() && (self.may_block)(&value) {
+        if must_not_wait() && (self.may_block)(&value) {
             push(value);
         }
     }

@@ -400,9 +400,19 @@ impl Region {
         self.bindings.iter().filter_map(|each| each.domain.info().pins_for)
     }
 
+    /// Whether safe code, by dropping another buffer, can make its pages be unpinned for a moment.
+    /// A lender answers for that itself.
+    pub(crate) fn relies_on_anothers_pin(&self) -> bool {
+        let relies = |each: &Binding| {
+            each.domain.info().pins_for.is_some()
+                && Accelerator::is_in_wider_pin(&each.registration)
+        };
+        self.tenure == Tenure::Owned && self.bindings.iter().any(relies)
+    }
+
     /// Whether releasing it may wait for a GPU, and so must be left for another thread than this.
     pub(super) fn must_defer(&self) -> bool {
-        deferred::is_progress_thread()
+        deferred::must_not_wait()
             && (self.kind() != MemoryKind::Host || self.pinned_for().next().is_some())
     }
 

@@ -113,6 +113,9 @@ impl Copier {
         if !access.contains(needed) {
             return Err(GpuError::AccessDenied(needed));
         }
+        if len > 0 && region.relies_on_anothers_pin() {
+            return Err(GpuError::SharedPage);
+        }
         if len == 0
             || region.kind() != MemoryKind::Host
             || region.pinned_for().any(|vendor| vendor == gpu.device().vendor)

@@ -23,15 +23,26 @@ pub struct CopyOp<S: Readable, T: Readable> {
     end: Result<Fence, GpuError>,
     /// What it must wait for, until that is known to have ended.
     after: Option<Fence>,
+    /// It is to run behind the kernels of a caller's stream, and has not been queued there yet.
+    is_bound_for_callers_stream: bool,
     pipelined: bool,
 }
 
 impl<S: Readable, T: Readable> CopyOp<S, T> {
     pub(super) fn new(copier: Copier, end: Result<Fence, GpuError>, source: S, target: T) -> Self {
-        Self { buffers: Some((source, target)), copier, end, after: None, pipelined: false }
+        let buffers = Some((source, target));
+        Self {
+            buffers,
+            copier,
+            end,
+            after: None,
+            is_bound_for_callers_stream: false,
+            pipelined: false,
+        }
     }
 
     /// Runs it on `stream` instead of the copier's own, behind whatever is queued there by then.
+    /// If it is dropped first, its buffers are [released](Stream::release) in that stream's order.
     ///
     /// # Errors
     ///
@@ -47,7 +58,7 @@ impl<S: Readable, T: Readable> CopyOp<S, T> {
             return Err(Refused { reason: GpuError::WrongDevice { expected, found }, value: self });
         }
         match Fence::new(stream) {
-            Ok(fence) => self.end = Ok(fence),
+            Ok(fence) => (self.end, self.is_bound_for_callers_stream) = (Ok(fence), true),
             Err(reason) => return Err(Refused { reason, value: self }),
         }
         Ok(self)
@@ -106,9 +117,12 @@ impl<S: Readable, T: Readable> CopyOp<S, T> {
 
     /// Gives back the source and the target.
     ///
+    /// An op that ended without copying has not waited for the stream of [`after`](Self::after) or
+    /// [`on`](Self::on). Your kernels there may still be using the buffers, as before you made it.
+    ///
     /// # Panics
     ///
-    /// If the device still has them. That is never so for an op that the engine handed back: only
+    /// If the copy is running. That is never so for an op that the engine handed back: only
     /// an op that holds this one and polls it itself can see it running.
     pub fn into_buffers(mut self) -> (S, T) {
         assert!(!self.is_running(), "{IN_FLIGHT}");
@@ -129,6 +143,7 @@ impl<S: Readable, T: Readable> CopyOp<S, T> {
         let queued = unsafe { end.copy([(source, target)], self.after.as_ref()) };
         // The copy's end now stands for it too.
         self.after.take_if(|_| end.is_pending());
+        self.is_bound_for_callers_stream &= !end.is_pending();
         queued
     }
 
@@ -173,9 +188,25 @@ impl<S: Readable, T: Readable> Op for CopyOp<S, T> {
 
 impl<S: Readable, T: Readable> Drop for CopyOp<S, T> {
     fn drop(&mut self) {
-        let end = std::mem::replace(&mut self.end, Err(GpuError::Closed));
-        let fence = end.ok().filter(Fence::is_pending).or(self.after.take());
-        if let Some((fence, buffers)) = fence.zip(self.buffers.take()) {
+        let Some(buffers) = self.buffers.take() else { return };
+        let mut end = std::mem::replace(&mut self.end, Err(GpuError::Closed)).ok();
+        if self.is_bound_for_callers_stream {
+            end.iter_mut().for_each(Fence::cover_stream);
+        }
+        match (end.filter(Fence::is_pending), self.after.take()) {
+            (Some(end), Some(after)) => end.release(ReleaseOnDrop(Some((after, buffers)))),
+            (Some(fence), None) | (None, Some(fence)) => fence.release(buffers),
+            (None, None) => {}
+        }
+    }
+}
+
+/// Buffers that have a second stream to wait for, once the first has let go of them.
+struct ReleaseOnDrop<B: Send + 'static>(Option<(Fence, B)>);
+
+impl<B: Send + 'static> Drop for ReleaseOnDrop<B> {
+    fn drop(&mut self) {
+        if let Some((fence, buffers)) = self.0.take() {
             fence.release(buffers);
         }
     }
@@ -189,8 +220,8 @@ impl<S: Readable, T: Readable> fmt::Debug for CopyOp<S, T> {
 
 /// A copy that is on its stream already. Made by [`CopyOp::enqueue`].
 ///
-/// Submit it to learn of its end. Or drop it, and its buffers are [released](Stream::release) in
-/// stream order.
+/// Submit it to learn of its end. Or drop it, and its buffers are dropped when the copy has ended.
+/// If kernels on another stream use them after that, [release](Stream::release) it on that stream.
 #[derive(Debug)]
 pub struct QueuedCopy<S: Readable, T: Readable>(CopyOp<S, T>);
 

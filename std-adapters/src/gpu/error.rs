@@ -20,6 +20,12 @@ pub enum GpuError {
         "the host buffer is not pinned; give its pool or allocator the accelerator as a domain"
     )]
     NotPinned,
+    /// The host buffer shares a page with an earlier registration, whose end would unpin that page
+    /// under the copy.
+    #[error(
+        "the host buffer shares a pinned page with another; use a pool, staging or `Memory::host`"
+    )]
+    SharedPage,
     /// Neither buffer is on the copier's device, or one is on another vendor's.
     #[error("a copier for {device} cannot copy from {from} to {to}")]
     WrongMemory {

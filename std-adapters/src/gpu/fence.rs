@@ -19,7 +19,7 @@ pub(crate) struct Fence {
 enum State {
     /// No work is outstanding.
     Clear,
-    /// Work is queued, but recording the event after it failed.
+    /// Work is queued, but the event has not been recorded after it.
     Unrecorded,
     Recorded(Serial),
     /// As `Recorded`, and the watcher will wake the op.
@@ -157,13 +157,20 @@ impl Fence {
         Ok(!self.is_pending())
     }
 
+    /// Makes a fence with no work of its own stand for what others have queued on its stream.
+    pub(super) fn cover_stream(&mut self) {
+        if !self.is_pending() {
+            self.state = State::Unrecorded;
+        }
+    }
+
     /// Drops `buffers` once the stream has reached the fence.
     pub(crate) fn release(mut self, buffers: impl Send + 'static) {
-        if !self.is_pending() {
-            return;
-        }
         // First, so that a subscriber's panic does not drop them.
         let buffers = mem::ManuallyDrop::new(buffers);
+        if self.query() == Ok(true) {
+            return drop(mem::ManuallyDrop::into_inner(buffers));
+        }
         match self.ensure_recorded() {
             Ok(()) => {
                 let parcel = Parcel::new(mem::ManuallyDrop::into_inner(buffers));

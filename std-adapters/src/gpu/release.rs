@@ -45,11 +45,11 @@ pub(super) fn after(mut event: Event, stream: &Stream, parcel: Parcel) {
 }
 
 /// Drops the [released](Stream::release) buffers that their streams have finished with, and does
-/// the frees and unpins that progress threads have left. Returns how many releases still wait.
+/// the frees and unpins that other calls have left. Returns how many releases still wait.
 ///
-/// The library does both as it needs memory, so this is for `try_take`, for a program that goes
-/// idle, and before exit. It waits for no stream, but a free may wait for its whole device. On a
-/// progress thread it does only the first.
+/// Pools, staging and accelerators do both as they need memory. So this is for `try_take`, shared
+/// buffers and a registration cache, for a program that goes idle, and before exit. It waits for no
+/// stream, but a free may wait for its whole device. On a progress thread it does only the first.
 pub fn reclaim() -> usize {
     let waiting = match IS_POLLING.get() || deferred::is_progress_thread() {
         true => WAITING.try_lock(),
@@ -63,9 +63,10 @@ pub fn reclaim() -> usize {
     left
 }
 
-/// Drops what it can unless another thread is doing so, and says whether there was any.
+/// Drops what it can unless another thread is doing so, and says whether there was any. It waits for
+/// no device: frees and unpins are deferred.
 pub(super) fn poll() -> bool {
-    WAITING.try_lock().is_some_and(|mut fifos| sweep(&mut fifos))
+    deferred::without_waiting(|| WAITING.try_lock().is_some_and(|mut fifos| sweep(&mut fifos)))
 }
 
 /// As [`poll`], for a caller that would otherwise grow or fail, and so had better let the other

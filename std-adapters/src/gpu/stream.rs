@@ -106,18 +106,20 @@ impl Stream {
     }
 
     /// Drops `buffer` once all that is queued on the stream now has ended. It does not wait.
+    /// It may also be whatever owns buffers, such as a [`QueuedCopy`] or a tuple.
     ///
     /// A pool or staging allocator that has nothing free looks at the streams before it grows,
     /// refuses or trims, and so does [`reclaim`](super::reclaim). A slow stream holds back only what
     /// was released on it.
     ///
     /// Apart from the driver's calls it is lock-free and does not allocate, unless more releases
-    /// and copies are pending on the device than ever before.
+    /// and copies are pending on the device than ever before, or `buffer` is larger than the
+    /// library's own.
     ///
     /// # Errors
     ///
     /// The stream is being captured, or the driver refuses. The error has the buffer.
-    pub fn release<B: Readable>(&self, buffer: B) -> Result<(), ReleaseError<B>> {
+    pub fn release<B: Send + 'static>(&self, buffer: B) -> Result<(), ReleaseError<B>> {
         match self.record() {
             Ok(event) => {
                 release::after(event, self, Parcel::new(buffer));
@@ -128,6 +130,9 @@ impl Stream {
     }
 
     /// Makes all that is queued on this stream from now on wait for `copy`. The caller does not wait.
+    ///
+    /// The copy does not know of the kernels that then use its buffers. So once you have launched
+    /// them, [`release`](Self::release) the copy on this stream, and do not just drop it.
     ///
     /// # Errors
     ///

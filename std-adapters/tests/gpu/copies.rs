@@ -285,7 +285,9 @@ fn a_graph_capture_is_refused_on_its_own_stream_and_not_disturbed_from_others() 
         theirs.finish();
         theirs.capture(true);
         assert_eq!(copy().after(&stream).unwrap_err().reason, GpuError::Capturing);
-        assert_eq!(copy().on(&stream).unwrap().enqueue().unwrap_err().reason, GpuError::Capturing);
+        let refused = copy().on(&stream).unwrap().enqueue().unwrap_err();
+        assert_eq!(refused.reason, GpuError::Capturing);
+        drop(refused.value.into_buffers());
         let refused = stream.release(gpu.pinned(b"kept")).unwrap_err();
         assert_eq!(refused.cause(), &GpuError::Capturing);
         assert_eq!(&refused.into_buffer()[..], b"kept");

@@ -4,6 +4,7 @@
 
 mod copies;
 mod direct;
+mod early_reuse;
 mod failures;
 mod progress_thread;
 mod release;

@@ -94,6 +94,19 @@ fn a_loans_owner_outlasts_the_unpinning_that_was_left() {
 }
 
 #[test]
+fn evicting_a_caches_idle_entries_leaves_nothing_of_it_pinned() {
+    with_each_gpu(|gpu| {
+        let (engine, memory) = (Engine::spawn().unwrap(), Memory::host(1).unwrap());
+        let cache = RegistrationCache::builder().domain(gpu.device.clone()).build().unwrap();
+        let before = gpu.library.held();
+        // SAFETY: the memory outlives the cache, and nothing touches it.
+        drop_there(&engine, unsafe { cache.get(memory.span(), Access::LOCAL) }.unwrap());
+        cache.evict_idle();
+        assert_eq!(gpu.library.held(), before);
+    });
+}
+
+#[test]
 fn invalidating_a_cached_range_does_the_unpinning_that_was_left() {
     with_each_gpu(|gpu| {
         let (engine, memory) = (Engine::spawn().unwrap(), Memory::host(1).unwrap());

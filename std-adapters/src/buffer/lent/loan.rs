@@ -7,14 +7,14 @@ use std::mem::{self, ManuallyDrop};
 use std::ops::{Range, RangeBounds};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::leaks::{Leaks, Owner, Tracked};
 use super::view::{Borrowers, Lender, Lent, Source, narrow};
 use super::{LendError, LoanError, StillInUse, View, check};
 use crate::buffer::region::Tenure;
 use crate::buffer::{RangeError, Region};
-use crate::deferred::OffProgressThread;
+use crate::deferred::{self, OffProgressThread};
 use crate::domain::{Accelerator, Access, Dmabuf, Domain, DomainError, KeyError, RemoteKey};
 use crate::memory::Span;
 
@@ -24,7 +24,7 @@ use crate::memory::Span;
 /// [`wait_idle`](Self::wait_idle) says when the views alone have gone. Neither speaks for peers.
 ///
 /// ```
-/// use std::time::Duration;
+/// use std::time::{Duration, Instant};
 /// use pinlane::buffer::Loan;
 /// use pinlane::domain::Access;
 /// use pinlane::memory::Span;
@@ -216,7 +216,8 @@ impl Loan {
     /// Waits until the loan [is idle](Self::is_idle). It can then be used again.
     ///
     /// A view lives on in its finished op until the ticket's outcome, or the ticket, is dropped.
-    /// This call does not poll an inline engine.
+    /// This call does not poll an inline engine. It does look at the streams on which views were
+    /// [released](crate::gpu::Stream::release).
     pub fn wait_idle(&mut self, timeout: Duration) -> Result<(), StillInUse> {
         if self.is_idle() {
             return Ok(());
@@ -224,7 +225,7 @@ impl Loan {
         let gone = self.gone.get_mut().unwrap_or_else(PoisonError::into_inner);
         let (next, next_gone) = Borrowers::new(Arc::clone(&self.borrowers.lent));
         let present = Arc::downgrade(&mem::replace(&mut self.borrowers, next));
-        if gone.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout)
+        if !disconnects_within(gone, timeout)
             && let Some(present) = present.upgrade()
         {
             self.borrowers = present;
@@ -233,6 +234,21 @@ impl Loan {
         // If the last view went just as the time ran out, its drop is about to finish.
         let _ = mem::replace(gone, next_gone).recv();
         Ok(())
+    }
+}
+
+/// Waits in slices, because a view that was released on a stream goes only when somebody looks.
+fn disconnects_within(gone: &Receiver<Infallible>, timeout: Duration) -> bool {
+    const LONGEST_SLICE: Duration = Duration::from_millis(10);
+    let (start, mut slice) = (Instant::now(), Duration::from_micros(50));
+    loop {
+        deferred::poll_streams();
+        let left = timeout.saturating_sub(start.elapsed());
+        match gone.recv_timeout(slice.min(left)) {
+            Err(RecvTimeoutError::Disconnected) => return true,
+            _ if left.is_zero() => return false,
+            _ => slice = LONGEST_SLICE.min(2 * slice),
+        }
     }
 }
 

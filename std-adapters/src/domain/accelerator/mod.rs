@@ -27,6 +27,9 @@ use crate::memory::{
     Backing, DeviceId, Memory, MemoryError, MemoryKind, MemorySource, Span, Vendor, page_size,
 };
 
+/// Its address is the handle of a registration that has pages in another's pin.
+static IN_WIDER_PIN: u8 = 0;
+
 /// One GPU. As a [`Domain`] it pins host memory; as a [`MemorySource`] it gives its own, zeroed.
 ///
 /// It pins the pages that a span touches, for all of its vendor's devices at once, and has no keys.
@@ -153,6 +156,11 @@ impl Accelerator {
         self.driver.is_pinned(address)
     }
 
+    /// Whether some of its pages are in a pin that another registration's end would make anew.
+    pub(crate) fn is_in_wider_pin(registration: &Registration) -> bool {
+        ptr::addr_eq(registration.handle(), &raw const IN_WIDER_PIN)
+    }
+
     /// Makes the driver's synchronous copies of `span` return only once they have ended.
     pub(crate) fn sync_memops(&self, span: Span) -> Result<(), DomainError> {
         self.driver.sync_memops(span.address())
@@ -217,6 +225,8 @@ impl Accelerator {
 
 impl MemorySource for Accelerator {
     fn allocate(&self, len: usize, align: usize) -> Result<Memory, MemoryError> {
+        // Buffers that were released, or left by a progress thread, may hold the room that we need.
+        deferred::poll_streams();
         deferred::run();
         allocate_zeroed(&self.driver, len, align)
     }
@@ -230,9 +240,9 @@ unsafe impl Domain for Accelerator {
 
     unsafe fn register(&self, span: Span, _: Access) -> Result<Registration, DomainError> {
         self.driver.check_origin()?;
-        if span.kind() == MemoryKind::Host {
-            // SAFETY: our caller keeps the span allocated until `deregister` succeeds.
-            unsafe { pins::pin(&self.driver, span)? };
+        // SAFETY: our caller keeps the span allocated until `deregister` succeeds.
+        if span.kind() == MemoryKind::Host && unsafe { pins::pin(&self.driver, span)? } {
+            return Ok(Registration::new((&raw const IN_WIDER_PIN).cast_mut().cast()));
         }
         Ok(Registration::new(ptr::null_mut()))
     }

@@ -33,10 +33,12 @@ struct Pin {
     driver: Arc<Driver>,
 }
 
+/// Says whether some of the span is in a pin that reaches beyond its pages, and so may be made anew.
+///
 /// # Safety
 ///
 /// `span` is host memory that stays allocated until [`unpin`] succeeds.
-pub(super) unsafe fn pin(driver: &Arc<Driver>, span: Span) -> Result<(), DomainError> {
+pub(super) unsafe fn pin(driver: &Arc<Driver>, span: Span) -> Result<bool, DomainError> {
     let mut all = PINS.lock();
     let pins = all.entry(driver.device.vendor).or_default();
     for gap in pins.gaps(span.pages()) {
@@ -49,7 +51,9 @@ pub(super) unsafe fn pin(driver: &Arc<Driver>, span: Span) -> Result<(), DomainE
         }
     }
     pins.registered.add(span.pages());
-    Ok(())
+    let Range { start, end } = span.pages();
+    let is_wider = |pin: &Pin| pin.span.addresses().start < start || end < pin.span.addresses().end;
+    Ok(pins.touching(start..end).any(is_wider))
 }
 
 /// # Safety

@@ -241,8 +241,13 @@ impl RegistrationCache {
         if let Some(watcher) = self.watcher {
             watcher.catch_up();
         }
+        // A view that a stream has finished with keeps no entry in use.
+        crate::deferred::poll_streams();
         let entries = self.lock_state().entries();
-        self.evict(entries).0
+        let evicted = self.evict(entries).0;
+        // An entry whose last view went on a progress thread is not counted, but is still pinned.
+        crate::deferred::run();
+        evicted
     }
 
     /// The counts, or zeros in a forked child. It looks at every entry, while misses wait.
