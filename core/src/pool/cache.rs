@@ -19,7 +19,7 @@ pub struct Cache<S: Source> {
     /// Two magazines, so that a thread at either edge does not visit the depot on every call. Where
     /// parking is bounded, it is this cache's share, which starts at 0.
     limit: usize,
-    /// The room that it gets whatever other caches claim.
+    /// What `room` may promise before any claim: two magazines if parking has no bound, else 0.
     assured: usize,
     nodes: Parked<S>,
 }
@@ -233,7 +233,7 @@ impl<S: Source> Cache<S> {
             // The top of the list is the likeliest to be in the processor's cache.
             nodes.reverse();
         }
-        let entry = self.take_parked().or_else(|| self.pool.take_elsewhere());
+        let entry = self.take_parked().or_else(|| self.pool.take_from_depot_or_trim());
         if entry.is_none() {
             self.release_room();
         }

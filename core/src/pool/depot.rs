@@ -7,10 +7,10 @@ use crate::freelist::stack::{Link, MAX_INDEX_BITS, Nodes, Stack};
 use crate::sync::{AtomicU32, CachePadded, Ordering, UnsafeCell};
 
 struct Magazine<T> {
-    /// Apart from the vector, which is then never written, so that fetching the rounds from another
+    /// Apart from the vector, which is then never written, so that fetching the values from another
     /// core need not wait for the link.
     link: CachePadded<Link>,
-    rounds: UnsafeCell<Vec<T>>,
+    contents: UnsafeCell<Vec<T>>,
 }
 
 impl<T> Nodes for Arena<Magazine<T>> {
@@ -22,7 +22,7 @@ impl<T> Nodes for Arena<Magazine<T>> {
     }
 }
 
-struct Shelves {
+struct Stacks {
     full: Stack,
     empty: Stack,
 }
@@ -31,7 +31,7 @@ struct Shelves {
 /// as it grows, so that a return never allocates.
 pub(super) struct Depot<T> {
     /// On one cache line, because every exchange writes both.
-    shelves: CachePadded<Shelves>,
+    stacks: CachePadded<Stacks>,
     magazines: Arena<Magazine<T>>,
     /// How many magazines exist. Written under the growth lock.
     made: AtomicU32,
@@ -43,7 +43,7 @@ impl<T: Copy> Depot<T> {
     pub(super) fn new(magazine_size: usize, max_entries: u32) -> Self {
         let bare = || Stack::new(Arena::<Magazine<T>>::END);
         Self {
-            shelves: CachePadded::new(Shelves { full: bare(), empty: bare() }),
+            stacks: CachePadded::new(Stacks { full: bare(), empty: bare() }),
             magazines: Arena::new(max_entries.checked_div(magazine_size as u32).unwrap_or(0)),
             made: AtomicU32::new(0),
             magazine_size,
@@ -59,10 +59,12 @@ impl<T: Copy> Depot<T> {
         let needed = entries.checked_div(self.magazine_size as u32).unwrap_or(0);
         self.magazines.reserve(needed)?;
         for index in self.made.load(Ordering::Relaxed)..needed {
-            let mut rounds = Vec::new();
-            rounds.try_reserve_exact(self.magazine_size)?;
-            let magazine =
-                Magazine { link: CachePadded::new(Link::new(0)), rounds: UnsafeCell::new(rounds) };
+            let mut contents = Vec::new();
+            contents.try_reserve_exact(self.magazine_size)?;
+            let magazine = Magazine {
+                link: CachePadded::new(Link::new(0)),
+                contents: UnsafeCell::new(contents),
+            };
             // SAFETY: the place was reserved above, and nobody knows of it before the push.
             let magazine = unsafe {
                 let place = self.magazines.place(index);
@@ -70,12 +72,12 @@ impl<T: Copy> Depot<T> {
                 place.as_ref()
             };
             self.made.store(index + 1, Ordering::Relaxed);
-            Self::shelve(&self.shelves.empty, index, magazine);
+            Self::push(&self.stacks.empty, index, magazine);
         }
         Ok(())
     }
 
-    fn shelve(stack: &Stack, index: u32, magazine: &Magazine<T>) {
+    fn push(stack: &Stack, index: u32, magazine: &Magazine<T>) {
         let pushed = stack.push::<Arena<Magazine<T>>>(index, &magazine.link);
         debug_assert!(pushed.is_ok(), "the depot is never closed");
     }
@@ -86,31 +88,31 @@ impl<T: Copy> Depot<T> {
         // SAFETY: `reserve` made the magazine before its first push, which our pop acquired.
         let magazine = unsafe { self.magazines.place(index).as_ref() };
         // SAFETY: our pop made it ours until the push below. Others may only load its link.
-        magazine.rounds.with_mut(|rounds| work(unsafe { &mut *rounds }));
-        Self::shelve(to, index, magazine);
+        magazine.contents.with_mut(|contents| work(unsafe { &mut *contents }));
+        Self::push(to, index, magazine);
         true
     }
 
     /// Stores one magazine's worth of values, unless no magazine is empty.
     pub(super) fn deposit(&self, values: &[T]) -> bool {
         debug_assert_eq!(values.len(), self.magazine_size);
-        self.exchange(&self.shelves.empty, &self.shelves.full, |rounds| {
-            if rounds.is_empty() {
-                rounds.extend_from_slice(values);
+        self.exchange(&self.stacks.empty, &self.stacks.full, |contents| {
+            if contents.is_empty() {
+                contents.extend_from_slice(values);
             } else {
-                rounds.copy_from_slice(values);
+                contents.copy_from_slice(values);
             }
         })
     }
 
     /// Gives one magazine's worth of values to `receive`, unless no magazine is full.
     pub(super) fn withdraw(&self, receive: impl FnOnce(&[T])) -> bool {
-        self.exchange(&self.shelves.full, &self.shelves.empty, |rounds| receive(rounds))
+        self.exchange(&self.stacks.full, &self.stacks.empty, |contents| receive(contents))
     }
 
     /// How many values are in the first `most` full magazines. Exact while nobody withdraws.
     pub(super) fn count(&self, most: usize) -> usize {
-        self.shelves.full.count(&self.magazines, most) * self.magazine_size
+        self.stacks.full.count(&self.magazines, most) * self.magazine_size
     }
 }
 

@@ -119,7 +119,7 @@ impl<S: Source> Pool<S> {
     /// Takes a free entry that is not on the freelist.
     #[cold]
     #[inline(never)]
-    pub(super) fn take_elsewhere(&self) -> Option<Entry<S>> {
+    pub(super) fn take_from_depot_or_trim(&self) -> Option<Entry<S>> {
         let node = self.unpack_magazine().or_else(|| self.shared().pop_trim_list())?;
         // SAFETY: either call made the node ours.
         Some(unsafe { Entry::new(node) })

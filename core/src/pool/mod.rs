@@ -203,7 +203,7 @@ impl<S: Source> Pool<S> {
         match self.shared().pop_free() {
             // SAFETY: the pop made the node ours.
             Some(node) => Some(unsafe { Entry::new(node) }),
-            None => self.take_elsewhere(),
+            None => self.take_from_depot_or_trim(),
         }
     }
 
@@ -235,7 +235,7 @@ impl<S: Source> Pool<S> {
             let receive = |node| out.push(wrap(unsafe { Entry::new(node) }));
             match self.shared().pop_free_run(wanted, receive) {
                 0 => {
-                    let Some(entry) = self.take_elsewhere() else { break };
+                    let Some(entry) = self.take_from_depot_or_trim() else { break };
                     out.push(wrap(entry));
                     wanted -= 1;
                 }

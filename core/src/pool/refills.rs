@@ -1,6 +1,7 @@
 //! Tells a take whether the pool was really empty, as a seqlock tells a reader to retry.
 //!
-//! A refill moves free entries onto the freelist, from a magazine, a new chunk or a trim. On their way
+//! A refill here is the freelist's, not a cache's. It moves free entries onto the freelist, from a
+//! magazine, a new chunk or a trim. On their way
 //! they are on no list, so a take that overlaps a refill must not conclude that there are none.
 
 use crate::sync::{AtomicUsize, Ordering, fence};

@@ -1,12 +1,13 @@
 //! Finds the entry that has an address, through the core's index of ranges.
 
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use pinlane_core::ranges::{Index, Rights, Stamp, Writer};
 
 use super::EntryIndex;
 use super::chunk::Geometry;
+use crate::lock::lock;
 
 /// One chunk's entries, in the order of their addresses.
 struct Entries {
@@ -36,7 +37,7 @@ impl AddressIndex {
     /// Adds a chunk whose first entry is at `start`.
     pub(super) fn list(&self, start: usize, indices: Vec<EntryIndex>) -> Listing {
         let addresses = start..start + indices.len() * self.geometry.stride;
-        let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut writer = lock(&self.writer);
         writer.collect(drop);
         let claim = writer.insert(addresses.clone(), Rights(0), Stamp(0));
         drop(claim.publish(Entries { start, indices }, true));

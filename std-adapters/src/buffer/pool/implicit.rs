@@ -77,7 +77,8 @@ fn with_owned<R>(work: impl FnOnce(&mut Caches) -> Option<R>) -> Option<R> {
     STARTED.get().then(|| OWNED.try_with(|owned| work(&mut owned.borrow_mut())).ok()?)?
 }
 
-/// A leaked box, since the table points into it too.
+/// One of this thread's caches, with its type erased. It is a leaked box, since the table points
+/// into it too.
 struct Owned {
     pool: *const Implicit,
     cache: NonNull<dyn Send>,
@@ -94,7 +95,7 @@ impl Owned {
     /// Only for one that is in the table.
     fn flush(&self) {
         if let Some(slot) = LOOKUP.with(|lookup| lookup.slot(self.pool().number)) {
-            // SAFETY: the slot has our cache, and we have only just found it.
+            // SAFETY: the slot has our cache, and no user's code has run since the lookup.
             unsafe { (self.flush)(slot) };
         }
     }
@@ -102,13 +103,15 @@ impl Owned {
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        // SAFETY: `adopt` leaked this box, and no table has it any more.
+        // SAFETY: `find_or_create` leaked this box, and no table has it any more.
         drop(unsafe { Box::from_raw(self.cache.as_ptr()) });
     }
 }
 
-/// This thread's slot for one pool, which has a cache. Users' code can reach or release the cache,
-/// so whoever has one of these runs none until done with it.
+/// A pointer to this thread's slot for one pool, which has a cache.
+///
+/// A user's code (a hook, a destructor, the global allocator) may use a pool too, and so move the
+/// slots or release the cache. So this is valid only until any such code runs.
 pub(super) struct ThreadCache<S: Send + 'static>(NonNull<Slot>, PhantomData<CoreCache<S>>);
 
 impl<S: Send + 'static> ThreadCache<S> {
@@ -117,7 +120,7 @@ impl<S: Send + 'static> ThreadCache<S> {
     pub(super) fn find(source: &ChunkSource<S>) -> Option<Self> {
         LOOKUP.with(|lookup| {
             let slot = lookup.slot(source.implicit.number)?;
-            // SAFETY: we have only just found the slot.
+            // SAFETY: the table has not changed since the lookup on the line above.
             unsafe { slot.as_ref() }.cache.get()?;
             lookup.note_use(source.implicit.address(), slot);
             Some(Self(slot, PhantomData))
@@ -130,7 +133,7 @@ impl<S: Send + 'static> ThreadCache<S> {
         // SAFETY: it has no destructor, so it lasts as long as this thread.
         let lookup = unsafe { &*LOOKUP.with(ptr::from_ref) };
         let found = lookup.slot(number)?;
-        // SAFETY: we have only just found the slot, and run no user's code. What it holds is of the
+        // SAFETY: no user's code runs here, so the slot stays valid. What it holds is of the
         // pool with this number, so of this `S`, and a top is what `put` got from `into_raw`.
         unsafe {
             let slot = found.as_ref();
@@ -138,7 +141,7 @@ impl<S: Send + 'static> ThreadCache<S> {
                 Some(top) => CoreEntry::from_raw(top.cast()),
                 None => slot.cache.get()?.cast::<CoreCache<S>>().as_mut().take_parked()?,
             };
-            slot.top.set(Top::VACANT);
+            slot.top.set(Top::OPEN);
             lookup.note_use(source.implicit.address(), found);
             Some(entry)
         }
@@ -148,7 +151,7 @@ impl<S: Send + 'static> ThreadCache<S> {
     /// new one goes to `prepare` first, with the count of those that the thread has already.
     #[cold]
     #[inline(never)]
-    pub(super) fn adopt(
+    pub(super) fn find_or_create(
         source: &ChunkSource<S>,
         pool: impl FnOnce() -> Option<CorePool<S>>,
         prepare: impl FnOnce(&mut CoreCache<S>, usize),
@@ -162,12 +165,12 @@ impl<S: Send + 'static> ThreadCache<S> {
             let mut cache = Box::new(pool()?.cache());
             prepare(&mut cache, with_owned(|owned| Some(owned.list.len())).unwrap_or(0));
             let pool = &raw const cache.pool().source().implicit;
-            // SAFETY: `Owned::flush` has only just found this pool's slot.
+            // SAFETY: `Owned::flush` passes this pool's slot straight from the lookup.
             let flush = |slot| unsafe { Self(slot, PhantomData).flush() };
-            let mut adopted = Some(Owned { pool, cache: NonNull::from(Box::leak(cache)), flush });
+            let mut created = Some(Owned { pool, cache: NonNull::from(Box::leak(cache)), flush });
             STARTED.set(true);
             crate::this_thread::on_idle(flush_implicit_caches);
-            with_owned(|owned| adopted.take().map(|adopted| owned.add(adopted)))?;
+            with_owned(|owned| created.take().map(|created| owned.add(created)))?;
             Self::find(source)
         })
     }
@@ -225,7 +228,7 @@ impl<S: Send + 'static> ThreadCache<S> {
         unsafe {
             let top = &self.0.as_ref().top;
             match top.get() {
-                Top::VACANT => top.set(Top::holding(CoreEntry::into_raw(entry).cast())),
+                Top::OPEN => top.set(Top::holding(CoreEntry::into_raw(entry).cast())),
                 Top::CLOSED => self.cache().put(entry),
                 _ => self.put_above_top(entry),
             }
@@ -249,7 +252,7 @@ impl<S: Send + 'static> ThreadCache<S> {
 ///
 /// Chunks are page-aligned, so the first entries of all pools share one set of the processor's
 /// cache, and a thread that used them in turn would miss it every time; see `pools/plain-100`.
-pub(super) fn colour<S: Send + 'static>(cache: &mut CoreCache<S>, nth: usize) {
+pub(super) fn stagger_first_entry<S: Send + 'static>(cache: &mut CoreCache<S>, nth: usize) {
     /// Enough to cover a page with entries of one cache line.
     const COLOURS: usize = 64;
     let mut skipped = [const { None }; COLOURS];
@@ -273,8 +276,8 @@ pub(super) fn give_back<S: Send + 'static>(entry: CoreEntry<S>) {
     let slot = LOOKUP.with(|lookup| lookup.last(CoreEntry::source(&entry).implicit.address()));
     let entry = ManuallyDrop::into_inner(entry);
     match slot {
-        // SAFETY: we have only just found the slot. The same address is the same pool, since the
-        // slot's cache keeps that alive.
+        // SAFETY: no user's code has run since the lookup. The same address is the same pool, since
+        // the slot's cache keeps that alive.
         Some(slot) => unsafe { ThreadCache(slot, PhantomData).put(entry) },
         None => find_and_give_back(entry),
     }
@@ -291,9 +294,9 @@ fn give_to_pool<S: Send + 'static>(entry: CoreEntry<S>) {
 #[inline(never)]
 fn find_and_give_back<S: Send + 'static>(entry: CoreEntry<S>) {
     let source = CoreEntry::source(&entry);
-    let adopt = || ThreadCache::adopt(source, || CoreEntry::pool(&entry), |_, _| ());
-    if let Some(cache) = ThreadCache::find(source).or_else(adopt) {
-        // SAFETY: we have only just found the cache, which is of the entry's pool.
+    let create = || ThreadCache::find_or_create(source, || CoreEntry::pool(&entry), |_, _| ());
+    if let Some(cache) = ThreadCache::find(source).or_else(create) {
+        // SAFETY: no user's code has run since the lookup, and the cache is of the entry's pool.
         unsafe { cache.put(entry) };
     }
 }

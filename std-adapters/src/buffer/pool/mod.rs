@@ -105,14 +105,17 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
         }
     }
 
+    /// Tries this thread's cache, which is made now if need be, then the pool, and then grows it.
     #[cold]
     #[inline(never)]
     fn take_slowly(&self) -> Result<Entry<E, S>, TakeError> {
         let pool = || Some(self.core.clone());
-        let adopt = || ThreadCache::adopt(self.core.source(), pool, implicit::colour);
-        // SAFETY: we have only just found the cache.
-        match self.thread_cache().or_else(adopt).and_then(|cache| unsafe { cache.try_take() }) {
+        let create =
+            || ThreadCache::find_or_create(self.core.source(), pool, implicit::stagger_first_entry);
+        // SAFETY: no user's code has run since the lookup, so the cache is still there.
+        match self.thread_cache().or_else(create).and_then(|cache| unsafe { cache.try_take() }) {
             Some(entry) => Ok(Entry::taken(entry)),
+            // Entries that GPU streams have finished with come back before the pool grows.
             None => match deferred::poll_streams().then(|| self.try_take()).flatten() {
                 Some(released) => Ok(released),
                 None => ChunkSource::growing(&self.core, || self.core.take()).map(Entry::taken),
@@ -139,7 +142,8 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
     #[must_use = "dropping the entry returns it"]
     pub fn try_take(&self) -> Option<Entry<E, S>> {
         let entry = if self.has_implicit_caches() {
-            ThreadCache::take_parked(self.core.source(), self.number).or_else(|| self.refill())
+            ThreadCache::take_parked(self.core.source(), self.number)
+                .or_else(|| self.try_take_slowly())
         } else {
             self.core.try_take()
         };
@@ -149,9 +153,9 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
     /// Takes from the pool, through this thread's implicit cache if it has one already.
     #[cold]
     #[inline(never)]
-    fn refill(&self) -> Option<CoreEntry<S>> {
+    fn try_take_slowly(&self) -> Option<CoreEntry<S>> {
         match self.thread_cache() {
-            // SAFETY: we have only just found the cache.
+            // SAFETY: no user's code has run since the lookup, so the cache is still there.
             Some(cache) => unsafe { cache.try_take() },
             None => self.core.try_take(),
         }
@@ -245,7 +249,7 @@ impl<E: Exposure, S: Send + 'static> Pool<E, S> {
     fn trim_if(&self, may_release: impl FnMut(&Region) -> bool) -> usize {
         deferred::poll_streams();
         if let Some(cache) = self.thread_cache() {
-            // SAFETY: we have only just found the cache.
+            // SAFETY: no user's code has run since the lookup, so the cache is still there.
             unsafe { cache.flush() };
         }
         ChunkSource::trim(&self.core, may_release)

@@ -36,9 +36,9 @@ impl PoolNumber {
 pub(super) struct Top(*mut ());
 
 impl Top {
-    /// There is no entry, and the cache has room for one, which it must not use meanwhile.
-    pub(super) const VACANT: Self = Self(ptr::null_mut());
-    /// There is no entry, and the cache may have no room.
+    /// Empty, and a return may put its entry here: a take has left room for one in the cache.
+    pub(super) const OPEN: Self = Self(ptr::null_mut());
+    /// Empty, and a return must go to the cache, which may be full.
     pub(super) const CLOSED: Self = Self(ptr::without_provenance_mut(1));
 
     #[inline]

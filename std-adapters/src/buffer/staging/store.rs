@@ -67,7 +67,6 @@ struct State {
     refused_at: Option<usize>,
 }
 
-/// No code of a user runs while the data is half changed, so poison says nothing about it.
 impl<E: Exposure> Store<E> {
     pub(super) fn new(limits: Limits, supply: Supply) -> Self {
         let (bins, writer) = Bins::new(BINS);
