@@ -356,10 +356,10 @@ typedef struct pinlane_pool_options {
     void (*fini)(void *context, struct pinlane_buffer *buffer);
     // Passed to each callback.
     void *context;
+    // Must be 0. It is for a later release, so any other value gives -E2BIG.
+    uint32_t reserved;
     // PINLANE_POOL_FLAG_ bits.
     uint32_t flags;
-    // Must be 0.
-    uint32_t reserved;
     // Your own memory, to be the only chunk. It is the host's, or that of `memory->device`. The pool
     // starts with as many entries as fit, up to the cap, and never grows.
     void *address;

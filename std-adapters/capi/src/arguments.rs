@@ -8,7 +8,7 @@ use std::slice;
 
 use libc::{E2BIG, EINVAL};
 
-use crate::error::{Result, fail};
+use crate::error::{Failed, Result, fail};
 use crate::resident::stay_loaded;
 
 /// No struct will ever be larger, so a `struct_size` above this was never set.
@@ -98,6 +98,12 @@ fn first_of<T>(first: *mut T, count: usize, name: &str) -> Result<NonNull<T>> {
     if count == 0 { Ok(NonNull::dangling()) } else { required(NonNull::new(first), name) }
 }
 
+/// For a struct that uses a field of a later release.
+pub(crate) fn too_new(name: &str) -> Failed {
+    let version = env!("CARGO_PKG_VERSION");
+    fail(E2BIG, format_args!("`{name}` sets a field that {version} lacks"))
+}
+
 /// Refuses any flag but the `known` ones, so that a later release can give it a meaning.
 pub(crate) fn check_flags(flags: u32, known: u32, name: &str) -> Result {
     match flags & !known {
@@ -154,8 +160,7 @@ pub(crate) unsafe trait Versioned: Sized {
         let bytes = unsafe { slice::from_raw_parts(theirs.cast::<u8>(), size) };
         let (known, newer) = bytes.split_at(size.min(size_of::<Self>()));
         if newer.iter().any(|&byte| byte != 0) {
-            let version = env!("CARGO_PKG_VERSION");
-            return Err(fail(E2BIG, format_args!("`{name}` sets a field that {version} lacks")));
+            return Err(too_new(name));
         }
         let mut ours = MaybeUninit::<Self>::zeroed();
         // SAFETY: `known` fits and ends between fields, and the rest may be zero.

@@ -13,12 +13,10 @@ use pinlane::memory::{MemoryKind, Span};
 
 use crate::arguments::{UserData, Versioned, check_flags, create, given, required, string};
 use crate::domain::{Kind, PINLANE_DOMAIN_FLAG_DEVICE_MEMORY, pinlane_domain};
-use crate::errno::{CallbackError, Errno};
+use crate::errno::{CallbackError, Errno, REGISTER_CALLBACK};
 use crate::error::{Result, guard};
 use crate::key::PINLANE_MAX_TOKEN_SIZE;
 use crate::memory::PINLANE_ACCESS_READ_ONLY;
-
-pub(crate) const REGISTER_CALLBACK: &str = "register_region";
 
 /// One range of memory, as a custom domain's callbacks see it. Both get the same struct.
 #[repr(C)]

@@ -16,8 +16,9 @@ use pinlane::memory::MemoryError;
 use pinlane::progress::{self, OpError, Refusal, WaitError};
 use pinlane_core::bitmap::{CapacityError, FreeError};
 
-use crate::custom::REGISTER_CALLBACK;
 use crate::error::{Failed, fail};
+
+pub(crate) const REGISTER_CALLBACK: &str = "register_region";
 
 /// Where libfabric's own codes start. Those below are the system's.
 const FI_ERRNO_OFFSET: c_int = 256;

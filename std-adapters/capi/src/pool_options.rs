@@ -10,7 +10,7 @@ use pinlane::domain::Access;
 use pinlane::memory::{Backing, Memory, MemoryKind, Span, page_size};
 use pinlane_core::pool::OwnerWord;
 
-use crate::arguments::{UserData, Versioned, check_flags, given, required, string};
+use crate::arguments::{UserData, Versioned, check_flags, given, required, string, too_new};
 use crate::buffer::{Entries, Record, pinlane_buffer};
 use crate::errno::CallbackError;
 use crate::error::{Result, fail};
@@ -56,10 +56,10 @@ pub struct pinlane_pool_options {
     pub fini: Option<unsafe extern "C" fn(context: *mut c_void, buffer: *mut pinlane_buffer)>,
     /// Passed to each callback.
     pub context: *mut c_void,
+    /// Must be 0. It is for a later release, so any other value gives -E2BIG.
+    pub reserved: u32,
     /// PINLANE_POOL_FLAG_ bits.
     pub flags: u32,
-    /// Must be 0.
-    pub reserved: u32,
     /// Your own memory, to be the only chunk. It is the host's, or that of `memory->device`. The pool
     /// starts with as many entries as fit, up to the cap, and never grows.
     pub address: *mut c_void,
@@ -129,7 +129,9 @@ impl pinlane_pool_options {
             PINLANE_POOL_FLAG_CLAMP_INITIAL | PINLANE_POOL_FLAG_FILL_PAGES,
             "flags",
         )?;
-        check_flags(self.reserved, 0, "reserved")?;
+        if self.reserved != 0 {
+            return Err(too_new("options"));
+        }
         // SAFETY: the caller vouches for both.
         let (supply, name) = unsafe { (Supply::read(self.memory)?, string(self.name)) };
         let (context, last_domain) = (UserData::new(self.context), supply.last_domain());
