@@ -208,7 +208,6 @@ impl<S: Source> Pool<S> {
     ///
     /// As there, but calls of this function may race with each other.
     #[inline]
-    #[doc(hidden)]
     pub unsafe fn contend_for_lent(
         &self,
         item: NonNull<S::Item>,

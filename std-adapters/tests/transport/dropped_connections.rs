@@ -3,20 +3,13 @@
 use std::thread;
 use std::time::Duration;
 
-use pinlane::domain::{Libfabric, LibfabricOptions, ProviderBehaviour, RemoteKey};
+use pinlane::domain::RemoteKey;
 use pinlane::progress::Options;
 use pinlane::transport::{Tag, TransportError};
 
-use crate::job::{Fabric, PATIENCE, TAG, cause, done, failed, pattern};
+use crate::job::{Fabric, PATIENCE, TAG, cause, done, failed, never_reconnects, pattern};
 
 on_transports!([tcp] { messages_around_a_refused_key_arrive_whole_or_fail_and_the_peer_is_not_lost });
-
-fn never_reconnects(fabric: Fabric) -> bool {
-    let Fabric::Provider(name) = fabric else { return false };
-    let behaviour =
-        ProviderBehaviour::of(name, Libfabric::version(&LibfabricOptions::new()).unwrap());
-    behaviour.faults().any(|fault| fault.name() == "no-reconnection")
-}
 
 fn messages_around_a_refused_key_arrive_whole_or_fail_and_the_peer_is_not_lost(fabric: Fabric) {
     /// From libfabric 1.20 on, this goes in fragments.

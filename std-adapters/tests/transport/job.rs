@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pinlane::Rank;
 use pinlane::buffer::{Buffer, Exposed, Local, Pool, Registered};
-use pinlane::domain::{LibfabricOptions, RemoteKey};
+use pinlane::domain::{Libfabric, LibfabricOptions, ProviderBehaviour, RemoteKey};
 use pinlane::progress::{Direction, Engine, Failure, Lane, Op, Ticket};
 use pinlane::transport::embedded::{Faults, Network};
 use pinlane::transport::{Endpoint, SendOp, Tag, Transport, TransportError};
@@ -57,6 +57,14 @@ pub(crate) fn embedded() -> Fabric {
 /// `tcp;ofi_rxm`, or the provider that the environment puts in its place.
 pub(crate) fn tcp() -> Fabric {
     Fabric::Provider(pinlane_test_support::network_provider())
+}
+
+/// Whether a refused key ends the connection for good.
+pub(crate) fn never_reconnects(fabric: Fabric) -> bool {
+    let Fabric::Provider(name) = fabric else { return false };
+    let behaviour =
+        ProviderBehaviour::of(name, Libfabric::version(&LibfabricOptions::new()).unwrap());
+    behaviour.faults().any(|fault| fault.name() == "no-reconnection")
 }
 
 pub(crate) fn shm() -> Fabric {

@@ -9,7 +9,7 @@ use pinlane::transport::{PageList, PagedOp, TransportError};
 
 use crate::job::{
     Fabric, Member, PATIENCE, TAG, cause, contents, done, failed, faulty_pair, inline, join,
-    pattern, threaded,
+    never_reconnects, pattern, threaded,
 };
 use crate::paged::{Passes, assert_no_notice, moved, scattered};
 use crate::victim::{Contact, EXPOSED_LEN, VICTIM, job_with_victim};
@@ -213,7 +213,14 @@ fn transfers_around_a_dropped_connection_land_whole_or_fail(fabric: Fabric) {
         let _delay = a.sends.submit(Passes(passes)).unwrap();
         let refused = a.sends.submit_with(refused.pipelined(), options).unwrap();
         let second = a.sends.submit_with(second, options).unwrap();
-        assert_ne!(cause(&failed(refused)), TransportError::PeerLost);
+        let refusal = cause(&failed(refused));
+        if never_reconnects(fabric) {
+            for (mut ticket, (target, _)) in [first, second].into_iter().zip(&targets) {
+                assert!(ticket.wait(PATIENCE).unwrap().is_err() || contents(target) == whole);
+            }
+            return;
+        }
+        assert_ne!(refusal, TransportError::PeerLost);
         for (mut ticket, (target, key)) in [first, second].into_iter().zip(&targets) {
             if ticket.wait(PATIENCE).unwrap().is_err() {
                 done(a.sends.submit(write(&a, &b, key)).unwrap());
