@@ -98,6 +98,8 @@ pub(super) struct Parting {
     pub(super) is_hazardous: bool,
     /// Closing before a peer has answered our first transmit can crash that peer.
     pub(super) needs_handshake: bool,
+    /// A later endpoint can take a dead peer's address, and is then seen as that peer's sign of life.
+    pub(super) reuses_addresses: bool,
 }
 
 /// Which messages are sent in fragments. Each fragment takes an entry of the transmit queue.

@@ -61,8 +61,8 @@ pub enum TransportError {
         /// The length of the buffer.
         capacity: usize,
     },
-    /// The peer closed its endpoint or died.
-    #[error("the peer has closed its endpoint or died")]
+    /// The peer closed its endpoint, died, or removed this one.
+    #[error("the peer has closed its endpoint or died, or has removed this one")]
     PeerLost,
     /// The connection to a peer that is still alive dropped in the middle of a message.
     #[error("the connection dropped in the middle of the message")]

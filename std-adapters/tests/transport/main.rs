@@ -13,6 +13,7 @@ mod dependence;
 mod dropped_connections;
 mod faults;
 mod huge_pages;
+mod late_news;
 mod lingering;
 mod lock_limit;
 mod membership;

@@ -246,7 +246,7 @@ impl Driver {
         self.look_after(rank, TICK);
     }
 
-    fn set_health(&mut self, rank: Rank, health: Health) {
+    pub(super) fn set_health(&mut self, rank: Rank, health: Health) {
         self.peers[rank].health = health;
         let loss = self.membership.loss(rank);
         for index in self.slots.select(|slot| slot.peer == rank) {

@@ -70,6 +70,8 @@ impl Driver {
         };
         sent | ignore == tag | ignore
             && receive.is_wanted()
+            // A stopped receive can save a message after its sender has been removed.
+            && self.roster.contact(self.roster.tags.unpack(sent).0).is_ok()
             && self.is_first_in_line(saved)
             && self.taker_of(saved).is_none()
     }

@@ -30,7 +30,7 @@ const LIMITS: Limits = Limits {
     receive_queue: usize::MAX,
     repeats_errors: false,
     has_wildcards: true,
-    parting: Parting { is_hazardous: false, needs_handshake: false },
+    parting: Parting { is_hazardous: false, needs_handshake: false, reuses_addresses: false },
 };
 
 /// Ports that can reach each other. Clones are the same network.

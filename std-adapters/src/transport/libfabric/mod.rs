@@ -19,7 +19,7 @@ use std::sync::Arc;
 use self::backend::LibfabricBackend;
 use super::TransportError;
 use super::backend::{Limits, Parting, Transport};
-use crate::domain::libfabric::{EndpointObjects, Fabric, Setup};
+use crate::domain::libfabric::{EndpointObjects, Fabric, Setup, SignOfLife};
 use crate::domain::{Domain, DomainError, Libfabric, LibfabricOptions};
 
 impl Transport {
@@ -99,6 +99,7 @@ impl Transport {
                 parting: Parting {
                     is_hazardous: entry.behaviour().crashes_over_lost_senders(),
                     needs_handshake: entry.behaviour().needs_peers_early,
+                    reuses_addresses: entry.behaviour().sign_of_life == SignOfLife::Listener,
                 },
             },
             siblings: Arc::new(move || Self::beside(&shared.0, &shared.1)),

@@ -45,11 +45,17 @@ impl Driver {
         let is_hopeless = guest.trouble.is_some_and(|trouble| {
             trouble.strikes >= MOST_STRIKES && now - trouble.since >= LONGEST_TROUBLE
         });
+        // Only an answer tells it from a successor at its address.
+        let may_be_succeeded = self.roster.limits.parting.reuses_addresses
+            && stage == Stage::Joined
+            && silence > period;
         if is_removed {
             self.membership.attend_to(rank);
         }
         // A connection that drops may lose a record after its send has completed.
-        if is_awaited && silence > SWEEPS_PER_LOOK && silence.is_power_of_two() {
+        if (is_awaited && silence > SWEEPS_PER_LOOK || may_be_succeeded)
+            && silence.is_power_of_two()
+        {
             let is_unknown = stage == Stage::Greeting && !is_removed;
             self.membership.owe(rank, if is_unknown { Kind::Hello } else { Kind::Ping });
         }
@@ -57,9 +63,12 @@ impl Driver {
             return;
         }
         let liveness = self.liveness(rank);
-        self.membership.guest(rank).is_checking = liveness == Liveness::Checking;
+        let is_checking = &mut self.membership.guest(rank).is_checking;
+        let was_checking = std::mem::replace(is_checking, liveness == Liveness::Checking);
         match liveness {
             Liveness::Dead => self.note_death(rank),
+            // Beyond this host, no check has its answer at once.
+            Liveness::Checking if !was_checking => {}
             Liveness::Unknown | Liveness::Checking if is_hopeless => self.note_death(rank),
             Liveness::Unknown if stage == Stage::Joined => self.membership.owe(rank, Kind::Ping),
             _ => {}

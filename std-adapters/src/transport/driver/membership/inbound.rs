@@ -175,9 +175,9 @@ impl Driver {
         }
         guest.stage = Stage::Joined;
         if !guest.is_removed() {
-            let peer = &mut self.peers[rank];
-            (peer.health, peer.alias) =
-                (Health::Alive, self.roster.tags.source_bits(alias.0.get()));
+            self.peers[rank].alias = self.roster.tags.source_bits(alias.0.get());
+            // This also ends the receives that failed meanwhile, and wait for a verdict on it.
+            self.set_health(rank, Health::Alive);
             self.watch(rank);
             self.announce(PeerEvent::Joined(rank));
         }
