@@ -81,6 +81,12 @@ fn every_size_and_offset_matches_the_headers() {
 }
 
 #[test]
+fn the_nic_follows_the_other_fields_of_an_info() {
+    let at = offset_of!(crate::fi_info_with_nic, nic);
+    check([format!("offsetof(struct fi_info, nic) == {at}")]).unwrap();
+}
+
+#[test]
 fn dmabuf_matches_the_headers_that_have_it() {
     use crate::{FI_MR_DMABUF, fi_mr_dmabuf as Ours};
     let fields = [

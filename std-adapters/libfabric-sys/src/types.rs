@@ -26,6 +26,16 @@ pub struct fi_mr_dmabuf {
     pub base_addr: *mut c_void,
 }
 
+/// C's `struct fi_info`, as far as the field that follows those of [`fi_info`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct fi_info_with_nic {
+    /// The fields before it.
+    pub info: fi_info,
+    /// The NIC's attributes, or null.
+    pub nic: *mut fid_nic,
+}
+
 /// Declares C structures, and lists their layouts for the check against the C headers.
 ///
 /// Structures grow at the end between releases, so each is one of:
@@ -105,7 +115,6 @@ structures! {
         ep_attr: *mut fi_ep_attr,
         domain_attr: *mut fi_domain_attr,
         fabric_attr: *mut fi_fabric_attr,
-        nic: *mut fid_nic,
     }
     Prefix fid_nic {
         fid: fid,

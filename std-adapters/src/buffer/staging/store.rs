@@ -17,7 +17,7 @@ use crate::fork::Origin;
 use crate::lock::lock;
 use crate::memory::MemoryError;
 
-/// How much memory a [`Staging`] allocator has, and how much of it is in use.
+/// How much memory a [`Staging`](super::Staging) allocator has, and how much of it is in use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StagingStats {

@@ -179,9 +179,10 @@ impl<'a> Entry<'a> {
     }
 
     pub(super) fn nic(self) -> NicInfo {
-        // SAFETY: each of these is null or lives as long as the list.
+        // SAFETY: every release that we load has the field, and each of these is null or lives as
+        // long as the list.
         let (bus, link) = unsafe {
-            let nic = self.info().nic.as_ref();
+            let nic = self.raw.cast::<sys::fi_info_with_nic>().as_ref().nic.as_ref();
             (nic.and_then(|nic| nic.bus_attr.as_ref()), nic.and_then(|nic| nic.link_attr.as_ref()))
         };
         let pci_address = bus.filter(|bus| bus.bus_type == sys::FI_BUS_PCI).map(|bus| {
