@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::RangeFrom;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
+use std::thread;
 use std::time::Duration;
 
 use pinlane::Rank;
@@ -22,6 +23,8 @@ use crate::tags::Channel;
 const MAX_IN_FLIGHT: usize = 1 << 16;
 /// A new peer gets this many timeouts to answer, since a large job connects all at once.
 const FIRST_CONTACT_TIMEOUTS: u32 = 10;
+/// How long the peers get to take the news that we are going, before the endpoint closes.
+const GOODBYE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Network {
     pub(crate) endpoint: Endpoint,
@@ -147,6 +150,17 @@ impl Network {
     pub(crate) fn patience_with(&self, peer: &Peer) -> Duration {
         let is_silent = lock(&peer.overdue).as_ref().is_some_and(|flush| !flush.is_resolved());
         if is_silent { self.timeout / 50 } else { self.timeout }
+    }
+}
+
+impl Drop for Network {
+    /// On verbs an endpoint that closes tells nobody, so a peer that closed its comms later would
+    /// wait for us in vain. Removing the peers tells them.
+    fn drop(&mut self) {
+        let peers = self.endpoint.peers();
+        if peers.into_iter().filter(|&rank| self.endpoint.remove_peer(rank).is_ok()).count() > 0 {
+            thread::sleep(GOODBYE.min(self.timeout));
+        }
     }
 }
 
