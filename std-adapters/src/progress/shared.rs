@@ -1,7 +1,7 @@
 //! The state that an engine's users and its driver have in common.
 
 use std::convert::Infallible;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::thread;
 
 use crossbeam_utils::CachePadded;
@@ -19,6 +19,7 @@ use super::sleep::Doorbell;
 use super::source::Attached;
 use super::{Handle, OpError, Refusal, Report};
 use crate::fork::Origin;
+use crate::lock::lock;
 
 /// An event to sleep for: a descriptor is free.
 pub(super) const ROOM: u8 = 1;
@@ -81,7 +82,7 @@ pub(crate) struct Numbers {
 
 impl Numbers {
     pub(super) fn take(&self) -> u32 {
-        let (free, made) = &mut *self.takers.lock().unwrap_or_else(PoisonError::into_inner);
+        let (free, made) = &mut *lock(&self.takers);
         free.extend(take_all(&self.returned));
         free.pop().unwrap_or_else(|| std::mem::replace(made, *made + 1))
     }

@@ -3,13 +3,14 @@
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ptr;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::EntryIndex;
 use super::addresses::{AddressIndex, Listing};
 use super::poison::{self, GRANULE, Mark};
 use crate::buffer::Region;
 use crate::domain::Access;
+use crate::lock::lock;
 use crate::memory::{Memory, MemoryError, MemoryKind, check_range};
 
 /// How entries lie in a chunk.
@@ -59,7 +60,7 @@ impl Supplied {
     }
 
     pub(super) fn replace(&self, memory: Option<Memory>) -> Option<Memory> {
-        std::mem::replace(&mut self.memory.lock().unwrap_or_else(PoisonError::into_inner), memory)
+        std::mem::replace(&mut lock(&self.memory), memory)
     }
 }
 

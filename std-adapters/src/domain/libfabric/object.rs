@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fmt, mem};
 
 use pinlane_libfabric_sys as sys;
@@ -11,6 +11,7 @@ use super::Setup;
 use super::gpus::{Entered, Gpus};
 use crate::domain::DomainError;
 use crate::fork::Origin;
+use crate::lock::lock;
 use crate::memory::{MemoryKind, Retired};
 
 /// What the objects of one domain share: a name for errors, and a lock if the provider needs one.
@@ -48,7 +49,7 @@ impl Caller {
         if self.is_inherited() {
             return mem::forget(memory);
         }
-        self.retired.lock().unwrap_or_else(PoisonError::into_inner).push(memory);
+        lock(&self.retired).push(memory);
     }
 
     /// Whether this is a forked child's copy, whose sockets and queues are still the parent's.
@@ -85,7 +86,7 @@ impl Caller {
     /// As [`turn`](Self::turn), for the host's own calls, which see to their own context.
     #[inline]
     pub(super) fn lock(&self) -> Option<MutexGuard<'_, ()>> {
-        self.lock.as_ref().map(|lock| lock.lock().unwrap_or_else(PoisonError::into_inner))
+        self.lock.as_ref().map(lock)
     }
 
     /// Makes the GPU that has this memory current, for the turns that follow.

@@ -12,7 +12,7 @@
 
 use std::collections::BTreeMap;
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use pinlane_libfabric_sys as sys;
 
@@ -20,6 +20,7 @@ use super::address::Form;
 use super::address_vector::insert;
 use crate::domain::libfabric::{EndpointObjects, Object, Setup, is_of_this_process};
 use crate::fork::Origin;
+use crate::lock::lock;
 use crate::transport::TransportError;
 use crate::transport::backend::Starter;
 
@@ -85,7 +86,7 @@ impl Resident {
 /// release. The child's copy also has its parent's endpoints, which it never looks up.
 fn residents() -> MutexGuard<'static, BTreeMap<Vec<u8>, Resident>> {
     static RESIDENTS: Mutex<BTreeMap<Vec<u8>, Resident>> = Mutex::new(BTreeMap::new());
-    RESIDENTS.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&RESIDENTS)
 }
 
 /// One endpoint's place among them. Dropping it lets go of those that it met.
