@@ -3,6 +3,7 @@
 
 mod c_library;
 mod counting;
+mod first_release;
 mod fork;
 mod isolate;
 mod libfabric_double;
@@ -14,6 +15,7 @@ mod subscriber;
 
 pub use c_library::CLibrary;
 pub use counting::Counting;
+pub use first_release::as_first_release;
 pub use fork::{become_undumpable, in_a_forked_child};
 pub use isolate::{isolated, isolated_rounds, library_path};
 pub use libfabric_double::LibfabricDouble;

@@ -11,7 +11,7 @@ use nix::sys::signal::Signal::{SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTER
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use crate::audit::{self, Tally};
-use crate::children::{self, Children, Crash};
+use crate::children::{self, Children};
 use crate::plan::{self, Fault, Plan};
 use crate::protocol::{Milestone, Order};
 use crate::service::{self, Setting};
@@ -27,7 +27,7 @@ pub(crate) fn run(duration: Duration, first: u64, libraries: [&str; 2]) -> Resul
     let versions = [version(libraries[0])?, version(libraries[1])?];
     println!("seed {first}");
     let (start, mut total, mut rounds) = (Instant::now(), Tally::default(), 0);
-    let (mut avoided, mut abandoned) = (BTreeMap::<String, u32>::new(), 0);
+    let mut avoided = BTreeMap::<String, u32>::new();
     while rounds == 0 || start.elapsed() < duration {
         let (seed, began) = (first.wrapping_add(rounds), Instant::now());
         let (library, version) = (libraries[Plan::library(seed)], versions[Plan::library(seed)]);
@@ -36,11 +36,6 @@ pub(crate) fn run(duration: Duration, first: u64, libraries: [&str; 2]) -> Resul
         let outcome =
             Children::spawn(&plan, library, &interrupts).and_then(|ranks| round(&plan, ranks));
         rounds += 1;
-        if plan.loses_a_rank() && outcome.as_ref().is_err_and(is_late_rendezvous) {
-            println!("{title}: ABANDONED, as {LATE_RENDEZVOUS}");
-            abandoned += 1;
-            continue;
-        }
         let Tally { messages, accesses } = outcome
             .with_context(|| format!("{title}\nrepeat it with `scripts/chaos 0 {seed}`\nfailed"))?;
         println!("{title}: {messages} messages, {accesses} accesses, {:.1?}", began.elapsed());
@@ -52,39 +47,19 @@ pub(crate) fn run(duration: Duration, first: u64, libraries: [&str; 2]) -> Resul
 
         let (title, began) = (format!("round {seed}: clients come and go"), Instant::now());
         let outcome = service::round(&Setting::new(seed, version), library, &interrupts);
-        if outcome.as_ref().is_err_and(is_late_rendezvous) {
-            println!("{title}: ABANDONED, as {LATE_RENDEZVOUS}");
-            abandoned += 1;
-            continue;
-        }
         let requests = outcome
             .with_context(|| format!("{title}\nrepeat it with `scripts/chaos 0 {seed}`\nfailed"))?;
         println!("{title}: {requests} requests, {:.1?}", began.elapsed());
         total.messages += requests as usize;
     }
-    let (Tally { messages, accesses }, passed) = (total, rounds - abandoned);
+    let Tally { messages, accesses } = total;
     println!(
-        "passed {passed} round(s) from seed {first}: {messages} messages, {accesses} accesses"
+        "passed {rounds} round(s) from seed {first}: {messages} messages, {accesses} accesses"
     );
     for (fault, rounds) in avoided {
         println!("{rounds} of them avoided a fault of {fault}");
     }
-    if abandoned > 0 {
-        println!("{abandoned} more were ABANDONED, as {LATE_RENDEZVOUS}");
-    }
-    ensure!(passed > 0, "no round came to its end");
     Ok(())
-}
-
-/// A fault of the provider that no setting avoids.
-const LATE_RENDEZVOUS: &str = "ofi_rxm crashed a rank by reading a long message through the \
-    connection that it had just closed, whose peer had gone";
-
-fn is_late_rendezvous(error: &anyhow::Error) -> bool {
-    error.downcast_ref().is_some_and(|Crash { stack }| {
-        let callers = stack.split_once("rxm_rndv_read").map(|(_, callers)| callers);
-        callers.is_some_and(|callers| callers.contains("rxm_close_conn"))
-    })
 }
 
 fn version(library: &str) -> Result<(u16, u16)> {
@@ -133,20 +108,4 @@ fn round(plan: &Plan, mut children: Children<'_>) -> Result<Tally> {
     children.tell(&Order::Exit);
     plan.ranks().try_for_each(|rank| children.await_one(rank, Milestone::Exited))?;
     Ok(tally)
-}
-
-#[cfg(test)]
-mod tests {
-    use anyhow::anyhow;
-
-    use super::*;
-
-    #[test]
-    fn only_a_rendezvous_under_a_closing_connection_is_the_providers_crash() {
-        let crash = |stack: &str| anyhow!(Crash { stack: stack.into() }).context("rank 0");
-        assert!(is_late_rendezvous(&crash("fi_readv\nrxm_rndv_read\nrxm_close_conn")));
-        assert!(!is_late_rendezvous(&crash("fi_readv\nrxm_rndv_read\nrxm_ep_progress")));
-        assert!(!is_late_rendezvous(&crash("rxm_close_conn\nrxm_ep_progress")));
-        assert!(!is_late_rendezvous(&anyhow!("rxm_rndv_read rxm_close_conn")));
-    }
 }

@@ -26,6 +26,21 @@ impl fmt::Debug for KeyFamily {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct DomainId(pub(crate) u64);
 
+impl DomainId {
+    /// The top bits of the id of a domain whose endpoints know our own rendezvous, ending in its
+    /// version. An address has no other place for that which the first release would accept.
+    const RENDEZVOUS: u64 = u64::from_be_bytes(*b"RV\x01\0\0\0\0\0");
+    const RANDOM: u64 = u64::MAX >> 24;
+
+    pub(crate) fn with_rendezvous(self) -> Self {
+        Self(Self::RENDEZVOUS | self.0 & Self::RANDOM)
+    }
+
+    pub(crate) fn knows_rendezvous(self) -> bool {
+        self.0 & !Self::RANDOM == Self::RENDEZVOUS
+    }
+}
+
 bitflags::bitflags! {
     /// The kinds of memory that a domain can register.
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::TransportError;
 use super::segments::{SegmentLimits, Segments, SegmentsPtr};
 use crate::buffer::Region;
-use crate::domain::Domain;
+use crate::domain::{Domain, DomainId};
 use crate::memory::{MemoryKind, Span};
 
 /// An open transport that does not know its peers yet. Give it to
@@ -82,6 +82,8 @@ pub(super) struct Limits {
     pub(super) injects_first_send: bool,
     /// `None` if every message is sent whole.
     pub(super) fragmenting: Option<Fragmenting>,
+    /// A longer send of host memory goes by [`Backend::post_rendezvous`], if its peer knows how.
+    pub(super) rendezvous_above: usize,
     /// How many receives the provider holds at once.
     pub(super) receive_queue: usize,
     /// Whether a failed transfer's context can be reported again, and so must never be reused.
@@ -150,6 +152,62 @@ impl FragmentMark {
     pub(super) fn next_fragment(self, is_last: bool) -> Self {
         let position = self.0 % Self::PER_MESSAGE / 2 % (Self::POSITIONS - 1) + 1;
         Self(self.message() * Self::PER_MESSAGE + position * 2 + u32::from(is_last))
+    }
+}
+
+/// The completion data of the empty message that stands for a long one, and of its acknowledgement.
+///
+/// ```text
+/// | length of the message: 38 | its number: 26 |
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct ReadyToSend(pub(super) u64);
+
+impl ReadyToSend {
+    /// No other message has this tag's top bit, where there is a rendezvous.
+    pub(super) const ACKNOWLEDGEMENT_TAG: u64 = u64::MAX;
+    const NUMBER_BITS: u32 = 26;
+    /// From this length on, it is wider than any [`FragmentMark`].
+    pub(super) const SHORTEST: usize = 1 << (u32::BITS - Self::NUMBER_BITS);
+    pub(super) const LONGEST: u64 = u64::MAX >> Self::NUMBER_BITS;
+
+    /// It keeps the low bits of `number`.
+    pub(super) fn new(number: u32, len: usize) -> Self {
+        Self((len as u64) << Self::NUMBER_BITS | u64::from(number % (1 << Self::NUMBER_BITS)))
+    }
+
+    pub(super) fn number(self) -> u32 {
+        self.0 as u32 % (1 << Self::NUMBER_BITS)
+    }
+
+    pub(super) fn len(self) -> usize {
+        usize::try_from(self.0 >> Self::NUMBER_BITS).unwrap_or(usize::MAX)
+    }
+
+    /// The key of the bytes. An endpoint that has taken over a dead sender's port refuses it.
+    pub(super) fn key(self, sender: DomainId) -> u64 {
+        self.0 ^ sender.0
+    }
+}
+
+/// What a message carries as completion data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Mark {
+    Fragment(FragmentMark),
+    Ready(ReadyToSend),
+}
+
+impl Mark {
+    pub(super) fn from_data(data: u64) -> Self {
+        u32::try_from(data)
+            .map_or(Self::Ready(ReadyToSend(data)), |data| Self::Fragment(FragmentMark(data)))
+    }
+
+    pub(super) fn data(self) -> u64 {
+        match self {
+            Self::Fragment(mark) => mark.0.into(),
+            Self::Ready(ready) => ready.0,
+        }
     }
 }
 
@@ -257,8 +315,8 @@ pub(super) struct Request<'a> {
     pub(super) action: Action,
     pub(super) peer: PeerAddress,
     pub(super) local: &'a Local,
-    /// For a fragment, what the receiver's completion will carry.
-    pub(super) mark: Option<FragmentMark>,
+    /// For a send, what the receiver's completion will carry.
+    pub(super) mark: Option<Mark>,
     pub(super) context: NonNull<ProviderContext>,
 }
 
@@ -304,7 +362,7 @@ pub(super) struct Completion {
     /// (with any capacity), `Cancelled`, `PeerLost` and `RemoteAccess` where they apply.
     pub(super) result: Result<usize, TransportError>,
     /// For a receive, the [`Request::mark`] of the send that it matched.
-    pub(super) mark: Option<FragmentMark>,
+    pub(super) mark: Option<Mark>,
     /// For a receive that has a message, even a truncated one, the message's tag.
     pub(super) tag: u64,
 }
@@ -360,6 +418,17 @@ pub(super) unsafe trait Backend: Send + 'static {
     /// untouched, until the completion is reported or `close` succeeds.
     unsafe fn post(&mut self, request: &Request<'_>) -> Result<Posted, TransportError>;
 
+    /// Starts a send whose receiver gets a [`ReadyToSend`], and reads the bytes. It completes when that
+    /// is acknowledged. Only a backend that sets [`Limits::rendezvous_above`] is asked.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post`](Self::post).
+    unsafe fn post_rendezvous(&mut self, request: &Request<'_>) -> Result<Posted, TransportError> {
+        // SAFETY: the same contract.
+        unsafe { self.post(request) }
+    }
+
     /// Sends by copying, with no context and no completion. Only a backend that sets
     /// [`Limits::inject_below`] is asked.
     ///
@@ -408,5 +477,17 @@ mod tests {
             assert!(mark != first && mark.next_fragment(true).is_last());
         }
         assert_ne!(FragmentMark::default().next_fragment(true), FragmentMark::ABORT);
+    }
+
+    #[test]
+    fn completion_data_tells_a_fragment_from_a_long_message_of_any_length() {
+        let fragment = Mark::Fragment(FragmentMark(u32::MAX));
+        assert_eq!(Mark::from_data(fragment.data()), fragment);
+        for (number, len) in [(0, ReadyToSend::SHORTEST), (u32::MAX, ReadyToSend::LONGEST as usize)]
+        {
+            let ready = ReadyToSend::new(number, len);
+            assert_eq!(Mark::from_data(Mark::Ready(ready).data()), Mark::Ready(ready));
+            assert_eq!((ready.number(), ready.len()), (number >> 6, len));
+        }
     }
 }

@@ -10,7 +10,7 @@ use pinlane::transport::TransportError;
 use pinlane_test_support::{error_log, isolated};
 
 use crate::job::{B, PATIENCE, TAG, cause, finish, start, zeroed};
-use crate::peer::{LONG, Peer, Side};
+use crate::peer::{LONG, Peer, Rendezvous, Side};
 
 const TCP: &str = "tcp;ofi_rxm";
 
@@ -67,6 +67,16 @@ fn with_a_peer(test: impl FnOnce(Peer, &Receiver<String>)) {
             },
         );
     }
+}
+
+/// Runs `test` with one peer that uses our rendezvous, and one that uses the provider's.
+fn with_each_rendezvous(test: impl Fn(Peer, &Receiver<String>)) {
+    with_a_peer(|peer, errors| {
+        test(peer, errors);
+        let mut peer = Peer::start();
+        peer.rendezvous = Rendezvous::Providers;
+        test(peer, errors);
+    });
 }
 
 /// Starts the transfers, and stops the peer part of the way through.
@@ -166,8 +176,13 @@ fn sockets_closes_or_reports_at_every_moment() {
 
 #[test]
 fn a_part_received_read_or_receive_is_reported_where_closing_would_crash() {
-    with_a_peer(|mut peer, errors| {
-        let is_stuck = [version() < (1, 18), !((1, 18)..(1, 20)).contains(&version())];
+    with_each_rendezvous(|mut peer, errors| {
+        let is_read_stuck = version() < (1, 18);
+        let is_receive_stuck = match peer.rendezvous {
+            Rendezvous::Ours => is_read_stuck,
+            Rendezvous::Providers => !((1, 18)..(1, 20)).contains(&version()),
+        };
+        let is_stuck = [is_read_stuck, is_receive_stuck];
         for (moment, is_stuck) in [READING, RECEIVING].into_iter().zip(is_stuck) {
             for ending in ENDINGS {
                 let mut side = peer.connect(TCP);
@@ -254,7 +269,7 @@ fn a_peer_may_be_killed_in_the_middle_of_its_messages() {
 
 #[test]
 fn receiving_a_long_message_after_its_only_sender_was_killed_fails_cleanly() {
-    with_a_peer(|mut peer, _| {
+    with_each_rendezvous(|mut peer, _| {
         let mut side = peer.connect(TCP);
         reach(&mut peer, &mut side, (&[], &["send"], 1, LONG));
         side.engine.poll();
@@ -268,7 +283,7 @@ fn receiving_a_long_message_after_its_only_sender_was_killed_fails_cleanly() {
 
 #[test]
 fn a_long_message_of_a_killed_sender_fails_cleanly_while_a_send_tries_to_reconnect() {
-    with_a_peer(|mut peer, _| {
+    with_each_rendezvous(|mut peer, _| {
         let mut side = peer.connect(TCP);
         reach(&mut peer, &mut side, (&[], &["send"], 8, 200_000));
         side.engine.poll();

@@ -10,6 +10,7 @@ use pinlane::buffer::{Exposed, Local, Registered};
 use pinlane::domain::{Libfabric, RemoteKey};
 use pinlane::progress::{Direction, Engine, Lane, Op};
 use pinlane::transport::{Endpoint, Transport};
+use pinlane_test_support::as_first_release;
 
 use crate::job::{A, B, PATIENCE, TAG, start, zeroed};
 use crate::support::real;
@@ -65,7 +66,15 @@ impl Side {
     }
 }
 
+/// How the peer sends long messages on `tcp;ofi_rxm`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Rendezvous {
+    Ours,
+    Providers,
+}
+
 pub(crate) struct Peer {
+    pub(crate) rendezvous: Rendezvous,
     child: Child,
     answers: Lines<BufReader<ChildStdout>>,
 }
@@ -110,7 +119,8 @@ impl Peer {
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
-        Self { answers: BufReader::new(child.stdout.take().unwrap()).lines(), child }
+        let answers = BufReader::new(child.stdout.take().unwrap()).lines();
+        Self { rendezvous: Rendezvous::Ours, answers, child }
     }
 
     /// Gives an order, such as "poll", "close" or "send 1 100", and waits until it is carried out.
@@ -124,7 +134,12 @@ impl Peer {
     /// Opens both ranks, which have yet to meet.
     pub(crate) fn open(&mut self, provider: &str) -> Side {
         self.order(&format!("open {provider}"));
-        Side::open(provider, A, |ours| from_text(&self.order(&to_text(ours))))
+        Side::open(provider, A, |ours| {
+            let is_disguised =
+                self.rendezvous == Rendezvous::Providers && ours.starts_with(b"PLAD");
+            let ours = if is_disguised { &as_first_release(ours) } else { ours };
+            from_text(&self.order(&to_text(ours)))
+        })
     }
 
     /// Opens both ranks, and moves a message each way.

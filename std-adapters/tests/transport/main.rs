@@ -22,6 +22,7 @@ mod open;
 mod paged;
 mod paged_endings;
 mod recv_any;
+mod rendezvous;
 mod rma;
 mod siblings;
 mod stopped_receives;

@@ -36,6 +36,9 @@ pub struct ProviderBehaviour {
     /// Whether `ofi_rxm` would cut some messages into segments. It crashes or hangs the receiver if
     /// the sender goes in the middle of one, so we send those in fragments of our own.
     pub(crate) needs_fragments: bool,
+    /// Whether the rendezvous of `ofi_rxm` can crash a receiver as its sender goes, and 64 bits of
+    /// completion data leave room for one of our own.
+    pub(super) needs_rendezvous: bool,
     pub(crate) sign_of_life: SignOfLife,
     /// Whether `fi_trecv` says `FI_ENOMEM` for a full queue, where others say `FI_EAGAIN`.
     pub(crate) full_queue_is_enomem: bool,
@@ -146,6 +149,7 @@ pub(super) const OTHER: ProviderBehaviour = ProviderBehaviour {
     longest_inject: 4096,
     allocates_at_first_send: false,
     needs_fragments: false,
+    needs_rendezvous: false,
     sign_of_life: SignOfLife::Probe,
     full_queue_is_enomem: false,
     wakes_sleepers: true,
@@ -178,6 +182,7 @@ const TCP_RXM: ProviderBehaviour = ProviderBehaviour {
     sign_of_life: SignOfLife::Listener,
     footprint_mib: 128,
     faults: &[faults::EARLY_MESSAGES_UNBOUNDED, faults::SOCKETS_SURVIVE_EXEC],
+    needs_rendezvous: true,
     needs_a_connection: true,
     ..OVER_IP
 };
@@ -241,14 +246,12 @@ pub(super) const TABLE: &[ProviderBehaviour] = &[
         before: before(2, 0),
         closing: Closing::CrashesOver(&[Arrival::Receive]),
         needs_fragments: true,
-        faults: NEWER_TCP_FAULTS,
         ..TCP_RXM
     },
     ProviderBehaviour {
         closing: Closing::CrashesOver(&[Arrival::Receive]),
         footprint_mib: 208,
         needs_fragments: true,
-        faults: NEWER_TCP_FAULTS,
         ..TCP_RXM
     },
     ProviderBehaviour {
@@ -322,13 +325,6 @@ pub(super) const TABLE: &[ProviderBehaviour] = &[
     },
     // Only their own progress signals the descriptor, and we ask for manual progress.
     ProviderBehaviour { names: &["psm2", "psm3"], wakes_sleepers: false, ..OTHER },
-];
-
-// rxm frees a lost connection before it handles that connection's last completions.
-const NEWER_TCP_FAULTS: &[ProviderFault] = &[
-    faults::EARLY_MESSAGES_UNBOUNDED,
-    faults::SOCKETS_SURVIVE_EXEC,
-    faults::LATE_RENDEZVOUS_CRASH,
 ];
 
 impl ProviderBehaviour {

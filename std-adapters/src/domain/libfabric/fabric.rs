@@ -35,6 +35,7 @@ pub(crate) struct EndpointObjects {
     pub(crate) ep: Arc<Object<sys::fid_ep>>,
     pub(crate) cq: Queue,
     pub(crate) av: Arc<Object<sys::fid_av>>,
+    pub(crate) domain: Arc<Object<sys::fid_domain>>,
     pub(crate) fabric: Arc<Object<sys::fid_fabric>>,
     /// Only where the provider needs one.
     pub(crate) events: Option<Arc<Object<sys::fid_eq>>>,
@@ -141,9 +142,18 @@ impl Fabric {
             Ok(Arc::new(object))
         })?;
         file.map(|file| file.reserve(caller)).transpose()?;
-        let fabric = Arc::clone(&self.fabric);
-        let objects =
-            EndpointObjects { ep, cq, av, fabric, events, served, wait_descriptor, behaviour };
+        let (domain, fabric) = (Arc::clone(&self.domain), Arc::clone(&self.fabric));
+        let objects = EndpointObjects {
+            ep,
+            cq,
+            av,
+            domain,
+            fabric,
+            events,
+            served,
+            wait_descriptor,
+            behaviour,
+        };
         if behaviour.needs_a_connection {
             placeholder::add_connection(&objects.ep, &objects.av, entry.info().addr_format)?;
         }

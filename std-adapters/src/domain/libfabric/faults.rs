@@ -69,11 +69,6 @@ pub(super) const LOST_SENDER_CRASH: ProviderFault = ProviderFault::new(
     "receiving an early message of over 128 KiB after its sender has gone can crash the receiver",
 );
 
-pub(super) const LATE_RENDEZVOUS_CRASH: ProviderFault = ProviderFault::new(
-    "late-rendezvous-crash",
-    "a long message that arrives in the instant that its sender goes can crash its receiver",
-);
-
 pub(super) const LAST_MESSAGE_CRASH: ProviderFault = ProviderFault::new(
     "last-message-crash",
     "a message that arrives in the instant that its connection closes can crash its receiver",

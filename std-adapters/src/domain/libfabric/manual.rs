@@ -49,6 +49,7 @@ fn measures(row: &ProviderBehaviour) -> String {
         (!row.wakes_sleepers, "no sleep"),
         (row.allocates_at_first_send, "first send"),
         (row.needs_fragments, "fragments"),
+        (row.needs_rendezvous, "rendezvous"),
         (row.groups_writes, "grouped writes"),
         (row.needs_offsets, "offsets"),
         (row.needs_a_connection, "placeholder"),

@@ -136,6 +136,9 @@ impl Libfabric {
             && !entry.behaviour().is_software()
             && fabric.offer.library().version() >= DMABUF_SINCE;
         domain.info.takes_dmabuf = is_offered && fabric.wants_dmabuf;
+        if entry.has_own_rendezvous() {
+            domain.info.id = domain.info.id.with_rendezvous();
+        }
         domain.info.nic = Some(entry.nic());
         if entry.behaviour().is_software() {
             domain.info.registration_cost = Some(SOFTWARE_COST);

@@ -207,6 +207,12 @@ impl<'a> Entry<'a> {
         behaviour(self.list.library, &self.provider())
     }
 
+    /// Whether long messages go by our own rendezvous, which reads by offset, with keys of our choosing.
+    pub(crate) fn has_own_rendezvous(self) -> bool {
+        const IN_THE_WAY: c_int = sys::FI_MR_VIRT_ADDR | sys::FI_MR_PROV_KEY | sys::FI_MR_ENDPOINT;
+        self.behaviour().needs_rendezvous && self.domain_attr().mr_mode & IN_THE_WAY == 0
+    }
+
     pub(crate) fn is_shm(self) -> bool {
         self.behaviour().medium == Medium::SharedMemory
     }

@@ -13,7 +13,9 @@ use super::slots::{Owner, Posting, Slot, SlotIndex, State};
 use crate::Rank;
 use crate::memory::MemoryKind;
 use crate::transport::TransportError;
-use crate::transport::backend::{Action, FragmentMark, Limits, Local, Posted, Request};
+use crate::transport::backend::{
+    Action, FragmentMark, Limits, Local, Mark, Posted, ReadyToSend, Request,
+};
 
 /// An eighth of a queue is kept for peers that have little in it.
 const RESERVED_PART: u32 = 8;
@@ -58,6 +60,8 @@ pub(super) struct Queue {
 #[derive(Default)]
 pub(super) struct Share {
     pub(super) used: u32,
+    /// How many of those entries fetch the peer's long messages.
+    fetches: u32,
     pub(super) waiting: List,
     is_backlogged: bool,
     pub(super) refusal: Option<Refusal>,
@@ -153,6 +157,29 @@ impl Driver {
     pub(super) fn share_of(&mut self, index: SlotIndex) -> &mut Share {
         let slot = &self.slots[index];
         &mut self.peers[slot.peer].shares[Side::of(slot.action) as usize]
+    }
+
+    pub(super) fn transmit_share(&mut self, rank: Rank) -> &mut Share {
+        &mut self.peers[rank].shares[Side::Transmit as usize]
+    }
+
+    /// Takes a transmit entry with which to fetch a long message, and says whether there was one. A
+    /// peer always gets its first: our long sends may fill the queue while they wait for its own.
+    pub(super) fn admit_fetch(&mut self, rank: Rank) -> bool {
+        let side = Side::Transmit as usize;
+        let (queue, share) = (&mut self.queues[side], &mut self.peers[rank].shares[side]);
+        let is_admitted = share.fetches == 0 || queue.admits(share, 1, 0);
+        if is_admitted {
+            (queue.used, share.used) = (queue.used + 1, share.used + 1);
+            share.fetches += 1;
+        }
+        is_admitted
+    }
+
+    pub(super) fn return_fetch_entry(&mut self, rank: Rank) {
+        self.queues[Side::Transmit as usize].used -= 1;
+        let share = self.transmit_share(rank);
+        (share.used, share.fetches) = (share.used - 1, share.fetches - 1);
     }
 
     /// Posts a new transfer if nothing is ahead of it, and otherwise puts it in its peer's FIFO.
@@ -285,6 +312,8 @@ impl Driver {
             return self.record(index, offer, posting);
         }
         let action = self.on_wire(peer, action);
+        let is_rendezvous = local.bytes.len() > self.roster.limits.rendezvous_above
+            && self.may_go_by_rendezvous(index);
         let Some(backend) = &mut self.backend else { return false };
         let first_fragment = fragment_len(&self.roster.limits, &self.slots[index])
             .map(|len| (local.part(0, len), self.fragments.first_mark()));
@@ -293,20 +322,30 @@ impl Driver {
             peer: self.peers[peer].address,
             local: first_fragment.as_ref().map_or(&local, |(local, _)| local),
             mark: match (owner, self.roster.limits.fragmenting) {
-                (Owner::Endpoint, Some(_)) => Some(FragmentMark::ABORT),
-                _ => first_fragment.map(|(_, mark)| mark),
+                (Owner::Endpoint, Some(_)) => Some(Mark::Fragment(FragmentMark::ABORT)),
+                _ => first_fragment.map(|(_, mark)| Mark::Fragment(mark)),
             },
             context: self.contexts.of(index),
         };
         // SAFETY: the caller of `Driver::submit` keeps the bytes, and the slot keeps the context,
         // until the slot is released, which a state that the provider has rules out.
-        let offer = unsafe { backend.post(&request) };
+        let offer = unsafe {
+            if is_rendezvous { backend.post_rendezvous(&request) } else { backend.post(&request) }
+        };
         let first_fragment = first_fragment.filter(|_| matches!(offer, Ok(Posted::Pending)));
         let is_taken = self.record(index, offer, posting);
         if let Some((first, mark)) = first_fragment {
             self.send_fragments(index, mark, first.bytes.len());
         }
         is_taken
+    }
+
+    fn may_go_by_rendezvous(&self, index: SlotIndex) -> bool {
+        let Slot { peer, action, local, .. } = self.slots[index];
+        matches!(action, Action::Send { .. })
+            && local.bytes.kind() == MemoryKind::Host
+            && local.bytes.len() as u64 <= ReadyToSend::LONGEST
+            && self.roster.contact(peer).is_ok_and(|contact| contact.domain.knows_rendezvous())
     }
 
     /// Takes the provider's answer to an offer. `false` means that the transfer is still waiting.
@@ -369,14 +408,20 @@ impl Driver {
             let backlog = self.queues[side as usize].backlog.iter();
             backlog.filter_map(move |&peer| self.peers[peer].shares[side as usize].refusal)
         });
-        let fragments = self.fragments.has_refused().then(|| Instant::now() + LONGEST_RETRY / 4);
-        retries.map(|refusal| refusal.retry).chain(fragments).min()
+        let has_parts = self.fragments.has_refused() || self.fetches.has_waiting();
+        let parts = has_parts.then(|| Instant::now() + LONGEST_RETRY / 4);
+        retries.map(|refusal| refusal.retry).chain(parts).min()
     }
 }
 
 impl Share {
+    /// Whether it is time to offer the provider a post.
+    pub(super) fn is_due(&self) -> bool {
+        self.refusal.is_none_or(|last| last.retry <= Instant::now())
+    }
+
     #[cold]
-    fn note_refusal(&mut self) {
+    pub(super) fn note_refusal(&mut self) {
         let now = Instant::now();
         let since = self.refusal.map_or(now, |refusal| refusal.since);
         self.refusal = Some(Refusal { since, retry: now + ((now - since) / 8).min(LONGEST_RETRY) });

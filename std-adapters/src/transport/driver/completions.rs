@@ -6,13 +6,13 @@ use super::Driver;
 use super::contexts::Contexts;
 use super::slots::{Posting, SlotIndex, State};
 use crate::transport::TransportError;
-use crate::transport::backend::{Completion, FragmentMark};
+use crate::transport::backend::{Completion, Mark};
 
 /// Peers can keep an endpoint busy for ever, so reading all completions stops after this many polls.
 const MOST_POLLS_AT_ONCE: usize = 4096;
 
 /// A completion: its slot, its result, and a received message's tag and mark.
-pub(super) type Reported = (SlotIndex, Result<usize, TransportError>, (u64, Option<FragmentMark>));
+pub(super) type Reported = (SlotIndex, Result<usize, TransportError>, (u64, Option<Mark>));
 
 #[cold]
 fn push_failure(completions: &mut Vec<Reported>, failure: Reported) {
@@ -67,20 +67,49 @@ impl Driver {
         }
     }
 
-    /// Takes a completion that is a failure, a fragment's or a wildcard receive's.
+    /// Takes a completion that is a failure, a part's or a wildcard receive's.
     #[inline(never)]
     fn on_other(
         &mut self,
         index: SlotIndex,
         result: Result<usize, TransportError>,
-        (tag, mark): (u64, Option<FragmentMark>),
+        (tag, mark): (u64, Option<Mark>),
     ) {
         match &self.slots[index] {
-            slot if slot.is_fragmented => self.on_fragment(index, result, mark),
+            slot if slot.is_fragmented => self.on_part(index, result, mark),
             slot if slot.is_wildcard() => self.on_wildcard_match(index, result, (tag, mark)),
-            _ if mark.is_some() => self.on_fragment(index, result, mark),
+            _ if mark.is_some() => self.on_part(index, result, mark),
             _ => self.on_result(index, result),
         }
+    }
+
+    /// Takes one completion of a message that takes several.
+    pub(super) fn on_part(
+        &mut self,
+        index: SlotIndex,
+        result: Result<usize, TransportError>,
+        mark: Option<Mark>,
+    ) {
+        match mark {
+            _ if self.fetches.contains(index) => self.on_fetch_step(index, result.err()),
+            Some(Mark::Fragment(mark)) => self.on_fragment(index, result, Some(mark)),
+            Some(Mark::Ready(ready)) if !self.slots[index].is_fragmented => {
+                self.begin_fetch(index, ready);
+            }
+            _ => self.on_fragment(index, result, None),
+        }
+    }
+
+    /// Holds a receive that has the first part of a message.
+    pub(super) fn await_the_rest(&mut self, index: SlotIndex) {
+        let slot = &mut self.slots[index];
+        slot.is_fragmented = true;
+        // It has matched, so it is too late to cancel it.
+        if let State::Posted(posting) = &mut slot.state {
+            *posting = Posting::Standing;
+        }
+        // If the peer dies now, the provider will say nothing.
+        self.watch(self.slots[index].peer);
     }
 
     /// Takes the result of a transfer that the provider has finished with.

@@ -9,9 +9,9 @@
 use std::collections::VecDeque;
 
 use super::Driver;
-use super::slots::{Owner, Posting, SlotIndex, State};
+use super::slots::{Owner, SlotIndex};
 use crate::Rank;
-use crate::transport::backend::{Action, FragmentMark, Local, Posted, Request};
+use crate::transport::backend::{Action, FragmentMark, Local, Mark, Posted, Request};
 use crate::transport::{Tag, TransportError};
 
 /// A message of which the first fragment has been sent or received.
@@ -87,12 +87,7 @@ impl Driver {
         self.note_sign_of_life(self.slots[index].peer);
         if let Some(mark) = first_mark {
             self.begin_fragments(index, mark, 0);
-            // If the peer dies now, the provider will say nothing.
-            self.watch(self.slots[index].peer);
-            // It has matched, so it is too late to cancel it.
-            if let State::Posted(posting) = &mut self.slots[index].state {
-                *posting = Posting::Standing;
-            }
+            self.await_the_rest(index);
         }
         let slot = &self.slots[index];
         let Some(message) = &mut self.fragments.messages[index.get()] else { return };
@@ -193,7 +188,7 @@ impl Driver {
             action,
             peer: peer.address,
             local: &slot.local.part(message.done, len),
-            mark: Some(mark),
+            mark: Some(Mark::Fragment(mark)),
             context: self.contexts.of(index),
         };
         // SAFETY: the slot stays posted, and so keeps the bytes and the context, until every

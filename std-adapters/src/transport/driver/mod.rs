@@ -5,6 +5,7 @@ mod admission;
 mod completions;
 mod contexts;
 mod custody;
+mod fetches;
 mod fragments;
 mod health;
 mod list;
@@ -24,6 +25,7 @@ use self::admission::{Queue, Side};
 use self::completions::Reported;
 use self::contexts::Contexts;
 pub(super) use self::custody::{Claim, Progress};
+use self::fetches::Fetches;
 use self::fragments::Fragments;
 use self::health::{Health, Watchlist};
 use self::list::Links;
@@ -72,6 +74,7 @@ pub(super) struct Driver {
     fifos: Links,
     lines: Lines,
     fragments: Fragments,
+    fetches: Fetches,
     wildcards: Wildcards,
     membership: Membership,
     peeking: Peeking,
@@ -119,6 +122,7 @@ impl Driver {
             fifos: Links::default(),
             lines: Lines::new(),
             fragments: Fragments::default(),
+            fetches: Fetches::default(),
             wildcards: Wildcards::default(),
             membership,
             peeking,
@@ -141,6 +145,7 @@ impl Driver {
         self.completions.reserve(len);
         self.fifos.grow_to(len);
         self.fragments.grow_to(len);
+        self.fetches.grow_to(len);
         self.wildcards.grow_to(len);
         self.lines.links.grow_to(len);
     }
@@ -259,6 +264,9 @@ impl Driver {
         if self.fragments.has_refused() {
             self.retry_fragments();
         }
+        if self.fetches.has_waiting() {
+            self.retry_fetches();
+        }
         if self.wildcards.has_offers() {
             self.offer_saved();
         }
@@ -321,6 +329,7 @@ impl Source for Driver {
             return;
         }
         self.retry_fragments();
+        self.retry_fetches();
         if !self.roster.origin.is_inherited() {
             self.roster.directory.lock().close();
             self.say_closed();

@@ -89,7 +89,7 @@ pub(super) struct Slot {
     pub(super) is_woken: bool,
     /// A receive that found no message after its peer was lost.
     pub(super) is_in_vain: bool,
-    /// Its message is under way in fragments.
+    /// Its message is under way in fragments, or is being fetched.
     pub(super) is_fragmented: bool,
     /// The provider may report this context again, so the slot is never reused.
     pub(super) is_spent: bool,

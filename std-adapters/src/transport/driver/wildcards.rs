@@ -7,7 +7,7 @@
 use super::slots::{Owner, Posting, SlotIndex, State};
 use super::{Claim, Driver};
 use crate::Rank;
-use crate::transport::backend::{Action, FragmentMark};
+use crate::transport::backend::{Action, Mark};
 use crate::transport::{Tag, TransportError};
 
 #[derive(Default)]
@@ -114,7 +114,7 @@ impl Driver {
         &mut self,
         index: SlotIndex,
         result: Result<usize, TransportError>,
-        (tag, mark): (u64, Option<FragmentMark>),
+        (tag, mark): (u64, Option<Mark>),
     ) {
         let tag = tag ^ self.roster.salt();
         self.wildcards.matched[index.get()] = tag;
@@ -123,11 +123,11 @@ impl Driver {
         if mark.is_none() {
             self.on_result(index, result);
         } else if self.peers.contains(source) || self.check_peer(source, action).is_ok() {
-            // The other fragments come from that peer alone.
+            // The rest of the message comes from that peer alone.
             self.share_of(index).used -= 1;
             self.slots[index].peer = source;
             self.share_of(index).used += 1;
-            self.on_fragment(index, result, mark);
+            self.on_part(index, result, mark);
         } else {
             self.on_result(index, Err(TransportError::Interrupted));
         }

@@ -27,6 +27,7 @@ const LIMITS: Limits = Limits {
     inject_below: 0,
     injects_first_send: false,
     fragmenting: None,
+    rendezvous_above: usize::MAX,
     receive_queue: usize::MAX,
     repeats_errors: false,
     has_wildcards: true,

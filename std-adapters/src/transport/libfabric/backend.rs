@@ -14,6 +14,7 @@ use super::events::Events;
 use super::failure::Failure;
 use super::headroom::Headroom;
 use super::neighbours::Neighbours;
+use super::rendezvous::{OwnContext, Rendezvous};
 use super::scatter;
 use super::served::Served;
 use super::spill::Spill;
@@ -22,8 +23,8 @@ use crate::domain::{Domain, DomainError};
 use crate::memory::{MemoryKind, Span};
 use crate::transport::TransportError;
 use crate::transport::backend::{
-    Action, Backend, Completion, FragmentMark, Liveness, PeerAddress, Posted, ProviderContext,
-    Remote, Request, Rest, Starter,
+    Action, Backend, Completion, Liveness, Mark, PeerAddress, Posted, ProviderContext, Remote,
+    Request, Rest, Starter,
 };
 
 /// How many completions one call reads.
@@ -49,6 +50,7 @@ struct Open {
     /// Until the first bytes have moved.
     headroom: Option<Headroom>,
     events: Option<Events>,
+    rendezvous: Option<Rendezvous>,
     served: Served,
     inbound: Inbound,
     entries: Box<Entries>,
@@ -73,6 +75,9 @@ impl LibfabricBackend {
             spill: Spill::for_endpoint(entry, domain)?,
             peers: AddressVector::new(&objects, entry, address),
             events: objects.events.clone().map(Events::new),
+            rendezvous: entry
+                .has_own_rendezvous()
+                .then(|| Rendezvous::new(domain.info().id, entry.tx_attr().size)),
             served: Served::default(),
             inbound: Inbound::default(),
             entries: Box::default(),
@@ -95,8 +100,8 @@ impl LibfabricBackend {
 }
 
 // SAFETY: the provider gives each context back once, in a completion or an error entry, and `poll`
-// passes on just those. `close` succeeds with transfers pending only if the endpoint really closed,
-// and closing is known to stop them.
+// passes on just those, and that of a rendezvous once its region has closed. `close` succeeds with
+// transfers pending only if the endpoint really closed, and closing is known to stop them.
 unsafe impl Backend for LibfabricBackend {
     fn is_wanted_early(&self, address: &[u8]) -> bool {
         self.0.as_ref().is_some_and(|open| {
@@ -168,6 +173,20 @@ unsafe impl Backend for LibfabricBackend {
         open.interpret(call, code, Posted::Pending)
     }
 
+    unsafe fn post_rendezvous(&mut self, request: &Request<'_>) -> Result<Posted, TransportError> {
+        let open = self.open()?;
+        let (Some(rendezvous), Action::Send { tag }) = (&mut open.rendezvous, request.action)
+        else {
+            // SAFETY: the same contract.
+            return unsafe { self.post(request) };
+        };
+        let objects = &open.objects;
+        // SAFETY: the same contract, and it is our turn.
+        let (call, code) =
+            objects.ep.caller().in_turn(|| unsafe { rendezvous.send(objects, tag, request) });
+        open.interpret(call, code, Posted::Pending)
+    }
+
     unsafe fn inject(
         &mut self,
         peer: PeerAddress,
@@ -198,6 +217,9 @@ unsafe impl Backend for LibfabricBackend {
         if let Some(events) = &mut open.events {
             events.poll();
         }
+        if let Some(rendezvous) = open.rendezvous.as_mut().filter(|it| it.wants_inbox()) {
+            rendezvous.post_inbox(&open.objects, &mut open.inbound);
+        }
         let room = open.entries.0.as_mut_ptr().cast();
         // SAFETY: the queue is open, and there is room for a batch.
         let count = open
@@ -211,7 +233,13 @@ unsafe impl Backend for LibfabricBackend {
             };
         };
         for entry in &open.entries.0[..count] {
-            if let Some(context) = NonNull::new(entry.op_context.cast::<ProviderContext>()) {
+            if let Some((own, rendezvous)) =
+                OwnContext::of(entry.op_context).zip(open.rendezvous.as_mut())
+            {
+                open.inbound.count_ended(entry.flags);
+                let ended = rendezvous.on_completion(&open.objects, own, Ok(entry.data));
+                ended.into_iter().for_each(&mut *report);
+            } else if let Some(context) = NonNull::new(entry.op_context.cast::<ProviderContext>()) {
                 open.inbound.count_ended(entry.flags);
                 open.headroom = None;
                 // SAFETY: `post` was given this context, which is still pending.
@@ -247,6 +275,9 @@ unsafe impl Backend for LibfabricBackend {
         if open.served.look(&open.objects) {
             return Rest::NotYet;
         }
+        if open.rendezvous.as_ref().is_some_and(Rendezvous::wants_inbox) {
+            return Rest::NotYet;
+        }
         let Some(descriptor) = open.objects.wait_descriptor else { return Rest::Briefly };
         let _turn = open.caller().turn();
         // SAFETY: the queue is open, on this fabric, with a wait object.
@@ -262,9 +293,13 @@ unsafe impl Backend for LibfabricBackend {
     }
 
     fn close(&mut self, pending: bool) -> Result<(), TransportError> {
-        let Some(Open { mut peers, objects, inbound, spill, .. }) = self.0.take() else {
+        let Some(Open { mut peers, objects, inbound, spill, rendezvous, .. }) = self.0.take()
+        else {
             return Ok(());
         };
+        if let Some(rendezvous) = rendezvous {
+            rendezvous.close(&objects);
+        }
         let closed = closing::close(objects, peers.neighbours.take(), inbound, pending);
         if closed.is_err() {
             // The receives that stay posted name it.
@@ -335,7 +370,7 @@ impl Open {
         // The provider copies the lists of ranges and descriptors before it returns.
         unsafe {
             match request.action {
-                Action::Send { tag } => match request.mark.map(|mark| mark.0.into()) {
+                Action::Send { tag } => match request.mark.map(Mark::data) {
                     None => {
                         ("fi_tsend", sys::fi_tsend(ep, bytes, len, descriptor, peer, tag, context))
                     }
@@ -406,6 +441,13 @@ impl Open {
             self.spill.iter().for_each(Spill::empty);
         }
         let error = self.explain(failure);
+        if let Some((own, rendezvous)) =
+            OwnContext::of(entry.op_context).zip(self.rendezvous.as_mut())
+        {
+            self.inbound.count_ended(entry.flags);
+            rendezvous.on_completion(&self.objects, own, Err(error)).into_iter().for_each(report);
+            return Ok(true);
+        }
         // An inject reports with no context, or with the endpoint's, which we left null.
         match NonNull::new(entry.op_context.cast()) {
             Some(context) => {
@@ -424,9 +466,9 @@ impl Open {
     }
 }
 
-/// `None` unless the completion that has these flags and data is a received fragment's.
+/// `None` unless the completion that has these flags and data is that of a marked message.
 #[inline]
-fn mark_of(flags: u64, data: u64) -> Option<FragmentMark> {
+fn mark_of(flags: u64, data: u64) -> Option<Mark> {
     const RECEIVED_DATA: u64 = sys::FI_RECV | sys::FI_REMOTE_CQ_DATA;
-    (flags & RECEIVED_DATA == RECEIVED_DATA).then_some(FragmentMark(data as u32))
+    (flags & RECEIVED_DATA == RECEIVED_DATA).then(|| Mark::from_data(data))
 }

@@ -9,6 +9,7 @@ mod failure;
 mod headroom;
 mod liveness;
 mod neighbours;
+mod rendezvous;
 mod rxm;
 mod scatter;
 mod served;
@@ -70,6 +71,7 @@ impl Transport {
         let attr = entry.ep_attr();
         // The format's highest set bit is the highest that the provider matches on.
         let tag_bits = attr.mem_tag_format.checked_ilog2().map_or(u64::BITS, |highest| highest + 1);
+        let has_rendezvous = entry.has_own_rendezvous();
         Ok(Self {
             backend: Box::new(LibfabricBackend::new(endpoint, entry, &address, &domain)?),
             domain,
@@ -93,7 +95,12 @@ impl Transport {
                 },
                 injects_first_send: !entry.behaviour().allocates_at_first_send,
                 fragmenting: entry.behaviour().needs_fragments.then(rxm::fragmenting),
-                receive_queue: entry.rx_attr().size,
+                rendezvous_above: match has_rendezvous {
+                    true => rxm::rendezvous_threshold(entry.behaviour().needs_fragments),
+                    false => usize::MAX,
+                },
+                // One entry is for acknowledgements.
+                receive_queue: entry.rx_attr().size.saturating_sub(has_rendezvous.into()),
                 repeats_errors: entry.behaviour().repeats_errors,
                 has_wildcards: entry.behaviour().has_wildcards,
                 parting: Parting {

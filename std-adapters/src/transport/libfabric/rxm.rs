@@ -2,7 +2,7 @@
 
 use std::env;
 
-use crate::transport::backend::Fragmenting;
+use crate::transport::backend::{Fragmenting, ReadyToSend};
 
 /// A pool grows by this many buffers, each with a header of less than `HEADER` bytes.
 const POOL_BUFFERS: usize = 1024;
@@ -20,6 +20,12 @@ pub(super) fn fragmenting() -> Fragmenting {
 /// A longer one is read by its receiver.
 pub(super) fn segmented_limit() -> usize {
     fragmenting().longest_message.max(default_segmented_limit())
+}
+
+/// The longest message that rxm sends without a rendezvous, where it has segments or not.
+pub(super) fn rendezvous_threshold(has_segments: bool) -> usize {
+    let segmented = if has_segments { fragmenting().longest_message } else { 0 };
+    segmented.max(buffer_len()).max(ReadyToSend::SHORTEST)
 }
 
 fn default_segmented_limit() -> usize {
