@@ -25,7 +25,7 @@ static POLL_STREAMS: OnceBox<fn() -> bool> = OnceBox::new();
 thread_local! {
     static IS_PROGRESS_THREAD: Cell<bool> = const { Cell::new(false) };
     static HAS_PROMISED_NOT_TO_WAIT: Cell<bool> = const { Cell::new(false) };
-    static IS_ENGINES_COPY: Cell<bool> = const { Cell::new(false) };
+    static IS_OFF_DEFAULT_STREAM: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Marks the calling thread for the rest of its life.
@@ -47,10 +47,10 @@ pub(crate) fn must_not_wait() -> bool {
 
 /// Runs `work` for a call that has promised not to wait, and so defers as a progress thread does.
 pub(crate) fn without_waiting<T>(work: impl FnOnce() -> T) -> T {
-    with_flag(&HAS_PROMISED_NOT_TO_WAIT, true, work)
+    with_flag(&HAS_PROMISED_NOT_TO_WAIT, work)
 }
 
-fn with_flag<T>(flag: &'static LocalKey<Cell<bool>>, value: bool, work: impl FnOnce() -> T) -> T {
+fn with_flag<T>(flag: &'static LocalKey<Cell<bool>>, work: impl FnOnce() -> T) -> T {
     struct Restore(&'static LocalKey<Cell<bool>>, bool);
 
     impl Drop for Restore {
@@ -59,19 +59,19 @@ fn with_flag<T>(flag: &'static LocalKey<Cell<bool>>, value: bool, work: impl FnO
         }
     }
 
-    let _restore = Restore(flag, flag.replace(value));
+    let _restore = Restore(flag, flag.replace(true));
     work()
 }
 
-/// Runs blocking copies that the library makes for an op. On a progress thread, those of device
-/// memory keep off the default stream, where they would wait for the application's kernels.
-pub(crate) fn as_engines_copy<T>(copy: impl FnOnce() -> T) -> T {
-    with_flag(&IS_ENGINES_COPY, is_progress_thread(), copy)
+/// Runs blocking copies that the library makes for an op. Those of device memory keep off the
+/// default stream, where they would wait for the application's kernels.
+pub(crate) fn off_default_stream<T>(copy: impl FnOnce() -> T) -> T {
+    with_flag(&IS_OFF_DEFAULT_STREAM, copy)
 }
 
-/// Whether the caller is inside [`as_engines_copy`], on a progress thread.
-pub(crate) fn is_engines_copy() -> bool {
-    IS_ENGINES_COPY.get()
+/// Whether the caller is inside [`off_default_stream`].
+pub(crate) fn is_off_default_stream() -> bool {
+    IS_OFF_DEFAULT_STREAM.get()
 }
 
 /// Leaves `value` for [`run`] to drop. Lock-free; allocates.

@@ -3,7 +3,7 @@
  * Each stream has a thread that runs its work later, and reads and writes the bytes only then. So a
  * missing wait, or a buffer that is reused early, gives wrong bytes. A test can pause a stream for
  * as long as it likes; otherwise work runs STAND_IN_LATENCY microseconds (200) after it is queued,
- * and takes STAND_IN_NS_PER_BYTE (0).
+ * and takes STAND_IN_NS_PER_BYTE (0). A copy of pageable memory makes its caller wait.
  *
  * What a real driver allows, but answers by waiting or by spoiling a graph, aborts here: a copy of
  * pageable memory on a stream that has had other work, freeing or unpinning under queued work, and
@@ -79,13 +79,16 @@ static void wake_streams(void) {
     pthread_cond_broadcast(&work_done);
 }
 
+static bool is_paused(const struct stream *stream) {
+    return stream->is_paused || (are_own_streams_paused && !stream->is_the_applications);
+}
+
 static void *run_stream(void *argument) {
     struct stream *stream = argument;
     LOCKED;
     while (stream->is_open || stream->done < stream->queued) {
         const struct work *work = &stream->ring[stream->done % MAX_QUEUED];
-        bool is_paused = stream->is_paused || (are_own_streams_paused && !stream->is_the_applications);
-        if (stream->done == stream->queued || is_paused || !is_reached(work->after)) {
+        if (stream->done == stream->queued || is_paused(stream) || !is_reached(work->after)) {
             pthread_cond_wait(&stream->wake, &state_lock);
             continue;
         }
@@ -139,6 +142,7 @@ static void require_unused(const struct block *block) {
 
 static int create_stream(int device, struct stream **result, unsigned flags) {
     require(flags == STREAM_NON_BLOCKING, "the stream would wait for the default one");
+    require_may_block();
     require(stream_count < MAX_STREAMS, "too many streams");
     MAY_FAIL;
     *result = &streams[stream_count++];
@@ -161,7 +165,7 @@ static int destroy_stream(int device, struct stream *handle) {
 
 static int synchronize(int device, struct stream *handle) {
     struct stream *stream = stream_of(device, handle);
-    if (stream->is_the_applications || stream->done < stream->queued) require_may_block();
+    require_may_block();
     is_writing = false;
     MAY_FAIL;
     for (struct point end = {stream, stream->queued}; !is_reached(end);)
@@ -201,15 +205,17 @@ static int copy_async(int device, uintptr_t to, uintptr_t from, size_t length, s
         return INVALID_VALUE; /* It runs from one pin into the next. */
     }
     require(!is_pageable || !stream->has_thread, "pageable memory, so the caller would wait for the stream");
+    if (is_pageable) require_may_block();
     MAY_FAIL;
+    copies++;
     if (is_pageable) {
+        while (is_paused(stream)) pthread_cond_wait(&work_done, &state_lock);
         before_reading();
         memcpy(bytes_at(to), bytes_at(from), length);
         is_writing = true;
         return SUCCESS;
     }
     enqueue(stream, (struct work){.to = to, .from = from, .length = length});
-    copies++;
     return SUCCESS;
 }
 

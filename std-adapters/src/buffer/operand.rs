@@ -4,7 +4,6 @@ use std::ffi::c_void;
 use std::ops::Range;
 
 use super::{Buffer, Region};
-use crate::deferred::as_engines_copy;
 use crate::domain::{Access, Domain, Registration};
 use crate::memory::{MemoryError, Span, check_range};
 
@@ -97,7 +96,7 @@ impl dyn Readable {
         }
         check_range(offset, source.len(), range.len())?;
         // SAFETY: the bytes are inside the operand, which is writable and borrowed exclusively.
-        as_engines_copy(|| unsafe { region.copy_in(range.start + offset, source) })
+        unsafe { region.copy_in(range.start + offset, source) }
     }
 
     /// As [`Buffer::copy_out`].
@@ -105,6 +104,6 @@ impl dyn Readable {
         let Extent { region, range, .. } = self.extent();
         check_range(offset, target.len(), range.len())?;
         // SAFETY: the bytes are inside the operand, which is borrowed.
-        as_engines_copy(|| unsafe { region.copy_out(range.start + offset, target) })
+        unsafe { region.copy_out(range.start + offset, target) }
     }
 }

@@ -15,6 +15,7 @@ mod endpoint;
 mod error;
 mod libfabric;
 mod membership;
+mod message_copy;
 mod ops;
 mod paged;
 mod rank_map;

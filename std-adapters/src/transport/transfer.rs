@@ -3,20 +3,22 @@
 use std::fmt;
 
 use super::backend::Action;
-use super::driver::{Claim, Driver, Progress};
+use super::driver::{Claim, Driver, Progress, Taking, Withdrawal};
+use super::message_copy::{Copied, Direction, MessageCopy};
 use super::roster::Intent;
 use super::{Tag, TransportError};
 use crate::Rank;
 use crate::buffer::Readable;
-use crate::progress::{Context, Custody, OpError, SourceKey, Step};
+use crate::progress::{Context, Custody, OpError, SourceKey, Step, Token};
 
 pub(super) struct Transfer<B> {
-    /// `None` only while the transfer is being taken apart.
+    /// `None` while `copy` has it, and while the transfer is being taken apart.
     buffer: Option<B>,
+    copy: Option<MessageCopy<B>>,
     endpoint: SourceKey<Driver>,
     peer: Rank,
     /// The piece that the endpoint has. While this is `Some`, the buffer is neither given back nor
-    /// dropped, and is lent only to the endpoint.
+    /// dropped, and is lent only to the endpoint, or to `copy` once a message has landed.
     flight: Option<Claim>,
     /// The bytes of this run's pieces, that one included.
     submitted: usize,
@@ -29,7 +31,8 @@ const IN_FLIGHT: &str = "the op is in flight, so the device owns its buffer";
 impl<B> Transfer<B> {
     #[inline]
     pub(super) fn new(endpoint: SourceKey<Driver>, peer: Rank, buffer: B) -> Self {
-        Self { buffer: Some(buffer), endpoint, peer, flight: None, submitted: 0, moved: 0 }
+        let buffer = Some(buffer);
+        Self { buffer, copy: None, endpoint, peer, flight: None, submitted: 0, moved: 0 }
     }
 
     #[inline]
@@ -44,12 +47,15 @@ impl<B> Transfer<B> {
 
     #[inline]
     pub(super) fn is_in_flight(&self) -> bool {
-        self.flight.is_some()
+        self.flight.is_some() || self.copy.is_some()
     }
 
     /// The source and tag of the message that a receive in flight has, or is sure to get.
     pub(super) fn envelope(&self, cx: &mut Context<'_>) -> Option<(Rank, Tag)> {
-        cx.source(self.endpoint)?.envelope(self.flight.as_ref()?)
+        match &self.flight {
+            Some(claim) => cx.source(self.endpoint)?.envelope(claim),
+            None => self.copy.as_ref()?.envelope(),
+        }
     }
 
     #[inline]
@@ -98,13 +104,13 @@ impl<B: Readable> Transfer<B> {
         pipelined: bool,
         cx: &mut Context<'_>,
     ) -> Result<Step, TransportError> {
+        let Some(buffer) = &self.buffer else { return self.receive_saved(cx) };
         let token = cx.token();
         let driver = cx.source(self.endpoint).ok_or(TransportError::Closed)?;
-        let buffer = self.buffer.as_mut().ok_or(TransportError::Closed)?;
         let len = buffer.extent().range.len();
         let is_receive = matches!(intent, Intent::Receive(_) | Intent::ReceiveAny(_));
         let progress = if let Some(claim) = self.flight.take() {
-            driver.collect(claim, token, buffer)
+            driver.collect(claim, token)
         } else if driver.is_closed() {
             return Err(TransportError::Closed);
         } else {
@@ -132,6 +138,10 @@ impl<B: Readable> Transfer<B> {
                 (self.submitted, self.moved) = (0, if is_receive { received } else { len });
                 return Ok(Step::Done);
             }
+            Progress::Preceded(claim) => {
+                self.flight = Some(claim);
+                return self.receive_saved(cx);
+            }
             Progress::Stuck(claim, error) => {
                 self.flight = Some(claim);
                 return Err(error);
@@ -146,6 +156,63 @@ impl<B: Readable> Transfer<B> {
             cx.mark_posted();
         }
         Ok(Step::Parked)
+    }
+
+    /// Takes the message that another receive has saved, after saving the one in its own buffer.
+    #[cold]
+    #[inline(never)]
+    fn receive_saved(&mut self, cx: &mut Context<'_>) -> Result<Step, TransportError> {
+        let token = cx.token();
+        loop {
+            let own = match self.finish_copy() {
+                Some(Copied::In(result)) => {
+                    (self.submitted, self.moved) = (0, result?);
+                    return Ok(Step::Done);
+                }
+                Some(Copied::Out(message)) => Some(message),
+                None if self.copy.is_some() => return Ok(Step::Parked),
+                None => None,
+            };
+            let driver = cx.source(self.endpoint).ok_or(TransportError::Closed)?;
+            let claim = self.flight.take().ok_or(TransportError::Closed)?;
+            let envelope = driver.envelope(&claim);
+            let direction = match driver.take_saved(claim, own) {
+                Taking::Taken(Ok(bytes)) if bytes.is_empty() => {
+                    self.submitted = 0;
+                    return Ok(Step::Done);
+                }
+                Taking::Taken(message) => Direction::In(message?),
+                Taking::Occupied(claim, len) => {
+                    self.flight = Some(claim);
+                    Direction::Out(len)
+                }
+                Taking::NotDue(claim) => {
+                    self.flight = Some(claim);
+                    return Ok(Step::Progressed);
+                }
+            };
+            self.start_copy(direction, envelope, driver, token);
+        }
+    }
+
+    fn start_copy(
+        &mut self,
+        direction: Direction,
+        envelope: Option<(Rank, Tag)>,
+        driver: &mut Driver,
+        token: Token,
+    ) {
+        let buffer = self.buffer.take().expect("one copy runs at a time");
+        self.copy =
+            Some(MessageCopy::start(buffer, direction, envelope, (&mut driver.copies, token)));
+    }
+
+    /// Takes the buffer back from a copy that has ended.
+    fn finish_copy(&mut self) -> Option<Copied> {
+        let finished = self.copy.take()?.try_finish();
+        let (buffer, copied) = finished.map_err(|running| self.copy = Some(running)).ok()?;
+        self.buffer = Some(buffer);
+        Some(copied)
     }
 
     /// Forgets the last run, so that it is not taken for one that never started.
@@ -165,15 +232,38 @@ impl<B: Readable> Transfer<B> {
     ) -> Custody {
         self.submitted = 0;
         let token = cx.token();
-        if let (Some(driver), Some(buffer)) = (cx.source(self.endpoint), &self.buffer)
-            && let Some(claim) = self.flight.take()
-        {
-            match driver.withdraw_noting(claim, token, buffer, envelope) {
-                Ok(received) => self.moved = received,
-                Err(claim) => self.flight = Some(claim),
+        loop {
+            let (of_copy, mut own) = (self.copy.as_ref().and_then(MessageCopy::envelope), None);
+            match self.finish_copy() {
+                Some(Copied::In(Ok(len))) => (self.moved, *envelope) = (len, of_copy),
+                Some(Copied::In(Err(error))) => {
+                    tracing::error!(%error, "a stopped receive has lost its message");
+                }
+                Some(Copied::Out(message)) => own = Some(message),
+                None => {}
             }
+            let Some(driver) = cx.source(self.endpoint) else { break };
+            let Some(claim) = self.flight.take() else { break };
+            match (driver.withdraw(claim, token), own) {
+                (Withdrawal::Ended, _) => {}
+                (Withdrawal::Received(len, from), _) => (self.moved, *envelope) = (len, from),
+                (Withdrawal::Posted(claim), _) => self.flight = Some(claim),
+                (Withdrawal::Occupied(claim, _), Some(own)) => driver.save(claim, own),
+                (Withdrawal::Occupied(claim, len), None) => {
+                    self.flight = Some(claim);
+                    if self.copy.is_none() {
+                        self.start_copy(Direction::Out(len), None, driver, token);
+                        continue;
+                    }
+                }
+            }
+            break;
         }
-        if self.flight.is_some() { Custody::Retained } else { Custody::Released }
+        // A copy waits for no peer, and may be bringing a message that only the outcome can report.
+        if self.copy.is_some() {
+            cx.delay_outcome();
+        }
+        if self.is_in_flight() { Custody::Retained } else { Custody::Released }
     }
 }
 
@@ -194,7 +284,7 @@ impl<B> fmt::Debug for Transfer<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Transfer")
             .field("peer", &self.peer)
-            .field("in_flight", &self.flight.is_some())
+            .field("in_flight", &self.is_in_flight())
             .finish_non_exhaustive()
     }
 }

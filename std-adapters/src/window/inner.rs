@@ -4,13 +4,15 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use pinlane_core::sync::{AtomicUsize, Ordering};
 
+use super::WindowError;
 use super::layout::place::{Place, local_offset};
 use super::layout::topology::Topology;
 use super::peers::table::Peers;
 use super::regions::attachments::Attachments;
 use super::regions::scratch::Scratch;
+use crate::Rank;
 use crate::buffer::Region;
-use crate::domain::Domain;
+use crate::domain::{Domain, RemoteKey};
 use crate::lock::lock;
 use crate::memory::Memory;
 use crate::transport::Endpoint;
@@ -57,6 +59,8 @@ pub(crate) struct WindowInner {
     pub(super) segment: Region,
     /// The memory that the window was created over.
     pub(super) own: Option<Region>,
+    /// For each endpoint, the key to the memory that holds our data: `own`, or else the segment.
+    pub(super) data_keys: Vec<RemoteKey>,
     /// Never locked by an op.
     pub(super) attachments: Mutex<Attachments>,
     pub(super) domains: Vec<Arc<dyn Domain>>,
@@ -74,6 +78,24 @@ impl WindowInner {
             Place::Remote { .. } => return None,
         };
         Some((region.memory(), local_offset(offset)))
+    }
+
+    /// The `len` bytes of `rank`'s data at a [local](Self::local) place, as another node reaches them.
+    pub(super) fn through_endpoint(
+        &self,
+        rank: Rank,
+        place: &Place,
+        len: u64,
+    ) -> Result<Place, WindowError> {
+        let (host, offset) = match *place {
+            Place::Segment(offset) => (self.topology.node.leader(), offset),
+            Place::Own(offset) => (self.topology.me, offset),
+            Place::Remote { .. } => return Ok(*place),
+        };
+        let whole = self.topology.remote(rank, host, &self.data_keys)?;
+        whole
+            .slice(offset, len)
+            .map_err(|cause| WindowError::Corrupt(whole.destination(rank), cause.into()))
     }
 
     pub(super) fn attachments(&self) -> MutexGuard<'_, Attachments> {

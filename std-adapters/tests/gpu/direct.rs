@@ -9,20 +9,19 @@ use pinlane::buffer::{Device, Exposed, Local, Registered};
 use pinlane::domain::{Domain, Libfabric, LibfabricOptions};
 use pinlane::memory::{Memory, MemoryKind, MemorySource};
 use pinlane::progress::Engine;
-use pinlane::transport::{Endpoint, Transport};
-use pinlane::window::Window;
+use pinlane::transport::Transport;
 use pinlane_test_support::{LibfabricDouble, StandIn};
 
 use crate::support::{
-    A, B, PATIENCE, TAG, connect, contents, finish, host, pattern, run, start, with_each_gpu,
+    A, B, TAG, connect, contents, finish, host, pattern, run, start, with_each_gpu,
 };
 
-fn options(double: &LibfabricDouble, provider: &str) -> LibfabricOptions {
+pub(crate) fn options(double: &LibfabricDouble, provider: &str) -> LibfabricOptions {
     // SAFETY: the double keeps to libfabric's contract.
     unsafe { LibfabricOptions::new().provider(provider).library(double.path()) }.device_memory(true)
 }
 
-fn transports(double: &LibfabricDouble, provider: &str) -> [Transport; 2] {
+pub(crate) fn transports(double: &LibfabricDouble, provider: &str) -> [Transport; 2] {
     [(); 2].map(|()| Transport::libfabric(&options(double, provider)).unwrap())
 }
 
@@ -50,43 +49,6 @@ fn a_progress_thread_sends_receives_reads_and_writes_the_memory_of_two_devices()
             assert!(contents(&target) == bytes, "{provider}");
             assert_eq!((gpu.library.copies(), gpu.library.current_device()), (0, before));
         }
-    });
-}
-
-#[test]
-fn a_message_that_a_stopped_receive_passes_on_keeps_off_the_default_stream() {
-    with_each_gpu(|gpu| {
-        let (double, engine) = (LibfabricDouble::load(), Engine::spawn().unwrap());
-        let [a, b] = transports(&double, "verbs");
-        let [first, second] =
-            [(); 2].map(|()| gpu.registered::<Device>(b"none", &[b.domain().clone()]).unwrap());
-        let [a, b] = connect(&engine, [a, b]);
-        // With its cancel refused, the first receive still takes the message.
-        double.fail("fi_cancel", u32::MAX, pinlane_libfabric_sys::FI_ENOSYS);
-        let stopped = start(&engine, b.recv(A, TAG, first));
-        engine.wait_until(PATIENCE, || double.calls("fi_trecv") > 0).unwrap();
-        stopped.cancel();
-        assert!(finish(stopped).unwrap_err().op.is_none());
-        run(&engine, a.send(B, TAG, host::<Local>(b"only", &[a.domain().clone()]).unwrap()))
-            .unwrap();
-        assert_eq!(contents(run(&engine, b.recv(A, TAG, second)).unwrap().buffer()), b"only");
-    });
-}
-
-#[test]
-fn a_windows_copies_within_a_node_keep_off_the_default_stream() {
-    with_each_gpu(|gpu| {
-        let (double, engine) = (LibfabricDouble::load(), Engine::spawn().unwrap());
-        let transport = Transport::libfabric(&options(&double, "verbs")).unwrap();
-        let (nic, addresses) = ([transport.domain().clone()], [transport.address()]);
-        let [source, target] =
-            [b"ping", b"none"].map(|bytes| gpu.registered::<Device>(bytes, &nic).unwrap());
-        let endpoint = Endpoint::with_addresses(&engine, transport, A, &addresses).unwrap();
-        let window = Window::builder(&endpoint).allocate(4).unwrap();
-        finish(window.put(A, 0, source).unwrap()).unwrap();
-        let get = finish(window.get(A, 0, target).unwrap()).unwrap();
-        assert_eq!(contents(&get.into_buffer()), b"ping");
-        window.close().unwrap();
     });
 }
 

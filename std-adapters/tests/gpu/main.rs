@@ -9,7 +9,9 @@ mod failures;
 mod progress_thread;
 mod release;
 mod staged;
+mod stopped_receives;
 mod support;
+mod windows;
 
 #[global_allocator]
 static ALLOCATOR: pinlane_test_support::Counting = pinlane_test_support::Counting;

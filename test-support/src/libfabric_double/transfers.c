@@ -10,6 +10,7 @@ struct op {
     struct ep *owner; /* Null once the sender has nothing more to hear about it. */
     uint64_t kind;    /* FI_SEND, FI_RECV, FI_READ or FI_WRITE. */
     char *bytes;
+    char *posted; /* The buffer as it was given, where `bytes` is the host's view of it. */
     size_t len, overflow;
     bool injected, copied;
     struct mr *mr;
@@ -131,7 +132,7 @@ static bool deliver(struct ep *target, struct op *send) {
         violation("shm copies for ever when a long message does not fit");
     receive->len = send->len - receive->overflow;
     if (receive->len)
-        memmove(receive->bytes, send->bytes, receive->len);
+        write_remotely(receive->posted, send->bytes, receive->len);
     complete(receive, receive->overflow ? FI_ETRUNC : 0);
     return true;
 }
@@ -247,6 +248,7 @@ static ssize_t post(const char *name, struct fid_ep *fid, fi_addr_t peer, struct
     struct op *op = NEW(op);
     *op = wanted;
     op->owner = ep;
+    op->posted = op->bytes;
     op->copied = op->injected;
     op->bytes = op->injected ? copy_of(op->bytes, op->len) : host_view(op->bytes) ?: op->bytes;
     ++*(receive ? &ep->receiving : &ep->transmitting);

@@ -16,7 +16,7 @@ use crate::memory::{Backing, Memory, MemoryError, MemoryKind, Span};
 pub(super) struct OnDevice<O: Send + 'static> {
     _owner: OffProgressThread<O>,
     driver: Arc<Driver>,
-    /// For the engine's own copies, and made by the first.
+    /// For the copies of a message that is passed on, and made by the first.
     private_stream: OnceBox<OffProgressThread<OwnedStream>>,
 }
 
@@ -34,6 +34,11 @@ impl<O: Send + 'static> OnDevice<O> {
     unsafe fn copy_privately(&self, source: Span, target: *mut u8) -> Result<(), MemoryError> {
         let make = || OwnedStream::new(&self.driver).map(OffProgressThread::new).map(Box::new);
         let stream = self.private_stream.get_or_try_init(make)?.raw;
+        // A NIC may have just written these bytes. Where there is no flush, the copy must do.
+        match self.driver.flush_remote_writes() {
+            Ok(()) | Err(DomainError::Unsupported { .. } | DomainError::Unavailable { .. }) => {}
+            Err(error) => return Err(error.into()),
+        }
         // SAFETY: we keep the stream, and the caller vouches for the ranges.
         Ok(unsafe { StreamApi::enter(&self.driver)?.copy_and_wait(source, target, stream) }?)
     }
@@ -41,7 +46,7 @@ impl<O: Send + 'static> OnDevice<O> {
 
 impl<O: Send + Sync + 'static> Backing for OnDevice<O> {
     unsafe fn copy_in(&self, target: *mut u8, source: &[u8]) -> Result<(), MemoryError> {
-        if deferred::is_engines_copy() {
+        if deferred::is_off_default_stream() {
             let source = Span::host(source.as_ptr().cast_mut(), source.len());
             // SAFETY: as below.
             return unsafe { self.copy_privately(source, target) };
@@ -51,7 +56,7 @@ impl<O: Send + Sync + 'static> Backing for OnDevice<O> {
     }
 
     unsafe fn copy_out(&self, source: *const u8, target: &mut [u8]) -> Result<(), MemoryError> {
-        if deferred::is_engines_copy() {
+        if deferred::is_off_default_stream() {
             let source =
                 Span::new(source.cast_mut(), target.len(), MemoryKind::Device(self.driver.device));
             // SAFETY: as in `copy_in`.

@@ -6,7 +6,6 @@ use super::Driver;
 use super::orphans::DriverId;
 use super::slots::{Owner, Posting, SlotIndex, State};
 use crate::Rank;
-use crate::buffer::Readable;
 use crate::progress::Token;
 use crate::transport::backend::{Action, Local, Posted};
 use crate::transport::{Tag, TransportError};
@@ -23,10 +22,24 @@ pub(in crate::transport) enum Progress {
     /// The provider does not have it yet, but its place among its peer's transfers is fixed.
     Waiting(Claim),
     Posted(Claim),
+    /// A receive that is due to [take a saved message](Driver::take_saved).
+    Preceded(Claim),
     /// It has failed, but the provider still has the buffer.
     Stuck(Claim, TransportError),
     /// The buffer is the op's again. For a receive, the number is the length of the message.
     Ended(Result<usize, TransportError>),
+}
+
+/// What has become of a transfer that is to end early.
+pub(in crate::transport) enum Withdrawal {
+    /// The buffer is the op's again.
+    Ended,
+    /// As `Ended`, and it holds a message of this length, source and tag, which the op is to report.
+    Received(usize, Option<(Rank, Tag)>),
+    /// The provider still has the buffer.
+    Posted(Claim),
+    /// The buffer holds a message of this length, which the op is to copy and [save](Driver::save).
+    Occupied(Claim, usize),
 }
 
 impl Driver {
@@ -68,24 +81,16 @@ impl Driver {
     }
 
     /// Says how far a transfer has got, and has `token` woken when that changes.
-    ///
-    /// `buffer` is the transfer's own. It is used only while the provider does not have it.
     #[inline(always)]
-    pub(in crate::transport) fn collect(
-        &mut self,
-        claim: Claim,
-        token: Token,
-        buffer: &mut dyn Readable,
-    ) -> Progress {
+    pub(in crate::transport) fn collect(&mut self, claim: Claim, token: Token) -> Progress {
         let index = claim.slot;
         let slot = &mut self.slots[index];
         (slot.owner, slot.is_woken) = (Owner::Op(token), false);
         match self.slots[index].state {
             State::Landed(_) if self.keeps_its_message(index) => Progress::Ended(self.end(index)),
-            State::Landed(_) | State::Waiting => match self.take_saved(index, buffer) {
-                Some(result) => Progress::Ended(result),
-                None => self.progress(claim),
-            },
+            State::Landed(_) | State::Waiting if self.saved_for(index).is_some() => {
+                Progress::Preceded(claim)
+            }
             _ => self.progress(claim),
         }
     }
@@ -118,30 +123,13 @@ impl Driver {
         }
     }
 
-    /// Ends a transfer early, or hands the claim back if the provider still has the buffer.
+    /// Ends a transfer early, if it can.
     ///
-    /// The number is the length of a message that a receive's op is to report. That is only ever in
-    /// the first call, since the outcome of an op that is retained has been given without it. Any
-    /// other message is saved for the next receive, and so is an empty or truncated one, which an
-    /// outcome could not tell from none.
-    pub(in crate::transport) fn withdraw(
-        &mut self,
-        claim: Claim,
-        token: Token,
-        buffer: &dyn Readable,
-    ) -> Result<usize, Claim> {
-        self.withdraw_noting(claim, token, buffer, &mut None)
-    }
-
-    /// As `withdraw`. `envelope` gets the source and tag of a message that is to be reported.
+    /// A receive gets a message to report only in the first call, since the outcome of an op that is
+    /// retained has been given without it. Any other message is saved for the next receive, and so is
+    /// an empty or truncated one, which an outcome could not tell from none.
     #[cold]
-    pub(in crate::transport) fn withdraw_noting(
-        &mut self,
-        claim: Claim,
-        token: Token,
-        buffer: &dyn Readable,
-        envelope: &mut Option<(Rank, Tag)>,
-    ) -> Result<usize, Claim> {
+    pub(in crate::transport) fn withdraw(&mut self, claim: Claim, token: Token) -> Withdrawal {
         let index = claim.slot;
         let is_first_call = self.slots[index].is_wanted();
         self.slots[index].owner = Owner::StoppedOp(token);
@@ -154,16 +142,21 @@ impl Driver {
         match self.slots[index].state {
             State::Posted(_) | State::Stuck(_) => {
                 self.serve_line_of(index);
-                return Err(claim);
+                return Withdrawal::Posted(claim);
             }
             State::Landed(Ok(len @ 1..)) if is_first_call && self.keeps_its_message(index) => {
-                *envelope = self.envelope(&claim);
+                let envelope = self.envelope(&claim);
                 self.discard(index);
-                return Ok(len);
+                return Withdrawal::Received(len, envelope);
             }
-            State::Landed(_) => self.save(index, buffer),
+            // No receive can come for it any more.
+            State::Landed(_) if self.is_closed() && self.taker_of(index).is_none() => {
+                self.discard(index);
+            }
+            State::Landed(Ok(len @ 1..)) => return Withdrawal::Occupied(claim, len),
+            State::Landed(ref empty) => self.save(claim, empty.clone().map(|_| Vec::new())),
             _ => self.discard(index),
         }
-        Ok(0)
+        Withdrawal::Ended
     }
 }

@@ -4,18 +4,26 @@
 //! one tag form a line, and the message nearest its front goes to the first receive that is still
 //! wanted. A stopped receive that turns out to have a message *saves* it, in its own place in the
 //! line. The next receive is then cancelled and takes the saved message, or, if it has matched one
-//! too, saves its own in turn.
+//! too, saves its own in turn. The ops do the copying, and the line waits for them.
 
 use std::iter::successors;
 
-use super::Driver;
 use super::list::{Links, List};
-use super::slots::{Owner, Posting, SlotIndex, Slots, State};
-use crate::buffer::Readable;
-use crate::memory::MemoryError;
+use super::slots::{Owner, Posting, Slot, SlotIndex, Slots, State};
+use super::{Claim, Driver};
 use crate::transport::TransportError;
+use crate::transport::message_copy::Message;
 
 const BUCKET_BITS: u32 = 10;
+
+/// What a receive gets when it asks for a saved message.
+pub(in crate::transport) enum Taking {
+    Taken(Message),
+    /// Its buffer holds a later message of this length, which it must copy out first.
+    Occupied(Claim, usize),
+    /// None is due to it.
+    NotDue(Claim),
+}
 
 /// Every line, in a hash table of lists. A list holds the lines of all the tags that hash to it.
 pub(super) struct Lines {
@@ -70,16 +78,20 @@ impl Driver {
     }
 
     /// A receive is posted only behind others that stand posted, so that the provider's order is the
-    /// line's. It is not posted while a saved message waits, or the copying might never catch up.
+    /// line's. It is not posted while a message is saved or being saved, or the copying might never
+    /// catch up.
     #[inline]
     pub(super) fn may_be_posted(&self, index: SlotIndex, tag: u64) -> bool {
         let Some(ahead) = self.lines.ahead(&self.slots, index).next() else { return true };
         let ahead = &self.slots[ahead];
-        let first = self.lines.first(&self.slots, tag).map(|first| &self.slots[first].state);
+        let first = self.lines.first(&self.slots, tag).map(|first| &self.slots[first]);
+        let is_passed_on = |slot: &Slot| {
+            matches!(slot.state, State::Landed(_) | State::Saved(_)) && !slot.is_wanted()
+        };
         ahead.is_wanted()
             && self.slots[index].owner != Owner::Discard
             && matches!(ahead.state, State::Posted(Posting::Standing) | State::Landed(_))
-            && !matches!(first, Some(State::Saved(_)))
+            && !first.is_some_and(is_passed_on)
     }
 
     #[inline]
@@ -215,14 +227,9 @@ impl Driver {
         })
     }
 
-    /// Gives the saved message at the front of the line to a receive that the provider does not
-    /// have, if that receive is next. The slot is then no longer its op's.
+    /// The saved message at the front of the line, if this receive is the next that is wanted.
     #[cold]
-    pub(super) fn take_saved(
-        &mut self,
-        index: SlotIndex,
-        buffer: &mut dyn Readable,
-    ) -> Option<Result<usize, TransportError>> {
+    pub(super) fn saved_for(&self, index: SlotIndex) -> Option<SlotIndex> {
         let mut front = None;
         for ahead in self.lines.ahead(&self.slots, index) {
             if self.slots[ahead].is_wanted() {
@@ -230,38 +237,49 @@ impl Driver {
             }
             front = Some(ahead);
         }
-        let front = front.filter(|&front| matches!(self.slots[front].state, State::Saved(_)))?;
-        let (tag, capacity) =
-            (self.slots[index].awaited_tag()?, self.slots[index].local.bytes.len());
-        self.lines.links.remove(&mut self.lines.buckets[bucket_of(tag)], front);
-        let State::Saved(message) = self.slots.release(front) else { return None };
-        match self.slots[index].state {
-            State::Landed(_) => self.save(index, buffer),
-            _ => self.discard(index),
-        }
-        Some(message.and_then(|bytes| {
-            if bytes.len() > capacity {
-                return Err(TransportError::Truncated { capacity });
-            }
-            buffer.copy_in(0, &bytes)?;
-            Ok(bytes.len())
-        }))
+        front.filter(|&front| matches!(self.slots[front].state, State::Saved(_)))
     }
 
-    /// Copies the message out of a receive's buffer, and keeps it in that receive's place.
+    /// Gives a receive that the provider does not have the saved message that is due to it. `own` is
+    /// its copy of the message in its buffer, if it has made one, which is saved in turn.
     #[cold]
-    pub(super) fn save(&mut self, index: SlotIndex, buffer: &dyn Readable) {
-        let slot = &mut self.slots[index];
-        let (State::Landed(len), Some(tag)) = (&slot.state, slot.awaited_tag()) else { return };
-        let message = len.clone().and_then(|len| {
-            let mut bytes = Vec::new();
-            bytes.try_reserve_exact(len).map_err(|_| MemoryError::OutOfMemory { len })?;
-            bytes.resize(len, 0);
-            buffer.copy_out(0, &mut bytes)?;
-            Ok(bytes)
-        });
+    pub(in crate::transport) fn take_saved(
+        &mut self,
+        claim: Claim,
+        own: Option<Message>,
+    ) -> Taking {
+        let (index, slot) = (claim.slot, &self.slots[claim.slot]);
+        let (Some(front), Some(tag)) = (self.saved_for(index), slot.awaited_tag()) else {
+            return Taking::NotDue(claim);
+        };
+        let own = match (&slot.state, own) {
+            (State::Waiting, _) => None,
+            (State::Landed(_), Some(own)) => Some(own),
+            (&State::Landed(Ok(len @ 1..)), None) => return Taking::Occupied(claim, len),
+            (State::Landed(empty), None) => Some(empty.clone().map(|_| Vec::new())),
+            _ => return Taking::NotDue(claim),
+        };
+        let capacity = slot.local.bytes.len();
+        self.lines.links.remove(&mut self.lines.buckets[bucket_of(tag)], front);
+        let State::Saved(message) = self.slots.release(front) else {
+            unreachable!("`saved_for` gives only a saved message")
+        };
+        match own {
+            Some(own) => self.save(claim, own),
+            None => self.discard(index),
+        }
+        Taking::Taken(match message {
+            Ok(bytes) if bytes.len() > capacity => Err(TransportError::Truncated { capacity }),
+            message => message,
+        })
+    }
+
+    /// Keeps the message that has landed in a receive's buffer, in that receive's place.
+    #[cold]
+    pub(in crate::transport) fn save(&mut self, claim: Claim, message: Message) {
+        let slot = &mut self.slots[claim.slot];
         (slot.state, slot.owner) = (State::Saved(message), Owner::Endpoint);
-        self.note_saved(index);
-        self.serve_line(tag);
+        self.note_saved(claim.slot);
+        self.serve_line_of(claim.slot);
     }
 }

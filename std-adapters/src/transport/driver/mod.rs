@@ -24,12 +24,13 @@ use std::time::Instant;
 use self::admission::{Queue, Side};
 use self::completions::Reported;
 use self::contexts::Contexts;
-pub(super) use self::custody::{Claim, Progress};
+pub(super) use self::custody::{Claim, Progress, Withdrawal};
 use self::fetches::Fetches;
 use self::fragments::Fragments;
 use self::health::{Health, Watchlist};
 use self::list::Links;
 use self::matching::Lines;
+pub(super) use self::matching::Taking;
 pub(super) use self::membership::{FlushSerial, Membership};
 use self::orphans::DriverId;
 use self::peeking::Peeking;
@@ -38,6 +39,7 @@ use self::slots::{Owner, Posting, Slot, SlotIndex, Slots, State};
 use self::wildcards::Wildcards;
 use super::TransportError;
 use super::backend::{Action, Backend, Local, Rest, Starter};
+use super::message_copy::RunningCopies;
 use super::paged::SpareRuns;
 use super::roster::Roster;
 use super::tag::WILDCARD;
@@ -62,6 +64,7 @@ pub(super) struct Driver {
     id: DriverId,
     orphans_seen: u32,
     pub(super) spare_runs: SpareRuns,
+    pub(super) copies: RunningCopies,
 
     slots: Slots,
     contexts: Contexts,
@@ -114,6 +117,7 @@ impl Driver {
             id: DriverId::unique(),
             orphans_seen: 0,
             spare_runs: SpareRuns::default(),
+            copies: RunningCopies::default(),
             slots: Slots::default(),
             contexts: Contexts::default(),
             completions: Vec::new(),
@@ -283,7 +287,7 @@ impl Driver {
 impl Source for Driver {
     fn poll(&mut self, wakeups: &mut Wakeups<'_>) -> Activity {
         if self.handles.strong_count() == 0 {
-            self.close();
+            self.close_endpoint();
         }
         self.look_for_orphans();
         let mut progressed = self.read_completions();
@@ -292,12 +296,16 @@ impl Source for Driver {
             progressed |= self.membership.is_open() && self.attend_to_membership();
             progressed |= self.attend_to_peers();
         }
+        if !self.copies.is_empty() {
+            self.slots.woken.extend(self.copies.ended());
+        }
         progressed |= !self.slots.woken.is_empty();
         self.slots.woken.drain(..).for_each(|token| wakeups.wake(token));
         let has_result = |slot: &Slot| matches!(slot.state, State::Complete(_) | State::Landed(_));
         match &self.fatal {
             Some(error) => Activity::Fatal(OpError::new(error.clone())),
             None if progressed => Activity::Progressed,
+            None if !self.copies.is_empty() => Activity::Idle,
             // An op that cannot find its endpoint has to assume that its buffer is still in use.
             None if self.is_closed() && !self.slots.any(has_result) => Activity::Finished,
             None => Activity::Idle,
@@ -310,6 +318,9 @@ impl Source for Driver {
             return Sleep::Busy;
         }
         self.polls_until_clock_read = 0;
+        if !self.copies.is_empty() {
+            return Sleep::Backoff;
+        }
         let due = [self.watchlist.due, self.next_retry(), self.next_peek(), self.membership.due()];
         let left = due.into_iter().flatten().min().map(|due| due - Instant::now());
         match (self.backend.as_mut().map(|backend| backend.prepare_sleep()), left) {
@@ -325,6 +336,13 @@ impl Source for Driver {
     }
 
     fn close(&mut self) {
+        self.close_endpoint();
+        self.copies.wait_briefly();
+    }
+}
+
+impl Driver {
+    fn close_endpoint(&mut self) {
         if mem::replace(&mut self.is_closing, true) {
             return;
         }
@@ -365,7 +383,7 @@ impl Source for Driver {
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        self.close();
+        self.close_endpoint();
         if self.is_closed() && !self.slots.any(Slot::is_with_provider) {
             // SAFETY: the endpoint has gone, and every transfer that it had has ended.
             unsafe { self.contexts.free() };

@@ -8,6 +8,7 @@ use crate::Rank;
 use crate::progress::Token;
 use crate::transport::TransportError;
 use crate::transport::backend::{Action, Local};
+use crate::transport::message_copy::Message;
 
 /// A place in [`Slots`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +38,7 @@ pub(super) enum State {
     /// A receive whose buffer holds a message of this length, or a truncated one.
     Landed(Result<usize, TransportError>),
     /// A message that was copied out of its buffer, for a later receive.
-    Saved(Result<Vec<u8>, TransportError>),
+    Saved(Message),
     /// Failed, perhaps because the peer is dead. It completes once that is known.
     Suspended(TransportError),
     Complete(Result<usize, TransportError>),

@@ -263,7 +263,7 @@ impl Plan {
         &self,
         run: &mut Run,
         (driver, token): (&mut Driver, Token),
-        (buffer, payload): (&mut dyn Readable, Option<&dyn Readable>),
+        (buffer, payload): (&dyn Readable, Option<&dyn Readable>),
         landed: &mut usize,
     ) -> Result<Step, TransportError> {
         if let Phase::Checking { next, totals } = run.phase {
@@ -271,7 +271,7 @@ impl Plan {
             self.check_notice(driver, buffer, payload)?;
             run.phase = self.check_lists(next, totals, whole.bytes.len())?;
         }
-        run.collect(driver, token, buffer, landed)?;
+        run.collect(driver, token, landed)?;
         match run.phase {
             Phase::Checking { .. } => return Ok(Step::Progressed),
             Phase::Moving { .. } if driver.is_closed() => return Err(TransportError::Closed),
@@ -287,7 +287,7 @@ impl Plan {
                     run.phase = Phase::Notifying;
                     // SAFETY: the caller keeps the payload.
                     unsafe { run.submit(driver, (self.peer, token), notice)? };
-                    run.collect(driver, token, buffer, landed)?;
+                    run.collect(driver, token, landed)?;
                 }
             }
             Phase::Moving { .. } | Phase::Notifying => {}
@@ -303,7 +303,7 @@ impl<B: Readable, N: Readable> Op for PagedOp<B, N> {
             self.landed = 0;
         }
         let token = cx.token();
-        let (Some(driver), Some(buffer)) = (cx.source(self.plan.endpoint), &mut self.buffer) else {
+        let (Some(driver), Some(buffer)) = (cx.source(self.plan.endpoint), &self.buffer) else {
             return Step::Failed(OpError::new(TransportError::Closed));
         };
         driver.catch_up();
@@ -326,10 +326,8 @@ impl<B: Readable, N: Readable> Op for PagedOp<B, N> {
 
     fn stop(&mut self, cx: &mut Context<'_>) -> Custody {
         let token = cx.token();
-        if let (Some(driver), Some(run), Some(buffer)) =
-            (cx.source(self.plan.endpoint), &mut self.run, &mut self.buffer)
-        {
-            run.withdraw(driver, token, buffer);
+        if let (Some(driver), Some(run)) = (cx.source(self.plan.endpoint), &mut self.run) {
+            run.withdraw(driver, token);
             if let Some(run) = self.run.take_if(|run| run.is_idle()) {
                 driver.spare_runs.put(run);
             }

@@ -6,11 +6,10 @@ use std::ptr::NonNull;
 use super::PageList;
 use super::walk::Walk;
 use crate::Rank;
-use crate::buffer::Readable;
 use crate::progress::Token;
 use crate::transport::TransportError;
 use crate::transport::backend::{Action, Local};
-use crate::transport::driver::{Claim, Driver, Progress};
+use crate::transport::driver::{Claim, Driver, Progress, Withdrawal};
 use crate::transport::segments::{Segments, SegmentsPtr};
 
 /// What one op has with the provider at a time. A cancelled op waits for no more than this, and
@@ -192,11 +191,10 @@ impl Run {
         &mut self,
         driver: &mut Driver,
         token: Token,
-        buffer: &mut dyn Readable,
         landed: &mut usize,
     ) -> Result<(), TransportError> {
         let mut look = |run: &mut Self, place: usize| match run.posts[place].claim.take() {
-            Some(claim) => run.note(place, driver.collect(claim, token, buffer)),
+            Some(claim) => run.note(place, driver.collect(claim, token)),
             None => Ok(()),
         };
         if self.is_waiting {
@@ -217,7 +215,9 @@ impl Run {
             self.must_post &= self.is_waiting;
         }
         let (claim, result) = match progress {
-            Progress::Waiting(claim) | Progress::Posted(claim) => (Some(claim), Ok(())),
+            Progress::Waiting(claim) | Progress::Posted(claim) | Progress::Preceded(claim) => {
+                (Some(claim), Ok(()))
+            }
             Progress::Stuck(claim, error) => (Some(claim), Err(error)),
             Progress::Ended(result) => (None, result.map(drop)),
         };
@@ -226,22 +226,19 @@ impl Run {
     }
 
     /// Withdraws what it can, and keeps the posts that the provider still has.
-    pub(super) fn withdraw(
-        &mut self,
-        driver: &mut Driver,
-        token: Token,
-        buffer: &mut dyn Readable,
-    ) {
+    pub(super) fn withdraw(&mut self, driver: &mut Driver, token: Token) {
         if self.must_post
             && let Some(claim) = self.posts.back_mut().and_then(|post| post.claim.take())
         {
             // The op has its outcome already.
-            _ = self.note(self.posts.len() - 1, driver.collect(claim, token, buffer));
+            _ = self.note(self.posts.len() - 1, driver.collect(claim, token));
         }
         let spared = if self.must_post { self.posts.pop_back() } else { None };
         self.posts.retain_mut(|post| {
-            let kept = post.claim.take().map(|claim| driver.withdraw(claim, token, buffer));
-            post.claim = kept.and_then(Result::err);
+            post.claim = match post.claim.take().map(|claim| driver.withdraw(claim, token)) {
+                Some(Withdrawal::Posted(claim)) => Some(claim),
+                _ => None,
+            };
             post.claim.is_some()
         });
         self.posts.extend(spared);

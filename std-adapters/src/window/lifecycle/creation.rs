@@ -43,7 +43,8 @@ const ENTRIES_BY: u32 = 70;
 impl WindowBuilder {
     /// Makes a window in which this rank has `size` zeroed bytes, in its node's shared segment.
     ///
-    /// Ranks of one node copy to each other directly, and others go through the node's leader.
+    /// Ranks of one node copy host buffers to each other directly. All else goes through the node's
+    /// leader.
     pub fn allocate(self, size: usize) -> Result<Window, WindowError> {
         Ok(create(self, Content::Allocated(size))?)
     }
@@ -193,6 +194,7 @@ impl Creation {
                     counters: Default::default(),
                     scratch,
                     segment,
+                    data_keys: own.as_ref().map_or(grant.keys, |own| own.keys.clone()),
                     own: own.map(|own| own.region),
                     attachments: Default::default(),
                     domains,

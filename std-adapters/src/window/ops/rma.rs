@@ -6,14 +6,13 @@ use super::setup::TargetSetup;
 use super::tracker::{self, OpTracker, TrackingId};
 use crate::Rank;
 use crate::buffer::Readable;
-use crate::deferred::as_engines_copy;
-use crate::memory::Memory;
+use crate::memory::{Memory, MemoryKind};
 use crate::progress::{Context, Custody, Op, SourceKey, Step};
 use crate::transport::{ReadOp, WriteOp};
 use crate::window::layout::place::Place;
 use crate::window::{Destination, WindowError};
 
-/// Copies within a node go through this much stack at a time, so that either side can be a device.
+/// Copies within a node go through this much stack at a time, since neither side gives slices.
 const BOUNCE_LEN: usize = 4096;
 /// The most that one poll copies, so that a long copy shares the engine.
 const COPY_PER_POLL: usize = 256 << 10;
@@ -107,8 +106,8 @@ impl<B: Readable> Access<B> {
         }
     }
 
-    /// Copies directly if the target's bytes are mapped here. Otherwise it gives the buffer to a
-    /// transport op, and returns `None`.
+    /// Copies directly if both sides are host memory that is mapped here. Otherwise it gives the
+    /// buffer to a transport op, and returns `None`.
     #[inline]
     fn route(
         &mut self,
@@ -122,10 +121,16 @@ impl<B: Readable> Access<B> {
         if len == 0 && inner.peers.dynamic(target).is_some() {
             return Ok(Some(Step::Done));
         }
-        let place = inner.peers.locate(target, self.displacement, len as u64)?;
+        let mut place = inner.peers.locate(target, self.displacement, len as u64)?;
+        if let Some((memory, offset)) = inner.local(&place) {
+            if len == 0 || [memory.kind(), B::span_of(buffer).kind()] == [MemoryKind::Host; 2] {
+                return copy_some(self.verb, buffer, done, memory, offset).map(Some);
+            }
+            // The engine would have to wait for a device's copy.
+            place = inner.through_endpoint(target, &place, len as u64)?;
+        }
         let Place::Remote { host, endpoint, key } = &place else {
-            let (memory, offset) = inner.local(&place).ok_or_else(WindowError::closed)?;
-            return copy_some(self.verb, buffer, done, memory, offset).map(Some);
+            return Err(WindowError::closed());
         };
         let endpoint = &inner.endpoints[endpoint.get()];
         let buffer = self.transfer.take().expect(PRESENT).into_buffer();
@@ -159,10 +164,10 @@ fn copy_some(
     while *done < end {
         let part = &mut bounce[..BOUNCE_LEN.min(end - *done)];
         let there = offset.saturating_add(*done);
-        as_engines_copy(|| match verb {
+        match verb {
             Verb::Put => buffer.copy_out(*done, part).and_then(|()| memory.copy_in(there, part)),
             Verb::Get => memory.copy_out(there, part).and_then(|()| buffer.copy_in(*done, part)),
-        })?;
+        }?;
         *done += part.len();
     }
     Ok(if end == len { Step::Done } else { Step::Progressed })
