@@ -106,17 +106,14 @@ impl AddressVector {
             }
             Some(neighbours) if is_of_this_process(address) => {
                 neighbours.meet(address)?;
-                let entry = insert(&self.av, &padded)?;
+                let entry = neighbours.insert(&padded, None)?;
                 neighbours.entered(address, entry);
                 Ok(entry)
             }
             // shm would take it, and then fail to remove what it has never mapped.
             Some(_) if self.is_open && !is_mappable(address) => Err(TransportError::PeerLost),
-            Some(neighbours) if self.is_open => {
-                neighbours.count_peer(starter)?;
-                Ok(insert(&self.av, &padded)?)
-            }
-            _ => Ok(insert(&self.av, &padded)?),
+            Some(neighbours) => neighbours.insert(&padded, self.is_open.then_some(starter)),
+            None => Ok(insert(&self.av, &padded)?),
         }
     }
 

@@ -220,6 +220,9 @@ unsafe impl Backend for LibfabricBackend {
         if let Some(rendezvous) = open.rendezvous.as_mut().filter(|it| it.wants_inbox()) {
             rendezvous.post_inbox(&open.objects, &mut open.inbound);
         }
+        if let Some(neighbours) = &mut open.peers.neighbours {
+            neighbours.admit();
+        }
         let room = open.entries.0.as_mut_ptr().cast();
         // SAFETY: the queue is open, and there is room for a batch.
         let count = open

@@ -8,15 +8,19 @@
 //! peer's handshake, and faults on a long message that comes sooner. Having answered, it starts no
 //! handshake of its own. So an endpoint starts all of its handshakes before anyone polls it, and
 //! neither of a pair transmits until both have been answered. An open endpoint cannot wait for the
-//! other to add it, so it does all that for both.
+//! other to add it, so it asks the other to do all that in its next poll.
+//!
+//! That shm also deadlocks if one thread enters an address while another polls the endpoint. So only an
+//! endpoint's own thread enters one, and with the table locked, as it is whenever a neighbour polls.
 
 use std::collections::BTreeMap;
 use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use pinlane_libfabric_sys as sys;
 
-use super::address::Form;
+use super::address::{Form, Padded};
 use super::address_vector::insert;
 use crate::domain::libfabric::{EndpointObjects, Object, Setup, is_of_this_process};
 use crate::fork::Origin;
@@ -48,6 +52,8 @@ struct Resident {
     peers: usize,
     /// Those that it has greeted, and that have yet to greet it.
     awaited: BTreeMap<Vec<u8>, Answered>,
+    /// Whether an open endpoint awaits it. It only says when to lock the table, so it is Relaxed.
+    is_awaited: Arc<AtomicBool>,
 }
 
 impl Resident {
@@ -72,6 +78,12 @@ impl Resident {
         });
     }
 
+    fn stop_awaiting(&mut self, peer: &[u8]) {
+        if let Some(answered) = self.awaited.remove(peer) {
+            answered.get_or_init(|| ());
+        }
+    }
+
     fn answer_handshakes(&self) {
         // SAFETY: the queue is open, and a count of 0 only makes progress.
         let _ = self.cq.caller().call("fi_cq_read", || unsafe {
@@ -80,12 +92,14 @@ impl Resident {
     }
 }
 
+type Residents = BTreeMap<Vec<u8>, Resident>;
+
 /// The shm endpoints of this process that are still in use, by address.
 ///
 /// Lock it only during a [`Setup`], which is what keeps a forked child from a lock that nobody will
 /// release. The child's copy also has its parent's endpoints, which it never looks up.
-fn residents() -> MutexGuard<'static, BTreeMap<Vec<u8>, Resident>> {
-    static RESIDENTS: Mutex<BTreeMap<Vec<u8>, Resident>> = Mutex::new(BTreeMap::new());
+fn residents() -> MutexGuard<'static, Residents> {
+    static RESIDENTS: Mutex<Residents> = Mutex::new(BTreeMap::new());
     lock(&RESIDENTS)
 }
 
@@ -97,6 +111,7 @@ pub(super) struct Neighbours {
     /// Those that are in the address vector, and have yet to be greeted.
     ungreeted: Vec<(Vec<u8>, sys::fi_addr_t)>,
     unanswered: Vec<(sys::fi_addr_t, Answered)>,
+    is_awaited: Arc<AtomicBool>,
 }
 
 impl Neighbours {
@@ -104,11 +119,12 @@ impl Neighbours {
     pub(super) fn join(address: &[u8], objects: &EndpointObjects) -> Self {
         let (own, cq) = (Arc::clone(&objects.ep), Arc::clone(&objects.cq));
         let (met, entries, awaited) = Default::default();
-        let resident =
-            Resident { own, cq, av: Arc::clone(&objects.av), met, entries, peers: 0, awaited };
+        let (av, is_awaited) = (Arc::clone(&objects.av), Arc::default());
+        let resident = Resident { own, cq, av, met, entries, peers: 0, awaited, is_awaited };
+        let is_awaited = Arc::clone(&resident.is_awaited);
         residents().insert(address.to_vec(), resident);
         let (address, origin) = (address.to_vec(), Origin::current());
-        Self { address, origin, ungreeted: Vec::new(), unanswered: Vec::new() }
+        Self { address, origin, ungreeted: Vec::new(), unanswered: Vec::new(), is_awaited }
     }
 
     /// Notes that a neighbour is `entry` in the address vector.
@@ -129,12 +145,7 @@ impl Neighbours {
     }
 
     /// The second of a pair to get here answers for both.
-    fn answer_or_await(
-        &mut self,
-        residents: &mut BTreeMap<Vec<u8>, Resident>,
-        peer: &[u8],
-        entry: sys::fi_addr_t,
-    ) {
+    fn answer_or_await(&mut self, residents: &mut Residents, peer: &[u8], entry: sys::fi_addr_t) {
         match residents.get_mut(peer).and_then(|other| other.awaited.remove(&self.address)) {
             Some(answered) => {
                 residents[&self.address].answer_handshakes();
@@ -169,9 +180,8 @@ impl Neighbours {
         self.is_another(peer) && Setup::begin().is_ok_and(|_setup| !residents().contains_key(peer))
     }
 
-    /// Has two open endpoints meet, enter and answer each other, unless they have. Gives our entry
-    /// for `peer`. Only the thread that polls this endpoint may call it.
-    pub(super) fn introduce(&self, peer: &[u8]) -> Result<sys::fi_addr_t, TransportError> {
+    /// Gives our entry for an open endpoint of this process, which is asked to enter us in turn.
+    pub(super) fn introduce(&mut self, peer: &[u8]) -> Result<sys::fi_addr_t, TransportError> {
         let _setup = Setup::begin()?;
         let mut residents = residents();
         if let Some(&entry) = residents[&self.address].entries.get(peer) {
@@ -179,37 +189,73 @@ impl Neighbours {
         }
         residents.get(peer).ok_or(TransportError::PeerLost)?.check_fresh_place()?;
         residents[&self.address].check_fresh_place()?;
-        let mut enter = |owner: &[u8], other: &[u8]| {
-            let (held, padded) = (Arc::clone(&residents[other].own), Form::Text.check(other));
-            let resident = residents.get_mut(owner).expect("both are residents");
-            if let Some(&entry) = resident.entries.get(other) {
-                return Ok(entry);
+        self.enter_neighbour(&mut residents, peer)
+    }
+
+    /// Enters the open endpoints that have entered this one. Call it before each poll.
+    #[inline]
+    pub(super) fn admit(&mut self) {
+        if self.is_awaited.load(Ordering::Relaxed) {
+            self.admit_all();
+        }
+    }
+
+    #[cold]
+    fn admit_all(&mut self) {
+        let Ok(_setup) = Setup::begin() else { return };
+        let mut residents = residents();
+        self.is_awaited.store(false, Ordering::Relaxed);
+        let waiting = residents.iter().filter(|(_, it)| it.awaited.contains_key(&self.address));
+        for peer in waiting.map(|(peer, _)| peer.clone()).collect::<Vec<_>>() {
+            if let Err(error) = self.enter_neighbour(&mut residents, &peer) {
+                tracing::warn!(%error, "cannot answer an endpoint of this process");
             }
-            let entry = insert(&resident.av, &padded.ok_or(TransportError::PeerLost)?)?;
-            resident.peers += 1;
-            resident.met.insert(other.into(), held);
-            resident.entries.insert(other.into(), entry);
-            Ok::<_, TransportError>(entry)
+        }
+    }
+
+    /// The second of a pair of open endpoints to get here shakes hands for both.
+    fn enter_neighbour(
+        &mut self,
+        residents: &mut Residents,
+        peer: &[u8],
+    ) -> Result<sys::fi_addr_t, TransportError> {
+        let padded = Form::Text.check(peer).ok_or(TransportError::PeerLost)?;
+        let Resident { own: held, entries, is_awaited, .. } = &residents[peer];
+        let (held, is_awaited) = (Arc::clone(held), Arc::clone(is_awaited));
+        let theirs = entries.get(&self.address).copied();
+        let us = residents.get_mut(&self.address).expect("we leave only when dropped");
+        let ours = insert(&us.av, &padded)?;
+        us.peers += 1;
+        us.met.insert(peer.into(), held);
+        us.entries.insert(peer.into(), ours);
+        let Some(theirs) = theirs else {
+            self.unanswered.push((ours, Arc::clone(us.awaited.entry(peer.into()).or_default())));
+            is_awaited.store(true, Ordering::Relaxed);
+            return Ok(ours);
         };
-        let (theirs, ours) = (enter(peer, &self.address)?, enter(&self.address, peer)?);
         // The other may be polled at any moment, so its handshake goes first: nobody else answers it.
         residents[peer].start_handshake(theirs);
         residents[&self.address].start_handshake(ours);
         residents[&self.address].answer_handshakes();
         residents[peer].answer_handshakes();
+        residents.get_mut(peer).into_iter().for_each(|other| other.stop_awaiting(&self.address));
         Ok(ours)
     }
 
-    /// Call this before an open endpoint enters a peer of another process.
-    pub(super) fn count_peer(&self, starter: Starter) -> Result<(), TransportError> {
+    /// Enters any other peer. An open endpoint says which of the two has added the other.
+    pub(super) fn insert(
+        &self,
+        peer: &Padded,
+        starter: Option<Starter>,
+    ) -> Result<sys::fi_addr_t, TransportError> {
         let _setup = Setup::begin()?;
         let mut residents = residents();
         let us = residents.get_mut(&self.address).expect("we leave only when dropped");
-        if starter == Starter::Us {
+        if starter == Some(Starter::Us) {
             us.check_fresh_place()?;
         }
-        us.peers += 1;
-        Ok(())
+        us.peers += usize::from(starter.is_some());
+        Ok(insert(&us.av, peer)?)
     }
 
     /// Lets go of a peer that has left the address vector.
@@ -218,6 +264,7 @@ impl Neighbours {
         // Bound to a name, so that the endpoint closes after the table is unlocked.
         let _held = residents().get_mut(&self.address).and_then(|us| {
             us.entries.remove(peer);
+            us.stop_awaiting(peer);
             us.met.remove(peer)
         });
     }
