@@ -176,7 +176,10 @@ fn a_peer_that_restarts_on_its_port_gets_nothing_that_was_meant_for_its_predeces
         host.tell(&[message(&done(any)).2, contents(&memory)].concat());
         me.flush(server);
     });
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+    // Below those that the kernel deals out, or another test could be given it meanwhile.
+    let mut ports = 20_000 + (std::process::id() % 10_000) as u16..;
+    let port =
+        ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap().to_string();
     let range = [("FI_TCP_PORT_LOW_RANGE", port.clone()), ("FI_TCP_PORT_HIGH_RANGE", port)];
     let [server, late] = fabric.strangers();
     let mut first = Visitor::start(&range);
