@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use pinlane::Rank;
+use pinlane::buffer::Registered;
 use pinlane::domain::{Libfabric, LibfabricOptions};
-use pinlane::progress::Options;
+use pinlane::progress::{Options, Ticket};
 use pinlane::transport::embedded::Network;
-use pinlane::transport::{Tag, Tags, TransportError};
+use pinlane::transport::{SendOp, Tag, Tags, Transport, TransportError};
 
 use crate::job::{
     Fabric, Member, PATIENCE, TAG, cause, done, failed, inline, pattern, shm, threaded,
@@ -171,6 +173,66 @@ fn a_sender_that_stops_or_dies_in_mid_message_holds_up_and_fails_no_other() {
             assert!(message(&done(heir)) == (from, tag, pattern(1 << 20, 9)));
         }
         server.endpoint.remove_peer(from).unwrap();
+    }
+}
+
+mod with_a_stopped_sender {
+    use super::*;
+
+    on_transports!([embedded, tcp] {
+        a_receive_that_ends_early_holds_up_no_later_one,
+        a_message_that_is_passed_on_leaves_the_other_receives_posted,
+    });
+
+    /// A sender whose engine is not driven, with a long message that the server has yet to fetch.
+    fn stall(transport: Transport, server: &Member) -> (Member, Rank, Ticket<SendOp<Registered>>) {
+        let slow = Member::open(transport, inline());
+        let (to, from) = slow.meet(server);
+        let send = slow.send_to(to, TAG, pattern(1 << 20, 9));
+        slow.flush(to);
+        (slow, from, send)
+    }
+
+    fn time_out(server: &Member) {
+        let op = server.endpoint.recv_any(Tags::ANY, server.buffer(vec![0; 1 << 20]));
+        let briefly = Options::new().timeout(Duration::from_millis(50));
+        assert!(failed(server.receives.submit_with(op, briefly).unwrap()).op.is_none());
+    }
+
+    fn a_receive_that_ends_early_holds_up_no_later_one(fabric: Fabric) {
+        let [server, steady, slow] = fabric.open();
+        let [server, steady] = [server, steady].map(|it| Member::open(it, threaded()));
+        let (to_server, source) = steady.meet(&server);
+        let (_slow, from, send) = stall(slow, &server);
+        time_out(&server);
+
+        let later = server.post_any(Tags::ANY, 64);
+        done(steady.send_to(to_server, TAG, "past"));
+        assert_eq!(message(&done(later)), (source, TAG.get(), b"past".into()));
+        done(send);
+        let long = message(&done(server.post_any(Tags::ANY, 1 << 20)));
+        assert!(long == (from, TAG.get(), pattern(1 << 20, 9)));
+    }
+
+    /// To pass it on, the endpoint recalls every receive from anyone, and one of them cannot come.
+    fn a_message_that_is_passed_on_leaves_the_other_receives_posted(fabric: Fabric) {
+        let [server, steady, first, second] = fabric.open();
+        let [server, steady] = [server, steady].map(|it| Member::open(it, threaded()));
+        let (to_server, source) = steady.meet(&server);
+        let (_first, from, resumed) = stall(first, &server);
+        time_out(&server);
+        let (_second, _, stalled) = stall(second, &server);
+        let [held, heir, older, younger] = [(); 4].map(|()| server.post_any(Tags::ANY, 1 << 20));
+        server.flush(source);
+
+        done(resumed);
+        assert_eq!(done(heir).source(), Some(from));
+        for (receive, text) in [(older, "one"), (younger, "two")] {
+            done(steady.send_to(to_server, TAG, text));
+            assert_eq!(message(&done(receive)), (source, TAG.get(), text.into()));
+        }
+        done(stalled);
+        assert_eq!(done(held).received(), 1 << 20);
     }
 }
 

@@ -114,8 +114,12 @@ impl Driver {
     #[inline]
     pub(super) fn leave_line(&mut self, index: SlotIndex) {
         if let Some(tag) = self.slots[index].awaited_tag() {
+            let is_wildcard = self.slots[index].is_wildcard();
+            let ahead = is_wildcard.then(|| self.lines.ahead(&self.slots, index).next()).flatten();
             self.lines.links.remove(&mut self.lines.buckets[bucket_of(tag)], index);
             self.serve_line(tag);
+            // The first of a line of wildcards may wait for ever, so the rest cannot rely on its turn.
+            ahead.into_iter().for_each(|ahead| self.enqueue_next_receive(ahead));
         }
     }
 
@@ -171,11 +175,21 @@ impl Driver {
 
     /// Puts a receive that has just got a message behind those of its line that had one before.
     pub(super) fn join_line_after_arrivals(&mut self, index: SlotIndex, tag: u64) {
-        let has_message =
-            |&at: &SlotIndex| matches!(self.slots[at].state, State::Landed(_) | State::Saved(_));
+        self.join_line_after(index, tag, |driver, at| {
+            matches!(driver.slots[at].state, State::Landed(_) | State::Saved(_))
+        });
+    }
+
+    /// Puts a receive in front of the first of its line that is not to stay ahead.
+    fn join_line_after(
+        &mut self,
+        index: SlotIndex,
+        tag: u64,
+        stays_ahead: impl Fn(&Self, SlotIndex) -> bool,
+    ) {
         let first = self.lines.first(&self.slots, tag);
         let rest = first.into_iter().flat_map(|first| self.lines.behind(&self.slots, first));
-        let last = first.into_iter().chain(rest).take_while(has_message).last();
+        let last = first.into_iter().chain(rest).take_while(|&at| stays_ahead(self, at)).last();
         let line = &mut self.lines.buckets[bucket_of(tag)];
         match last {
             Some(last) => self.lines.links.insert_after(line, last, index),
@@ -214,7 +228,13 @@ impl Driver {
     pub(super) fn take_back(&mut self, index: SlotIndex, tag: u64) {
         let slot = &mut self.slots[index];
         (slot.state, slot.is_in_vain) = (State::Waiting, self.peers[slot.peer].health.is_lost());
+        if !self.lines.links.is_listed(index) {
+            // A wildcard left its line when it was cancelled.
+            self.join_line_after(index, tag, |driver, at| driver.wildcards.is_older(at, index));
+        }
         self.serve_line(tag);
+        let ahead = self.lines.ahead(&self.slots, index).next();
+        ahead.into_iter().for_each(|ahead| self.enqueue_next_receive(ahead));
     }
 
     /// Whether the message in this receive's buffer is the one that it should get: every receive

@@ -239,6 +239,10 @@ impl Driver {
 
     /// Asks the provider, once, to drop a posted transfer. Only its completion ends it.
     fn cancel(&mut self, index: SlotIndex) {
+        if self.slots[index].is_wildcard() && self.slots[index].is_with_provider() {
+            // It may have matched a stopped sender, for whom the receives behind it must not wait.
+            self.leave_line(index);
+        }
         let slot = &self.slots[index];
         if slot.is_fragmented && !self.is_closing && !self.peers[slot.peer].health.is_lost() {
             // Half a message would be lost.

@@ -70,10 +70,10 @@ impl Driver {
             && let Some(index) = self.peeking.to_try.pop()
         {
             // The slot may have another transfer by now. One that is behind another in its line
-            // cannot have a message yet.
+            // cannot have a message yet, unless those are wildcards that have slow ones.
             if self.fifos.is_listed(index)
                 && self.slots[index].awaited_tag().is_some()
-                && self.is_first_in_line(index)
+                && (self.is_first_in_line(index) || self.slots[index].is_wildcard())
                 && self.post(index, Posting::Peek)
             {
                 self.peeking.posted.push(index);

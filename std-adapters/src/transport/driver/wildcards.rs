@@ -14,9 +14,11 @@ use crate::transport::{Tag, TransportError};
 pub(super) struct Wildcards {
     /// By slot, the tag of the message that it has matched.
     matched: Vec<u64>,
+    /// By slot, how many wildcards had started before it.
+    serials: Vec<u64>,
+    started: u64,
     /// Every slot that holds a saved message, oldest first, and some that no longer do.
     saved: Vec<SlotIndex>,
-    is_in_use: bool,
     /// Whether a saved message may have no other taker.
     has_offers: bool,
 }
@@ -24,6 +26,7 @@ pub(super) struct Wildcards {
 impl Wildcards {
     pub(super) fn grow_to(&mut self, slots: usize) {
         self.matched.resize(slots, 0);
+        self.serials.resize(slots, 0);
     }
 
     #[inline]
@@ -31,9 +34,13 @@ impl Wildcards {
         self.has_offers
     }
 
+    pub(super) fn is_older(&self, one: SlotIndex, other: SlotIndex) -> bool {
+        self.serials[one.get()] < self.serials[other.get()]
+    }
+
     /// Has saved messages offered to wildcards in the next poll.
     pub(super) fn note_offer(&mut self) {
-        self.has_offers = self.is_in_use && !self.saved.is_empty();
+        self.has_offers = self.started > 0 && !self.saved.is_empty();
     }
 }
 
@@ -47,7 +54,8 @@ impl Driver {
     }
 
     pub(super) fn start_wildcard(&mut self, index: SlotIndex, pattern: u64) {
-        self.wildcards.is_in_use = true;
+        self.wildcards.serials[index.get()] = self.wildcards.started;
+        self.wildcards.started += 1;
         let is_for_it = |&saved: &SlotIndex| self.is_offered_to(saved, index);
         match self.wildcards.saved.iter().copied().find(is_for_it) {
             Some(saved) => self.accept_offer(saved, index),
@@ -99,6 +107,7 @@ impl Driver {
         for saved in self.wildcards.saved.clone() {
             let mut takers = self.slots.select(|slot| slot.is_wildcard() && !slot.is_fragmented);
             takers.retain(|&index| self.is_offered_to(saved, index));
+            takers.sort_by_key(|index| self.wildcards.serials[index.get()]);
             let is_waiting =
                 |&&index: &&SlotIndex| matches!(self.slots[index].state, State::Waiting);
             match takers.iter().find(is_waiting) {
