@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard};
+use std::time::Instant;
 
 use pinlane_core::sync::{AtomicU32, Ordering};
 
@@ -17,7 +18,8 @@ pub(super) const MAX_PEERS: usize = 1 << 16;
 
 #[derive(Debug)]
 pub(super) enum Change {
-    Add(Rank, OpenAddress),
+    /// With the time by which it must have answered, if any.
+    Add(Rank, OpenAddress, Option<Instant>),
     Remove(Rank),
     Discard(Rank, Tag),
 }

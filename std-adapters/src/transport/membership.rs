@@ -1,6 +1,7 @@
 //! The calls and ops with which an open endpoint's peers come and go.
 
 use std::fmt;
+use std::time::{Duration, Instant};
 
 use super::address::{Identity, MAX_OPEN_LEN};
 use super::directory::{Change, Directory, Listing};
@@ -81,7 +82,18 @@ impl Endpoint {
     /// The address is damaged, a fixed job's, or on another network; there are 65,536 peers; or
     /// this endpoint belongs to a fixed job.
     pub fn add_peer(&self, address: &[u8]) -> Result<Rank, TransportError> {
-        let identity = self.identity()?;
+        self.add_peer_within(address, Duration::MAX)
+    }
+
+    /// As [`add_peer`](Self::add_peer), but a new peer that has not answered after `timeout` has
+    /// [left](PeerEvent::Left), up to 250 ms later. On verbs nothing else tells that a peer which
+    /// was never reached has died. One that was only slow is told, and can be added again.
+    pub fn add_peer_within(
+        &self,
+        address: &[u8],
+        timeout: Duration,
+    ) -> Result<Rank, TransportError> {
+        let (identity, deadline) = (self.identity()?, Instant::now().checked_add(timeout));
         let address = identity.read_address(address)?;
         if address.incarnation == identity.incarnation {
             return Ok(self.rank());
@@ -90,7 +102,7 @@ impl Endpoint {
             Some(rank) => Ok(rank),
             None => {
                 let rank = listing.add(&address)?;
-                directory.request(listing, Change::Add(rank, address));
+                directory.request(listing, Change::Add(rank, address, deadline));
                 Ok(rank)
             }
         })

@@ -1,15 +1,18 @@
 //! Peers that come and go, all in the test's process.
 
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
 use pinlane::Rank;
+use pinlane::domain::{Libfabric, LibfabricOptions};
 use pinlane::progress::Options;
 use pinlane::transport::embedded::Network;
 use pinlane::transport::{Endpoint, PeerEvent, Tag, Tags, Transport, TransportError};
+use pinlane_test_support::listener;
 
 use crate::job::{
-    Fabric, Member, PATIENCE, TAG, cause, contents, done, failed, inline, pattern, threaded,
+    Fabric, Member, PATIENCE, TAG, cause, contents, done, failed, inline, pattern, tcp, threaded,
 };
 use crate::open::{LENGTHS, message};
 
@@ -25,6 +28,7 @@ on_transports!({
     a_flushed_message_outlives_its_sender,
     a_peer_that_closes_fails_the_receives_that_wait_for_it,
     an_address_whose_endpoint_has_closed_fails_its_ops,
+    a_peer_that_answers_too_late_has_left_and_can_be_added_again,
     threads_add_and_remove_while_messages_flow,
 });
 
@@ -195,6 +199,43 @@ fn an_address_whose_endpoint_has_closed_fails_its_ops(fabric: Fabric) {
     let peer = stayer.endpoint.add_peer(&address).unwrap();
     assert_eq!(cause(&failed(stayer.send_to(peer, TAG, "x"))), TransportError::PeerLost);
     assert_eq!(stayer.event(), PeerEvent::Left(peer));
+}
+
+fn a_peer_that_answers_too_late_has_left_and_can_be_added_again(fabric: Fabric) {
+    let [adder, slow] = fabric.open();
+    let (adder, slow) = (Member::open(adder, threaded()), Member::open(slow, inline()));
+    let address = slow.endpoint.address();
+    let peer = adder.endpoint.add_peer_within(address, Duration::from_millis(10)).unwrap();
+    assert_eq!(cause(&failed(adder.send_to(peer, TAG, "lost"))), TransportError::PeerLost);
+    assert_eq!(adder.event(), PeerEvent::Left(peer));
+    adder.endpoint.remove_peer(peer).unwrap();
+
+    let again = adder.endpoint.add_peer_within(address, PATIENCE).unwrap();
+    let _sent = adder.send_to(again, TAG, "found");
+    assert_eq!(message(&done(slow.post_any(TAG, 8))).2, b"found");
+}
+
+/// On verbs and on tcp without rxm, that takes a `Bye` and its answer.
+#[test]
+fn a_peer_that_closes_says_so_and_is_not_taken_for_lost() {
+    let has_plain_tcp = Libfabric::version(&LibfabricOptions::new()).unwrap() >= (1, 18);
+    for fabric in [tcp()].into_iter().chain(has_plain_tcp.then_some(Fabric::Provider("tcp"))) {
+        let [stayer, leaver] = fabric.open();
+        let (stayer, leaver) = (Member::open(stayer, inline()), Member::open(leaver, threaded()));
+        let (peer, _) = stayer.meet(&leaver);
+        stayer.flush(peer);
+        drop(leaver);
+        let (warn, warnings) = mpsc::channel();
+        let log = listener(
+            |event| *event.level() == tracing::Level::WARN,
+            move |event| warn.send(format!("{event:?}")).unwrap(),
+        );
+        assert_eq!(
+            tracing::subscriber::with_default(log, || stayer.event()),
+            PeerEvent::Left(peer)
+        );
+        assert_eq!(warnings.try_recv().ok(), None);
+    }
 }
 
 fn threads_add_and_remove_while_messages_flow(fabric: Fabric) {

@@ -347,13 +347,18 @@ impl Source for Driver {
 
 impl Driver {
     fn close_endpoint(&mut self) {
-        if mem::replace(&mut self.is_closing, true) {
+        if self.is_closing {
             return;
         }
+        let is_ours = !self.roster.origin.is_inherited();
+        if is_ours {
+            self.roster.directory.lock().close();
+            self.say_bye_to_all();
+        }
+        self.is_closing = true;
         self.retry_fragments();
         self.retry_fetches();
-        if !self.roster.origin.is_inherited() {
-            self.roster.directory.lock().close();
+        if is_ours {
             self.say_closed();
         }
         // Some providers cannot close over a pending transfer, so first withdraw all that will go.

@@ -51,7 +51,7 @@ impl Driver {
         }
     }
 
-    fn say_bye(&mut self, rank: Rank) {
+    pub(super) fn say_bye(&mut self, rank: Rank) {
         let guest = self.membership.guest(rank);
         if !guest.has_said_bye && !matches!(guest.sending, Some((Kind::Bye, _))) {
             self.membership.owe(rank, Kind::Bye);

@@ -67,6 +67,8 @@ pub(super) struct Guest {
     /// The alias that it gave us.
     pub(super) echo: Option<Alias>,
     pub(super) stage: Stage,
+    /// When to give it up, if it has said nothing.
+    pub(super) deadline: Option<Instant>,
     /// `Some` once it has been removed here.
     pub(super) sink: Option<Sink>,
     /// Its endpoint has gone, so it is sent nothing.
@@ -101,6 +103,7 @@ impl Guest {
             offer,
             echo: None,
             stage: Stage::Greeting,
+            deadline: None,
             sink: None,
             is_dead: false,
             cause: None,

@@ -35,6 +35,13 @@ impl Driver {
     fn sweep_guest(&mut self, rank: Rank, period: u32, now: Instant) {
         let is_heard = std::mem::take(&mut self.peers[rank].is_heard);
         let guest = self.membership.guest(rank);
+        if guest.stage == Stage::Greeting
+            && !guest.is_removed()
+            && guest.deadline.is_some_and(|deadline| deadline <= now)
+        {
+            tracing::warn!(peer = %rank, "gave up on a new peer that did not answer in time");
+            return self.note_bye(rank);
+        }
         let is_awaited = guest.owes_an_answer();
         guest.silence = if is_heard && !is_awaited { 0 } else { guest.silence.saturating_add(1) };
         let (silence, stage, is_removed) = (guest.silence, guest.stage, guest.is_removed());

@@ -153,8 +153,9 @@ impl Driver {
         for change in changes {
             match change {
                 _ if self.is_closing => {}
-                Change::Add(rank, address) => {
+                Change::Add(rank, address, deadline) => {
                     self.enter_peer(rank, address, Starter::Us);
+                    self.membership.guest(rank).deadline = deadline;
                     self.membership.owe(rank, Kind::Hello);
                 }
                 Change::Remove(rank) => self.remove_peer(rank),
@@ -163,7 +164,7 @@ impl Driver {
         }
     }
 
-    fn start_discard(&mut self, rank: Rank, tag: Tag) {
+    pub(super) fn start_discard(&mut self, rank: Rank, tag: Tag) {
         let Ok(tag) = self.roster.tags.pack(rank, tag) else { return };
         let action = Action::Receive { tag, ignore: 0 };
         if self.check_peer(rank, action).is_ok() {

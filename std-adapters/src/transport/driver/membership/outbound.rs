@@ -6,6 +6,7 @@ use super::guest::{Guest, Stage, Trouble};
 use super::{PAUSE, RecordBuffer};
 use crate::Rank;
 use crate::memory::{MemoryKind, Span};
+use crate::transport::TransportError;
 use crate::transport::backend::{Action, Liveness, Posted};
 use crate::transport::driver::Driver;
 use crate::transport::driver::admission::Side;
@@ -148,6 +149,27 @@ impl Driver {
             self.membership.owe(rank, Kind::Ping);
         }
         is_guest
+    }
+
+    /// Where a record sent just before closing could crash its receiver, ends each membership first,
+    /// and gives the peers a moment to answer.
+    pub(in crate::transport::driver) fn say_bye_to_all(&mut self) {
+        if !self.membership.is_open() || !self.roster.limits.parting.is_hazardous {
+            return;
+        }
+        self.catch_up();
+        let is_joined = |guest: &Guest| guest.stage == Stage::Joined;
+        let joined = self.membership.guests.iter().filter(|(_, guest)| is_joined(guest));
+        for rank in joined.map(|(&rank, _)| rank).collect::<Vec<_>>() {
+            self.membership.guest(rank).cause.get_or_insert(TransportError::Closed);
+            self.say_bye(rank);
+        }
+        let deadline = Instant::now() + CLOSING_GRACE;
+        while self.membership.guests.values().any(is_joined) && Instant::now() < deadline {
+            if !(self.attend_to_membership() | self.read_completions()) {
+                std::thread::sleep(SHORTEST_RETRY);
+            }
+        }
     }
 
     /// Tells every peer that the endpoint is closing, if the provider takes that at once.
