@@ -7,6 +7,7 @@
 mod address;
 mod announcing;
 mod backend;
+mod credit;
 mod device;
 mod directory;
 mod driver;
@@ -27,6 +28,7 @@ mod tag;
 mod transfer;
 
 pub use backend::Transport;
+pub use credit::WithCredit;
 pub use device::{DeviceEndpoint, DeviceOp};
 pub use endpoint::Endpoint;
 pub(crate) use endpoint::KeptMemory;

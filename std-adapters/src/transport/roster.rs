@@ -140,7 +140,11 @@ fn check_local(
     domain: &dyn Domain,
     intent: Intent<'_>,
 ) -> Result<*mut c_void, TransportError> {
-    let registration = region.registration(domain).ok_or(TransportError::NotRegistered)?;
+    let descriptor = match region.registration(domain) {
+        Some(registration) => registration.descriptor(),
+        None if region.is_empty() => std::ptr::null_mut(),
+        None => return Err(TransportError::NotRegistered),
+    };
     let needed = match intent {
         Intent::Send(_) | Intent::Write(_) => Access::LOCAL_READ,
         Intent::Receive(_) | Intent::ReceiveAny(_) | Intent::Read(_) => Access::LOCAL_WRITE,
@@ -148,7 +152,7 @@ fn check_local(
     if !access.contains(needed) {
         return Err(TransportError::AccessDenied(needed));
     }
-    Ok(registration.descriptor())
+    Ok(descriptor)
 }
 
 /// Providers report a bad key late, or not at all, so the initiator checks it. `left` is the part

@@ -36,6 +36,11 @@ impl<B> Transfer<B> {
     }
 
     #[inline]
+    pub(super) fn endpoint(&self) -> SourceKey<Driver> {
+        self.endpoint
+    }
+
+    #[inline]
     pub(super) fn peer(&self) -> Rank {
         self.peer
     }

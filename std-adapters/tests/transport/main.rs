@@ -6,6 +6,7 @@ mod job;
 mod admission;
 mod churn;
 mod connect;
+mod credits;
 mod custody;
 mod dead_peers;
 mod deadlines;

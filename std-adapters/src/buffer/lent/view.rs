@@ -4,14 +4,14 @@ use std::convert::Infallible;
 use std::ffi::c_void;
 use std::fmt;
 use std::ops::{Range, RangeBounds};
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::{Arc, LazyLock};
 
 use super::cache::HeldEntry;
 use super::leaks::{Owner, Tracked};
 use crate::buffer::operand::{Extent, Operand};
 use crate::buffer::range::within;
-use crate::buffer::{RangeError, Readable, Region, Writable};
+use crate::buffer::{Local, RangeError, Readable, Region, Writable};
 use crate::deferred::OffProgressThread;
 use crate::domain::{Access, Domain, DomainError, KeyError, Registration, RemoteKey};
 use crate::memory::MemoryError;
@@ -60,7 +60,14 @@ pub struct View {
 pub(super) enum Lender {
     Cache(HeldEntry),
     Loan(Arc<Borrowers>),
+    /// There are no bytes.
+    Nobody,
 }
+
+static NO_BYTES: LazyLock<Region> = LazyLock::new(|| {
+    Region::with_access::<Local>(Vec::new().into(), &[], Access::LOCAL)
+        .expect("there is no domain to refuse it")
+});
 
 /// What a loan's views share. To wait for them, the loan drops its own reference, and the last view's
 /// drop then disconnects the channel.
@@ -112,6 +119,12 @@ impl View {
         Self { lender, addresses, access }
     }
 
+    /// A view of no bytes, for an empty message. Every endpoint takes it, with no registration.
+    pub fn empty() -> Self {
+        let address = NO_BYTES.address().addr();
+        Self::new(Lender::Nobody, address..address, Access::LOCAL)
+    }
+
     /// A view of `range` within this one.
     #[inline]
     pub fn view(&self, range: impl RangeBounds<usize>) -> Result<Self, RangeError> {
@@ -151,7 +164,11 @@ impl View {
     /// The domain refuses, or the entry could outlive its memory and the domain does not
     /// [allow that](crate::domain::DomainInfo::may_outlive).
     pub fn add_domain(&self, domain: &Arc<dyn Domain>) -> Result<(), DomainError> {
-        self.region().add_domain(domain)
+        match self.lender {
+            // The region is never dropped, so it would keep the domain for good.
+            Lender::Nobody => Ok(()),
+            _ => self.region().add_domain(domain),
+        }
     }
 
     /// Not public: its key may cover bytes, and have rights, that this view was not lent.
@@ -160,6 +177,7 @@ impl View {
         match &self.lender {
             Lender::Cache(entry) => entry.region(),
             Lender::Loan(borrowers) => borrowers.region(),
+            Lender::Nobody => &NO_BYTES,
         }
     }
 
@@ -201,8 +219,8 @@ pub(super) fn narrow(
     Ok(addresses.start + range.start..addresses.start + range.end)
 }
 
-// SAFETY: the lender keeps the region, which is lent and so not exclusive. The application has
-// promised that no reference to bytes conflicts with a use of them through a view.
+// SAFETY: the lender keeps the region, which is lent and so not exclusive, or is empty. The application
+// has promised that no reference to bytes conflicts with a use of them through a view.
 unsafe impl Operand for View {
     #[inline]
     fn extent(&self) -> Extent<'_> {

@@ -99,6 +99,11 @@ impl Driver {
         self.lines.ahead(&self.slots, index).next().is_none()
     }
 
+    pub(super) fn line_len(&self, tag: u64) -> usize {
+        let first = self.lines.first(&self.slots, tag);
+        first.map_or(0, |first| 1 + self.lines.behind(&self.slots, first).count())
+    }
+
     /// Lets the receive behind one that has just been posted follow it.
     pub(super) fn enqueue_next_receive(&mut self, index: SlotIndex) {
         let next = self.lines.behind(&self.slots, index).next();

@@ -4,6 +4,7 @@
 mod admission;
 mod completions;
 mod contexts;
+mod credits;
 mod custody;
 mod fetches;
 mod fragments;

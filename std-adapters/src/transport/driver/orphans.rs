@@ -53,7 +53,7 @@ impl Driver {
 
     /// A transmit goes on. A receive is withdrawn, and a message that it has matched is lost with
     /// its buffer.
-    fn adopt(&mut self, index: SlotIndex) {
+    pub(super) fn adopt(&mut self, index: SlotIndex) {
         let slot = &mut self.slots[index];
         slot.owner = Owner::DroppedOp;
         match (&slot.state, slot.awaited_tag()) {

@@ -59,7 +59,7 @@ pub(super) enum Owner {
     Op(Token),
     /// An op that has ended early, and waits only for its buffer.
     StoppedOp(Token),
-    /// An op that was dropped in flight, and has leaked its buffer.
+    /// An op that was dropped in flight, and has leaked its buffer; or one that has granted a credit.
     DroppedOp,
     /// Nobody's op: a saved message, or an empty one of our own to the peer.
     Endpoint,
