@@ -12,12 +12,12 @@ use pinlane::transport::{RecvAnyOp, SendOp, Tag};
 
 use crate::abi::{MAX_REQUESTS, Status};
 use crate::error::{Error, Result};
-use crate::flow::{self, Stream};
 use crate::handle::Handle;
 use crate::lock;
 use crate::network::{Network, Peer};
 use crate::registration::Registration;
 use crate::request::{Part, Request, State};
+use crate::stream::Stream;
 use crate::tags::{Channel, Tags};
 
 /// The most buffers of one receive.
@@ -37,7 +37,7 @@ impl Listener {
     pub(crate) fn new(network: Arc<Network>) -> Result<(Self, Handle)> {
         let (endpoint, (channel, _listening)) = (&network.endpoint, network.start_listening()?);
         let lane = endpoint.engine().independent_lane(Direction::Receive);
-        let greeting = lane.submit(endpoint.recv_any(channel.greeting(), network.empty.clone()))?;
+        let greeting = lane.submit(endpoint.recv_any(channel.greeting(), View::empty()))?;
         let handle = Handle::new(channel.number, endpoint.address());
         Ok((Self { channel, greeting: Some(greeting), lane, _listening, network }, handle))
     }
@@ -108,8 +108,8 @@ impl Connection {
         let (endpoint, (number, address)) = (&network.endpoint, handle.read()?);
         let channel = Channel::new(number, endpoint)?;
         let lane = endpoint.engine().independent_lane(Direction::Send);
-        let peer = network.add_peer(address, &lane)?;
-        let greeting = endpoint.send(peer.rank, channel.greeting(), network.empty.clone());
+        let peer = network.add_peer(address)?;
+        let greeting = endpoint.send(peer.rank, channel.greeting(), View::empty());
         let greeting = Some(lane.submit(greeting)?);
         Ok(Self { greeting, ..Self::new(network, peer, channel, lane) })
     }
@@ -120,8 +120,9 @@ impl Connection {
             let (view, tags) = (self.view(transfer)?, tags.fold(transfer.tag)?);
             let stream =
                 streams.entry(tags.data).or_insert_with(|| Stream::new(self.lane.engine()));
-            let state = stream.send((&self.network, self.peer.rank), tags, view);
-            Ok(state.map(|state| parts.push(transfer.part(state))))
+            let send = self.network.endpoint.send(self.peer.rank, tags.data, view);
+            let sending = stream.submit(send.with_credit(tags.credits));
+            Ok(sending.map(|sending| parts.push(transfer.part(State::Sending(sending)))))
         })
     }
 
@@ -132,12 +133,13 @@ impl Connection {
     ) -> Result<Option<&Request>> {
         self.post(Direction::Receive, |Posting { tags, .. }, parts| {
             // An early return drops the batch, so that none of its ops starts.
-            let (mut batch, from) = (self.lane.engine().batch(), (&*self.network, self.peer.rank));
+            let mut batch = self.lane.engine().batch();
             for transfer in transfers {
                 let (view, tags) = (self.view(&transfer)?, tags.fold(transfer.tag)?);
-                match flow::receive(from, (&mut batch, &self.lane), tags, view) {
-                    Ok(state) => parts.push(transfer.part(state)),
-                    Err(refusal) => return Ok(Err(refusal)),
+                let receive = self.network.endpoint.recv(self.peer.rank, tags.data, view);
+                match batch.push(&self.lane, receive.with_credit(tags.credits)) {
+                    Ok(ticket) => parts.push(transfer.part(State::Receiving(ticket))),
+                    Err(refused) => return Ok(Err(refused.into())),
                 }
             }
             Ok(batch.commit())
@@ -173,7 +175,7 @@ impl Connection {
 
     fn view(&self, &Transfer { address, size, registration, .. }: &Transfer<'_>) -> Result<View> {
         if size == 0 {
-            return Ok(self.network.empty.clone());
+            return Ok(View::empty());
         }
         let len = usize::try_from(size).ok();
         registration.zip(len).and_then(|(lent, len)| lent.view(address, len)).ok_or_else(|| {

@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | device | a provider and an interface | `device` |
 //! | (nothing) | an engine, an open endpoint and a cache, which a device's comms share | `network` |
-//! | comm | a peer, a range of tags, and lanes | `connection`, `tags`, `flow` |
+//! | comm | a peer, a range of tags, and lanes | `connection`, `tags`, `stream` |
 //! | mhandle | a loan from the cache | `registration` |
 //! | request | the tickets of one send, or of a group of receives | `request` |
 //!
@@ -15,12 +15,12 @@ mod connection;
 mod device;
 mod entry;
 mod error;
-mod flow;
 mod handle;
 mod log;
 mod network;
 mod registration;
 mod request;
+mod stream;
 mod tags;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -4,14 +4,12 @@ use std::collections::HashMap;
 use std::ops::RangeFrom;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
-use std::thread;
 use std::time::Duration;
 
 use pinlane::Rank;
-use pinlane::buffer::{Loan, RegistrationCache, View};
-use pinlane::domain::{Access, LibfabricOptions};
-use pinlane::memory::Span;
-use pinlane::progress::{Direction, Engine, Lane, OpError, Options, Ticket};
+use pinlane::buffer::RegistrationCache;
+use pinlane::domain::LibfabricOptions;
+use pinlane::progress::{Direction, Engine, Lane, Options, Ticket};
 use pinlane::transport::{Endpoint, FlushOp, PeerEvent, PeerEventOp, Transport};
 
 use crate::error::Result;
@@ -19,19 +17,15 @@ use crate::lock;
 use crate::registration::Gpus;
 use crate::tags::Channel;
 
-/// The ops that may be outstanding, two for each send or receive. Beyond it NCCL is told to try again.
-const MAX_IN_FLIGHT: usize = 1 << 16;
+/// The sends and receives that may be outstanding. Beyond it NCCL is told to try again.
+const MAX_IN_FLIGHT: usize = 1 << 15;
 /// A new peer gets this many timeouts to answer, since a large job connects all at once.
 const FIRST_CONTACT_TIMEOUTS: u32 = 10;
-/// How long the peers get to take the news that we are going, before the endpoint closes.
-const GOODBYE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Network {
     pub(crate) endpoint: Endpoint,
     pub(crate) cache: RegistrationCache,
     pub(crate) gpus: Gpus,
-    /// For the messages that have no bytes, for which NCCL need not register any.
-    pub(crate) empty: View,
     timeout: Duration,
     membership: Mutex<Membership>,
     /// It has a thread, because NCCL stops calling while a peer may still need our progress.
@@ -65,15 +59,8 @@ impl Network {
     pub(crate) fn open(options: &LibfabricOptions, timeout: Duration) -> Result<Arc<Self>> {
         let engine = Engine::builder().name("pinlane-nccl").max_in_flight(MAX_IN_FLIGHT).build()?;
         let endpoint = Endpoint::open(&engine, Transport::libfabric(options)?)?;
-        let domains = [endpoint.domain().clone()];
         // It keeps no idle entry, since NCCL frees memory as soon as it has deregistered it.
-        let cache = RegistrationCache::builder().domain(domains[0].clone()).build()?;
-
-        let mut byte = vec![0u8];
-        let span = Span::host(byte.as_mut_ptr(), 1);
-        // SAFETY: the loan keeps the vector, and its only view has no bytes to touch.
-        let loan = unsafe { Loan::new(span, &domains, Access::LOCAL, byte)? };
-        let empty = loan.view(..0).expect("it is inside the loan");
+        let cache = RegistrationCache::builder().domain(endpoint.domain().clone()).build()?;
 
         let (report, departures) = mpsc::channel();
         watch(engine.independent_lane(Direction::Receive), endpoint.peer_event(), report);
@@ -85,7 +72,7 @@ impl Network {
             listening: Arc::new(()),
         });
         let (gpus, engine) = (Gpus::default(), Mutex::new(Some(engine)));
-        Ok(Arc::new(Self { endpoint, cache, gpus, empty, timeout, membership, engine }))
+        Ok(Arc::new(Self { endpoint, cache, gpus, timeout, membership, engine }))
     }
 
     /// Fails every op, closes the endpoint and joins the thread.
@@ -106,21 +93,10 @@ impl Network {
         lock(&self.membership).peer(rank)
     }
 
-    /// As `peer`, for a listener's address. A new peer is given up if it does not answer, because on
-    /// verbs nothing tells that one which was never reached has died.
-    pub(crate) fn add_peer(&self, address: &[u8], lane: &Lane) -> Result<Arc<Peer>> {
+    /// As `peer`, for a listener's address.
+    pub(crate) fn add_peer(&self, address: &[u8]) -> Result<Arc<Peer>> {
         let mut membership = lock(&self.membership);
-        let rank = self.endpoint.add_peer(address)?;
-        if !membership.peers.contains_key(&rank) {
-            let (endpoint, patience) =
-                (self.endpoint.clone(), self.timeout * FIRST_CONTACT_TIMEOUTS);
-            lane.submit_then(endpoint.flush(rank), Options::new().timeout(patience), move |answer| {
-                if answer.is_err_and(|failure| matches!(failure.error, OpError::TimedOut)) {
-                    tracing::warn!(%rank, "gave up on a listener that was silent for {patience:?}");
-                    let _ = endpoint.remove_peer(rank);
-                }
-            })?;
-        }
+        let rank = self.endpoint.add_peer_within(address, self.timeout * FIRST_CONTACT_TIMEOUTS)?;
         Ok(membership.peer(rank))
     }
 
@@ -150,17 +126,6 @@ impl Network {
     pub(crate) fn patience_with(&self, peer: &Peer) -> Duration {
         let is_silent = lock(&peer.overdue).as_ref().is_some_and(|flush| !flush.is_resolved());
         if is_silent { self.timeout / 50 } else { self.timeout }
-    }
-}
-
-impl Drop for Network {
-    /// On verbs an endpoint that closes tells nobody, so a peer that closed its comms later would
-    /// wait for us in vain. Removing the peers tells them.
-    fn drop(&mut self) {
-        let peers = self.endpoint.peers();
-        if peers.into_iter().filter(|&rank| self.endpoint.remove_peer(rank).is_ok()).count() > 0 {
-            thread::sleep(GOODBYE.min(self.timeout));
-        }
     }
 }
 

@@ -4,12 +4,12 @@ use std::sync::{Mutex, MutexGuard};
 
 use pinlane::buffer::View;
 use pinlane::progress::Ticket;
-use pinlane::transport::RecvOp;
+use pinlane::transport::{RecvOp, WithCredit};
 
 use crate::abi::Status;
 use crate::error::Result;
-use crate::flow::Sending;
 use crate::lock;
+use crate::stream::Sending;
 
 /// It has no parts while it is free. Only an abort, from NCCL's other thread, contends for the lock.
 pub(crate) struct Request(Mutex<Vec<Part>>);
@@ -22,7 +22,7 @@ pub(crate) struct Part {
 
 pub(crate) enum State {
     Sending(Sending),
-    Receiving(Ticket<RecvOp<View>>),
+    Receiving(Ticket<WithCredit<RecvOp<View>>>),
     /// With the length of the message. The view has gone.
     Ended(Result<usize>),
 }
@@ -30,8 +30,8 @@ pub(crate) enum State {
 impl State {
     fn poll(&mut self) -> Option<Result<usize>> {
         let result = match self {
-            Self::Sending(Sending { send, .. }) => {
-                send.try_wait()?.map(|op| op.buffer().len()).map_err(|failure| failure.error)
+            Self::Sending(Sending { ticket, .. }) => {
+                ticket.try_wait()?.map(|op| op.send.buffer().len()).map_err(|failure| failure.error)
             }
             Self::Receiving(ticket) => {
                 ticket.try_wait()?.map(|op| op.received()).map_err(|failure| failure.error)

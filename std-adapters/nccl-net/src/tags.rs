@@ -2,7 +2,7 @@
 //!
 //! Each connection has a channel: a range of tags, of which the first is for its greeting. NCCL's
 //! tags are ranks, of any size but few to a connection. They are folded into the rest of its first
-//! half. The second half is for what the receiver says back.
+//! half. The second half is for the receiver's credits.
 
 use std::collections::HashMap;
 use std::ffi::c_int;
@@ -42,7 +42,7 @@ impl Channel {
 #[derive(Clone, Copy)]
 pub(crate) struct Folded {
     pub(crate) data: Tag,
-    pub(crate) ready: Tag,
+    pub(crate) credits: Tag,
 }
 
 /// The tags that one end of a connection has used.
@@ -62,7 +62,7 @@ impl Tags {
         let folded = first + 1 + tag.cast_unsigned() % modulus;
         match *self.used.entry(folded).or_insert(tag) {
             earlier if earlier == tag => {
-                Ok(Folded { data: Tag::new(folded), ready: Tag::new(folded + half) })
+                Ok(Folded { data: Tag::new(folded), credits: Tag::new(folded + half) })
             }
             earlier => Err(Status::InvalidUsage.because(format_args!(
                 "tags {earlier} and {tag} cannot share a connection, being equal modulo {modulus}"

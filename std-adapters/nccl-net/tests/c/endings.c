@@ -139,7 +139,7 @@ static void a_listener_that_never_answers(void) {
     signal_peer(SIGSTOP);
     struct end end = with_memory(connect_to(handle), true, LONG);
     EXPECT(REMOTE_ERROR, finish(post(&end, 0, LONG, 0), NULL));
-    CHECK(logged("gave up on a listener that was silent for 1s"));
+    CHECK(logged("gave up on a new peer that did not answer in time"));
     signal_peer(SIGKILL);
 }
 
