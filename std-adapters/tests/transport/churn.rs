@@ -86,6 +86,30 @@ fn ten_thousand_joins_and_leaves(fabric: Fabric) {
     );
 }
 
+/// tcp would keep the fragments that no receive asks for, each in a buffer of 16 KiB.
+#[test]
+fn removing_a_peer_leaves_no_fragment_of_its_messages() {
+    let body = || {
+        let [client, server] = pair(tcp());
+        let interrupt = |round| {
+            let (to_server, to_client) = client.meet(&server);
+            let send = client.send_to(to_server, TAG, vec![0; 128 << 10]);
+            client.flush(to_server);
+            let _receive = (round % 2 == 0).then(|| server.post(to_client, TAG, 128 << 10));
+            server.engine.poll();
+            server.endpoint.remove_peer(to_client).unwrap();
+            assert_eq!(client.event(), PeerEvent::Left(to_server));
+            client.endpoint.remove_peer(to_server).unwrap();
+            drop(send);
+        };
+        (0..20).for_each(interrupt);
+        let warm = Usage::now();
+        (0..400).for_each(interrupt);
+        warm.assert_flat_since(64 << 10, &server);
+    };
+    isolated(|_| {}, body);
+}
+
 #[test]
 fn ten_thousand_embedded_clients_each_with_an_endpoint_of_its_own() {
     isolated(

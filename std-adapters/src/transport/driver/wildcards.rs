@@ -129,7 +129,10 @@ impl Driver {
         self.wildcards.matched[index.get()] = tag;
         let (source, _) = self.roster.tags.unpack(tag);
         let action = self.slots[index].action;
-        if mark.is_none() {
+        // The sink of a removed peer takes each of its fragments as a message.
+        let is_unwanted =
+            || matches!(mark, Some(Mark::Fragment(_))) && self.roster.contact(source).is_err();
+        if mark.is_none() || is_unwanted() {
             self.on_result(index, result);
         } else if self.peers.contains(source) || self.check_peer(source, action).is_ok() {
             // The rest of the message comes from that peer alone.

@@ -136,7 +136,10 @@ impl Driver {
             return Some(PAUSE);
         }
         let (tag, ignore) = self.roster.tags.pattern(Some(rank), Tags::ANY).ok()?;
-        let action = Action::Receive { tag, ignore };
+        // A receive that the removal ended may have left fragments, whose tags are internal.
+        let fragments =
+            self.roster.limits.fragmenting.map_or(0, |_| self.roster.tags.internal_bit());
+        let action = Action::Receive { tag: tag | fragments, ignore: ignore | fragments };
         let index = self.claim(Owner::Sink, rank, action, Local::NONE);
         self.membership.guest(rank).sink = Some(Sink::Posted(index));
         if !self.post(index, Posting::Standing) {
