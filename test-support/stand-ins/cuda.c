@@ -187,9 +187,9 @@ int cuMemFree_v2(uint64_t start) {
     return release(current(), start);
 }
 
-int cuMemsetD8_v2(uint64_t start, unsigned char value, size_t length) {
+int cuMemsetD8Async(uint64_t start, unsigned char value, size_t length, struct stream *stream) {
     ENTER_INITIALISED;
-    return fill(current(), start, value, length);
+    return fill(current(), start, value, length, stream);
 }
 
 int cuMemcpyHtoD_v2(uint64_t to, const void *from, size_t length) {

@@ -75,6 +75,7 @@ static char *device_bytes(int device, uintptr_t start, size_t length) {
 
 static int pin(int device, void *start, size_t length, unsigned flags) {
     require_may_block();
+    require_relaxed();
     require_host(start, length);
     size_t page = sysconf(_SC_PAGESIZE);
     require((uintptr_t)start % page == 0 && length % page == 0, "not whole pages");
@@ -87,6 +88,7 @@ static int pin(int device, void *start, size_t length, unsigned flags) {
 
 static int unpin(void *start) {
     require_may_block();
+    require_relaxed();
     struct block *block = overlapping((uintptr_t)start, 1);
     require(block && block->kind == PINNED && block->start == (uintptr_t)start, "not a pinned base");
     require(is_mapped(block->start, block->length), "the memory was unmapped first");
@@ -99,6 +101,7 @@ static int unpin(void *start) {
 
 static int allocate(int device, enum kind kind, void **result, size_t length) {
     require_may_block();
+    require_relaxed();
     require(result && length, "null result or no bytes");
     MAY_FAIL;
     if (length > CAPACITY - allocated) return OUT_OF_MEMORY;
@@ -115,6 +118,7 @@ static int allocate(int device, enum kind kind, void **result, size_t length) {
 
 static int release(int device, uintptr_t start) {
     require_may_block();
+    require_relaxed();
     device_bytes(device, start, 1);
     struct block *block = overlapping(start, 1);
     require(block->start == start, "not the start of an allocation");
@@ -128,8 +132,10 @@ static int release(int device, uintptr_t start) {
     return SUCCESS;
 }
 
-static int fill(int device, uintptr_t start, unsigned char value, size_t length) {
+static int fill(int device, uintptr_t start, unsigned char value, size_t length, struct stream *handle) {
     require_may_block();
+    if (!handle) require_no_capture();
+    stream_of(device, handle)->has_filled = true;
     char *bytes = device_bytes(device, start, length);
     MAY_FAIL;
     memset(bytes, value, length);
@@ -139,6 +145,7 @@ static int fill(int device, uintptr_t start, unsigned char value, size_t length)
 
 static int copy_in(int device, uintptr_t to, const void *from, size_t length) {
     require_may_block();
+    require_no_capture();
     char *bytes = device_bytes(device, to, length);
     require_host(from, length);
     MAY_FAIL;
@@ -149,6 +156,7 @@ static int copy_in(int device, uintptr_t to, const void *from, size_t length) {
 
 static int copy_out(int device, void *to, uintptr_t from, size_t length) {
     require_may_block();
+    require_no_capture();
     const char *bytes = device_bytes(device, from, length);
     before_reading();
     require_host(to, length);

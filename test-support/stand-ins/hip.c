@@ -114,9 +114,9 @@ int hipFree(void *start) {
     return release(current, (uintptr_t)start);
 }
 
-int hipMemsetD8(void *start, unsigned char value, size_t length) {
+int hipMemsetD8Async(void *start, unsigned char value, size_t length, struct stream *stream) {
     ENTER;
-    return fill(current, (uintptr_t)start, value, length);
+    return fill(current, (uintptr_t)start, value, length, stream);
 }
 
 int hipMemcpyHtoD(void *to, void *from, size_t length) {

@@ -29,9 +29,10 @@ struct work {
     size_t length;
 };
 
-/* A slot is never reused, so that a stale handle is noticed. The first ones are the default streams. */
+/* So that a stale handle is noticed, a slot is reused only if its stream did no more than fill. The
+ * first ones are the default streams. */
 static struct stream {
-    bool is_open, is_paused, is_capturing, is_the_applications, has_thread;
+    bool is_open, is_paused, is_capturing, is_the_applications, has_thread, has_filled;
     int device;
     uint64_t queued, done;
     struct work *ring;
@@ -55,6 +56,15 @@ static int64_t now(void) {
 }
 
 static bool is_reached(struct point point) { return !point.stream || point.stream->done >= point.count; }
+
+static void require_relaxed(void) {
+    require(!captures || capture_mode == CAPTURE_RELAXED, "this spoils a graph that is being captured");
+}
+
+/* HIP refuses its synchronous copies and fills during a capture, whatever the thread's mode. */
+static void require_no_capture(void) {
+    require(!captures, "the default stream spoils a graph that is being captured");
+}
 
 static struct stream *stream_of(int device, struct stream *handle) {
     if (!handle) {
@@ -143,10 +153,13 @@ static void require_unused(const struct block *block) {
 static int create_stream(int device, struct stream **result, unsigned flags) {
     require(flags == STREAM_NON_BLOCKING, "the stream would wait for the default one");
     require_may_block();
-    require(stream_count < MAX_STREAMS, "too many streams");
+    struct stream *slot = streams + DEVICES;
+    while (slot < streams + stream_count && (slot->is_open || slot->has_thread || !slot->has_filled)) slot++;
+    require(slot < streams + MAX_STREAMS, "too many streams");
     MAY_FAIL;
-    *result = &streams[stream_count++];
-    **result = (struct stream){.is_open = true, .device = device};
+    if (slot == streams + stream_count) stream_count++;
+    *slot = (struct stream){.is_open = true, .device = device};
+    *result = slot;
     held++;
     return SUCCESS;
 }
@@ -166,6 +179,7 @@ static int destroy_stream(int device, struct stream *handle) {
 static int synchronize(int device, struct stream *handle) {
     struct stream *stream = stream_of(device, handle);
     require_may_block();
+    require_relaxed();
     is_writing = false;
     MAY_FAIL;
     for (struct point end = {stream, stream->queued}; !is_reached(end);)
@@ -254,7 +268,7 @@ static int record_event(int device, struct event *event, struct stream *handle) 
 
 static int query_event(struct event *event) {
     checked(event);
-    require(!captures || capture_mode == CAPTURE_RELAXED, "this spoils another thread's graph");
+    require_relaxed();
     queries++;
     /* How often a caller asks in vain depends on timing, so those calls are not counted or failed. */
     if (!is_reached(event->point)) return NOT_READY;

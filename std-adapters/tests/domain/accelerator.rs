@@ -264,8 +264,8 @@ fn a_missing_library_driver_or_device_is_named() {
 fn a_refused_pin_is_an_error_and_can_be_retried() {
     with_each_gpu(|library| {
         let gpu: [Arc<dyn Domain>; 1] = [open_gpu(library, 0).unwrap()];
-        // The first call makes the device current. HIP is asked before that whether it has the page.
-        library.fail(if library == StandIn::Cuda { 2 } else { 4 }, 2);
+        // Two calls set the device and the capture mode. HIP is first asked whether it has the page.
+        library.fail(if library == StandIn::Cuda { 3 } else { 5 }, 2);
         let error = Registered::<Local>::new(Memory::host(1).unwrap(), &gpu).unwrap_err();
         assert_mentions(&error, &["HostRegister", "out of memory (2)"]);
         let has_limit = pinlane::domain::Host::lock_limit().is_some();

@@ -37,7 +37,7 @@ fn fail_each_call(library: StandIn, calls: usize, life: impl Fn() -> Outcome) {
             // What cannot be released keeps its context or communication domain. HIP has none.
             let parent = usize::from(!matches!(library, StandIn::Hip(_)));
             let reported = match &told {
-                told if keeps_memory || told.contains("device memory is leaked") => 1 + parent,
+                told if keeps_memory || told.contains("keeps its device open") => 1 + parent,
                 told => usize::from(told.contains("is leaked")),
             };
             assert_eq!(library.held(), reported, "{told}");

@@ -278,25 +278,6 @@ fn memory_that_the_application_pinned_needs_no_registration() {
 }
 
 #[test]
-fn a_graph_capture_is_refused_on_its_own_stream_and_not_disturbed_from_others() {
-    with_each_gpu(|gpu| {
-        let ((engine, copier), (theirs, stream)) = (inline(gpu), gpu.busy_stream());
-        let copy = || copier.copy(gpu.pinned(b"a"), gpu.on_device(b"b"));
-        theirs.finish();
-        theirs.capture(true);
-        assert_eq!(copy().after(&stream).unwrap_err().reason, GpuError::Capturing);
-        let refused = copy().on(&stream).unwrap().enqueue().unwrap_err();
-        assert_eq!(refused.reason, GpuError::Capturing);
-        drop(refused.value.into_buffers());
-        let refused = stream.release(gpu.pinned(b"kept")).unwrap_err();
-        assert_eq!(refused.cause(), &GpuError::Capturing);
-        assert_eq!(&refused.into_buffer()[..], b"kept");
-        run(&engine, copy()).unwrap();
-        theirs.capture(false);
-    });
-}
-
-#[test]
 fn warm_copies_allocate_nothing_and_make_no_events() {
     with_each_gpu(|gpu| {
         let (engine, copier) = inline(gpu);

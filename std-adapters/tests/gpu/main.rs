@@ -2,6 +2,7 @@
 
 #![allow(clippy::cloned_ref_to_slice_refs, reason = "the clone is what coerces to `dyn Domain`")]
 
+mod captures;
 mod copies;
 mod direct;
 mod early_reuse;

@@ -25,8 +25,8 @@ fn staging_pins_each_segment_once_reports_a_refusal_and_unpins() {
         let gpu = Accelerator::open(vendor, 0).unwrap();
         let staging = Staging::builder().segment_size(MIB).domain(gpu).build().unwrap();
         let unpinned = library.held();
-        // The first call makes the device current.
-        library.fail(2, OUT_OF_MEMORY);
+        // Two calls set the device and the capture mode.
+        library.fail(3, OUT_OF_MEMORY);
         assert!(matches!(staging.take(KIB), Err(StagingError::Registration { .. })));
 
         let blocks: Vec<_> = (0..32).map(|_| staging.take(64 * KIB).unwrap()).collect();

@@ -7,7 +7,7 @@ use once_cell::race::OnceBox;
 
 use super::driver::Driver;
 use super::status::OUT_OF_MEMORY;
-use super::streams::{OwnedStream, StreamApi};
+use super::streams::{OwnedStream, RawStream, StreamApi};
 use crate::deferred::{self, OffProgressThread};
 use crate::domain::DomainError;
 use crate::memory::{Backing, Memory, MemoryError, MemoryKind, Span};
@@ -121,8 +121,11 @@ pub(super) fn allocate_zeroed(
     let span = allocation.span;
     let start = NonNull::new(span.address().wrapping_add(allocation.padding(align)))
         .ok_or(MemoryError::Unsuitable("the driver allocated a null address"))?;
-    // SAFETY: this is the whole of our fresh allocation.
-    unsafe { driver.zero(span.address(), span.len())? };
+    // On the default stream, the fill would wait for the application's kernels and spoil a capture.
+    let stream = driver.stream_calls.is_ok().then(|| OwnedStream::new(driver)).transpose()?;
+    let raw = stream.as_ref().map_or(RawStream::DEFAULT, |stream| stream.raw);
+    // SAFETY: this is the whole of our fresh allocation, and we keep the stream.
+    unsafe { driver.zero(span.address(), span.len(), raw)? };
     let backing = OnDevice::new(allocation, driver);
     // SAFETY: the padding is at most the slack, so these are zeroed bytes of the allocation, which
     // the backing owns and nobody else knows. The driver's copies work on any thread.

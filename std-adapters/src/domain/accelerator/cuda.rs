@@ -41,7 +41,7 @@ const NAMES: Names = Names {
     unpin: "cuMemHostUnregister",
     allocate: "cuMemAlloc_v2",
     free: "cuMemFree_v2",
-    fill: "cuMemsetD8_v2",
+    fill: "cuMemsetD8Async",
     copy_in: "cuMemcpyHtoD_v2",
     copy_out: "cuMemcpyDtoH_v2",
     synchronize: "cuStreamSynchronize",

@@ -1,6 +1,6 @@
 //! One device's memory calls. CUDA and HIP give them different names and the same signatures.
 
-use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_int, c_uint};
 use std::fmt::Debug;
 use std::marker::PhantomData;
 use std::num::NonZeroU64;
@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::ptr;
 
 use super::status::{check, name_of};
-use super::streams::StreamCalls;
+use super::streams::{RawStream, StreamCalls};
 use crate::deferred::OffProgressThread;
 use crate::domain::DomainError;
 use crate::domain::loader::{Function, Library};
@@ -19,6 +19,7 @@ use crate::memory::{DeviceId, MemoryKind, Span};
 const PIN_PORTABLE: c_uint = 1;
 /// Kernels can use the memory directly.
 const PIN_MAPPED: c_uint = 2;
+const CAPTURE_MODE_RELAXED: c_int = 2;
 
 // The numbers of the pointer attributes, which both vendors share.
 pub(super) const ATTRIBUTE_SYNC_MEMOPS: c_int = 6;
@@ -73,12 +74,37 @@ pub(super) trait Runtime: Debug + Send + Sync {
 pub(crate) struct Current<'a> {
     pub(super) driver: &'a Driver,
     entered: c_int,
+    /// The thread's own stream capture mode, once a call has had to relax it.
+    capture_mode: Option<c_int>,
     on_one_thread: PhantomData<*const ()>,
+}
+
+impl Current<'_> {
+    /// In the default mode, a call that may wait for the device, or a query of an event, spoils any
+    /// graph that a thread is capturing.
+    pub(super) fn relax_capture_mode(&mut self) -> Result<(), DomainError> {
+        if self.capture_mode.is_none() {
+            self.capture_mode = self.exchange_capture_mode(CAPTURE_MODE_RELAXED)?;
+        }
+        Ok(())
+    }
+
+    /// Gives the mode before, unless the library is too old to have one.
+    fn exchange_capture_mode(&self, mut mode: c_int) -> Result<Option<c_int>, DomainError> {
+        let Ok(calls) = &self.driver.stream_calls else { return Ok(None) };
+        let exchange = calls.exchange_capture_mode;
+        // SAFETY: the call reads and writes only `mode`.
+        check(self.driver.device.vendor, exchange.name, unsafe { (exchange.call)(&mut mode) })?;
+        Ok(Some(mode))
+    }
 }
 
 impl Drop for Current<'_> {
     fn drop(&mut self) {
         // The work is done, so an error here would lose what it allocated or pinned.
+        if let Some(Err(error)) = self.capture_mode.map(|mode| self.exchange_capture_mode(mode)) {
+            tracing::error!(%error, "cannot restore this thread's stream capture mode");
+        }
         if let Err(error) = self.driver.runtime.leave(self.entered) {
             tracing::error!(%error, "cannot restore this thread's current device");
         }
@@ -104,10 +130,10 @@ pub(super) struct MemoryCalls {
     unpin: Function<unsafe extern "C" fn(*mut u8) -> c_int>,
     allocate: Function<unsafe extern "C" fn(*mut *mut u8, usize) -> c_int>,
     free: Function<unsafe extern "C" fn(*mut u8) -> c_int>,
-    fill: Function<unsafe extern "C" fn(*mut u8, u8, usize) -> c_int>,
+    fill: Function<unsafe extern "C" fn(*mut u8, u8, usize, RawStream) -> c_int>,
     copy_in: Function<unsafe extern "C" fn(*mut u8, *const u8, usize) -> c_int>,
     copy_out: Function<unsafe extern "C" fn(*mut u8, *const u8, usize) -> c_int>,
-    pub(super) synchronize: Function<unsafe extern "C" fn(*mut c_void) -> c_int>,
+    pub(super) synchronize: Function<unsafe extern "C" fn(RawStream) -> c_int>,
 }
 
 impl MemoryCalls {
@@ -157,9 +183,17 @@ impl Driver {
         work()
     }
 
+    /// As `on_device`, for work that may wait for the device.
+    fn blocking(&self, work: impl FnOnce() -> Result<(), DomainError>) -> Result<(), DomainError> {
+        let mut current = self.enter()?;
+        current.relax_capture_mode()?;
+        work()
+    }
+
     pub(super) fn enter(&self) -> Result<Current<'_>, DomainError> {
         self.check_origin()?;
-        Ok(Current { driver: self, entered: self.runtime.enter()?, on_one_thread: PhantomData })
+        let entered = self.runtime.enter()?;
+        Ok(Current { driver: self, entered, capture_mode: None, on_one_thread: PhantomData })
     }
 
     pub(super) fn name(&self) -> Result<String, DomainError> {
@@ -170,7 +204,7 @@ impl Driver {
     }
 
     pub(super) fn sync_memops(&self, address: *const u8) -> Result<(), DomainError> {
-        self.on_device(|| self.runtime.sync_memops(address))
+        self.blocking(|| self.runtime.sync_memops(address))
     }
 
     pub(super) fn flush_remote_writes(&self) -> Result<(), DomainError> {
@@ -182,21 +216,26 @@ impl Driver {
         function: Function<F>,
         call: impl FnOnce(F) -> c_int,
     ) -> Result<(), DomainError> {
-        self.on_device(|| check(self.device.vendor, function.name, call(function.call)))
+        self.blocking(|| check(self.device.vendor, function.name, call(function.call)))
     }
 
-    /// As `call`, for a write to the device. That may return with its DMA still running, and a NIC
-    /// that reads the memory next would not wait for it.
-    fn write<F: Copy>(
+    /// As `call`, for a write to the device on `stream`. That may return with its DMA still running,
+    /// and a NIC that reads the memory next would not wait for it.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live, and this device's.
+    unsafe fn write<F: Copy>(
         &self,
+        stream: RawStream,
         function: Function<F>,
         call: impl FnOnce(F) -> c_int,
     ) -> Result<(), DomainError> {
         let (vendor, synchronize) = (self.device.vendor, self.calls.synchronize);
-        self.on_device(|| {
+        self.blocking(|| {
             check(vendor, function.name, call(function.call))?;
-            // SAFETY: null names the default stream of the device, which is current.
-            check(vendor, synchronize.name, unsafe { (synchronize.call)(ptr::null_mut()) })
+            // SAFETY: the caller vouches for the stream, whose device is current.
+            check(vendor, synchronize.name, unsafe { (synchronize.call)(stream) })
         })
     }
 
@@ -255,20 +294,28 @@ impl Driver {
 
     /// # Safety
     ///
-    /// The caller may write `len` bytes of the device's memory at `target`.
-    pub(super) unsafe fn zero(&self, target: *mut u8, len: usize) -> Result<(), DomainError> {
-        // SAFETY: the caller vouches for the range.
-        self.write(self.calls.fill, |fill| unsafe { fill(target, 0, len) })
+    /// The caller may write `len` bytes of the device's memory at `target`, and `stream` is live and
+    /// this device's.
+    pub(super) unsafe fn zero(
+        &self,
+        target: *mut u8,
+        len: usize,
+        stream: RawStream,
+    ) -> Result<(), DomainError> {
+        // SAFETY: the caller vouches for the range and the stream.
+        unsafe { self.write(stream, self.calls.fill, |fill| fill(target, 0, len, stream)) }
     }
 
     /// # Safety
     ///
     /// The caller may write `source.len()` bytes of the device's memory at `target`.
     pub(super) unsafe fn copy_in(&self, target: *mut u8, source: &[u8]) -> Result<(), DomainError> {
-        // SAFETY: the caller vouches for the target, and the source is read before this returns.
-        self.write(self.calls.copy_in, |copy| unsafe {
-            copy(target, source.as_ptr(), source.len())
-        })
+        let (start, len) = (source.as_ptr(), source.len());
+        // SAFETY: the caller vouches for the target, the source is read before this returns, and the
+        // default stream is always live.
+        unsafe {
+            self.write(RawStream::DEFAULT, self.calls.copy_in, |copy| copy(target, start, len))
+        }
     }
 
     /// # Safety

@@ -29,7 +29,7 @@ const NAMES: Names = Names {
     unpin: "hipHostUnregister",
     allocate: "hipMalloc",
     free: "hipFree",
-    fill: "hipMemsetD8",
+    fill: "hipMemsetD8Async",
     copy_in: "hipMemcpyHtoD",
     copy_out: "hipMemcpyDtoH",
     synchronize: "hipStreamSynchronize",

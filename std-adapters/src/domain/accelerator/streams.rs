@@ -15,7 +15,6 @@ use crate::memory::{Span, Vendor};
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_DISABLE_TIMING: c_uint = 2;
 const NOT_CAPTURING: c_int = 0;
-const CAPTURE_MODE_RELAXED: c_int = 2;
 /// `hipMemcpyDefault`: the addresses say which way the copy goes.
 const HIP_COPY_DEFAULT: c_int = 4;
 
@@ -23,6 +22,11 @@ const HIP_COPY_DEFAULT: c_int = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
 pub(crate) struct RawStream(pub(crate) *mut c_void);
+
+impl RawStream {
+    /// The default stream of whichever device is current.
+    pub(super) const DEFAULT: Self = Self(ptr::null_mut());
+}
 
 /// A `CUevent` or a `hipEvent_t`. It owns nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,7 +61,7 @@ pub(super) struct StreamCalls {
     create: Function<unsafe extern "C" fn(*mut RawStream, c_uint) -> c_int>,
     destroy: Function<unsafe extern "C" fn(RawStream) -> c_int>,
     is_capturing: Function<unsafe extern "C" fn(RawStream, *mut c_int) -> c_int>,
-    exchange_capture_mode: Function<unsafe extern "C" fn(*mut c_int) -> c_int>,
+    pub(super) exchange_capture_mode: Function<unsafe extern "C" fn(*mut c_int) -> c_int>,
     wait: Function<unsafe extern "C" fn(RawStream, RawEvent, c_uint) -> c_int>,
     copy: CopyCall,
     create_event: Function<unsafe extern "C" fn(*mut RawEvent, c_uint) -> c_int>,
@@ -109,15 +113,13 @@ impl StreamCalls {
 /// Every handle that a method is given must be live, and of this device unless it says otherwise.
 pub(crate) struct StreamApi<'a> {
     calls: &'a StreamCalls,
-    /// The thread's own capture mode, once a query has had to relax it.
-    capture_mode: Option<c_int>,
     current: Current<'a>,
 }
 
 impl<'a> StreamApi<'a> {
     pub(super) fn enter(driver: &'a Driver) -> Result<Self, DomainError> {
         let calls = driver.stream_calls.as_ref().map_err(Clone::clone)?;
-        Ok(Self { calls, capture_mode: None, current: driver.enter()? })
+        Ok(Self { calls, current: driver.enter()? })
     }
 
     fn call<F: Copy>(
@@ -175,11 +177,11 @@ impl<'a> StreamApi<'a> {
         target: *mut u8,
         stream: RawStream,
     ) -> Result<(), DomainError> {
-        self.relax_capture_mode()?;
+        self.current.relax_capture_mode()?;
         // SAFETY: the caller vouches for the handle and the ranges, and we wait for the copy.
         unsafe {
             self.copy(source, target, stream)?;
-            self.call(self.current.driver.calls.synchronize, |wait| wait(stream.0))
+            self.call(self.current.driver.calls.synchronize, |wait| wait(stream))
         }
     }
 
@@ -217,7 +219,7 @@ impl<'a> StreamApi<'a> {
     ///
     /// See [`StreamApi`].
     pub(crate) unsafe fn has_fired(&mut self, event: RawEvent) -> Result<bool, DomainError> {
-        self.relax_capture_mode()?;
+        self.current.relax_capture_mode()?;
         // SAFETY: the caller vouches for the handle.
         match unsafe { (self.calls.query.call)(event) } {
             NOT_READY => {
@@ -225,28 +227,6 @@ impl<'a> StreamApi<'a> {
                 Ok(false)
             }
             code => self.call(self.calls.query, |_| code).map(|()| true),
-        }
-    }
-
-    /// In the default mode, a query or a wait spoils any graph that another thread is capturing.
-    fn relax_capture_mode(&mut self) -> Result<(), DomainError> {
-        if self.capture_mode.is_none() {
-            self.capture_mode = Some(self.exchange_capture_mode(CAPTURE_MODE_RELAXED)?);
-        }
-        Ok(())
-    }
-
-    fn exchange_capture_mode(&self, mut mode: c_int) -> Result<c_int, DomainError> {
-        // SAFETY: the call reads and writes only `mode`.
-        self.call(self.calls.exchange_capture_mode, |exchange| unsafe { exchange(&mut mode) })?;
-        Ok(mode)
-    }
-}
-
-impl Drop for StreamApi<'_> {
-    fn drop(&mut self) {
-        if let Some(Err(error)) = self.capture_mode.map(|mode| self.exchange_capture_mode(mode)) {
-            tracing::error!(%error, "cannot restore this thread's stream capture mode");
         }
     }
 }
