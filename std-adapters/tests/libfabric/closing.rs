@@ -24,6 +24,8 @@ const READING: Moment = (&["read"], &[], 1, LONG);
 const RECEIVING: Moment = (&["recv"], &["send"], 1, LONG);
 const TARGET_OF_A_WRITE: Moment = (&[], &["write"], 1, LONG);
 const TARGET_OF_A_READ: Moment = (&[], &["read"], 1, LONG);
+const LONG_SEND_UNMATCHED: Moment = (&["send"], &[], 1, LONG);
+const LONG_SEND_BEING_READ: Moment = (&["send"], &["recv"], 1, LONG);
 const SENDS_QUEUED: Moment = (&["send"], &[], 900, 12_000);
 const EARLY_SEGMENTS: Moment = (&[], &["send"], 200, SEGMENTED);
 
@@ -38,8 +40,8 @@ const MOMENTS: [Moment; 12] = [
     (&[], &["send"], 1, LONG),
     (&[], &["send"], 900, 12_000),
     (&["write"], &[], 1, LONG),
-    (&["send"], &[], 1, LONG),
-    (&["send"], &["recv"], 1, LONG),
+    LONG_SEND_UNMATCHED,
+    LONG_SEND_BEING_READ,
 ];
 
 #[derive(Clone, Copy, Debug)]
@@ -214,6 +216,8 @@ fn tcp_frees_its_sockets_whenever_that_is_safe() {
             TARGET_OF_A_WRITE,
             TARGET_OF_A_READ,
             SENDS_QUEUED,
+            LONG_SEND_UNMATCHED,
+            LONG_SEND_BEING_READ,
         ] {
             let mut side = peer.connect(TCP);
             reach(&mut peer, &mut side, moment);
