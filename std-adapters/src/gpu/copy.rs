@@ -1,5 +1,7 @@
 //! The copy ops.
 
+#![allow(clippy::result_large_err, reason = "a refusal gives the op back")]
+
 use std::fmt;
 
 use super::fence::Fence;
@@ -23,22 +25,22 @@ pub struct CopyOp<S: Readable, T: Readable> {
     end: Result<Fence, GpuError>,
     /// What it must wait for, until that is known to have ended.
     after: Option<Fence>,
-    /// It is to run behind the kernels of a caller's stream, and has not been queued there yet.
-    is_bound_for_callers_stream: bool,
+    kernels: Kernels,
     pipelined: bool,
+}
+
+/// What a caller has queued on the stream of [`CopyOp::on`], while the copy is not behind it yet.
+enum Kernels {
+    None,
+    Unmarked,
+    /// Kept for the next look, since a fresh event takes a moment to fire even on an idle stream.
+    Before(Box<Fence>),
 }
 
 impl<S: Readable, T: Readable> CopyOp<S, T> {
     pub(super) fn new(copier: Copier, end: Result<Fence, GpuError>, source: S, target: T) -> Self {
         let buffers = Some((source, target));
-        Self {
-            buffers,
-            copier,
-            end,
-            after: None,
-            is_bound_for_callers_stream: false,
-            pipelined: false,
-        }
+        Self { buffers, copier, end, after: None, kernels: Kernels::None, pipelined: false }
     }
 
     /// Runs it on `stream` instead of the copier's own, behind whatever is queued there by then.
@@ -50,7 +52,8 @@ impl<S: Readable, T: Readable> CopyOp<S, T> {
     ///
     /// # Panics
     ///
-    /// As [`into_buffers`](Self::into_buffers).
+    /// If the copy is running. That is never so for an op that the engine handed back: only
+    /// an op that holds this one and polls it itself can see it running.
     pub fn on(mut self, stream: &Stream) -> Result<Self, Refused<Self, GpuError>> {
         assert!(!self.is_running(), "{IN_FLIGHT}");
         let (expected, found) = (self.copier.accelerator().device(), stream.device());
@@ -58,7 +61,7 @@ impl<S: Readable, T: Readable> CopyOp<S, T> {
             return Err(Refused { reason: GpuError::WrongDevice { expected, found }, value: self });
         }
         match Fence::new(stream) {
-            Ok(fence) => (self.end, self.is_bound_for_callers_stream) = (Ok(fence), true),
+            Ok(fence) => (self.end, self.kernels) = (Ok(fence), Kernels::Unmarked),
             Err(reason) => return Err(Refused { reason, value: self }),
         }
         Ok(self)
@@ -67,8 +70,8 @@ impl<S: Readable, T: Readable> CopyOp<S, T> {
     /// Makes it wait for all that is queued on `stream` now, such as the kernel that fills its
     /// source. The caller does not wait, and nor do the copier's other copies.
     ///
-    /// Until then it can be cancelled, and comes back at once. If it is dropped then, its buffers
-    /// are [released](Stream::release) in that stream's order.
+    /// Until then it can be cancelled, and comes back at once. But it [keeps](Self::into_buffers) its
+    /// buffers for that stream, and if it is dropped they are [released](Stream::release) on it.
     ///
     /// # Errors
     ///
@@ -115,18 +118,32 @@ impl<S: Readable, T: Readable> CopyOp<S, T> {
         }
     }
 
-    /// Gives back the source and the target.
+    /// Gives back the source and the target. It does not wait, and succeeds once the op is done.
     ///
-    /// An op that ended without copying has not waited for the stream of [`after`](Self::after) or
-    /// [`on`](Self::on). Your kernels there may still be using the buffers, as before you made it.
+    /// # Errors
     ///
-    /// # Panics
-    ///
-    /// If the copy is running. That is never so for an op that the engine handed back: only
-    /// an op that holds this one and polls it itself can see it running.
-    pub fn into_buffers(mut self) -> (S, T) {
-        assert!(!self.is_running(), "{IN_FLIGHT}");
-        self.buffers.take().expect("only this and the drop take them")
+    /// [`GpuError::InUse`] if the copy is running, or has not run and your kernels on the stream of
+    /// [`after`](Self::after) or [`on`](Self::on) may still be. Or the driver cannot say. Ask again
+    /// later, or drop the op, which [releases](Stream::release) the buffers in stream order.
+    pub fn into_buffers(mut self) -> Result<(S, T), Refused<Self, GpuError>> {
+        match self.check_unused() {
+            Ok(()) => Ok(self.buffers.take().expect("only this and the drop take them")),
+            Err(reason) => Err(Refused { reason, value: self }),
+        }
+    }
+
+    fn check_unused(&mut self) -> Result<(), GpuError> {
+        if let (Kernels::Unmarked, Ok(end)) = (&self.kernels, &self.end) {
+            self.kernels = Kernels::Before(Box::new(Fence::after(end.stream())?));
+        }
+        let kernels =
+            if let Kernels::Before(fence) = &mut self.kernels { Some(&mut **fence) } else { None };
+        for fence in self.end.iter_mut().chain(&mut self.after).chain(kernels) {
+            if !fence.query()? {
+                return Err(GpuError::InUse);
+            }
+        }
+        Ok(())
     }
 
     fn is_running(&self) -> bool {
@@ -141,9 +158,10 @@ impl<S: Readable, T: Readable> CopyOp<S, T> {
         // SAFETY: `check` has seen to the ranges, the pins and the rights. We own the buffers, and
         // neither give them back nor drop them while the fence is pending.
         let queued = unsafe { end.copy([(source, target)], self.after.as_ref()) };
-        // The copy's end now stands for it too.
-        self.after.take_if(|_| end.is_pending());
-        self.is_bound_for_callers_stream &= !end.is_pending();
+        if end.is_pending() {
+            // The copy's end now stands for these too.
+            (self.after, self.kernels) = (None, Kernels::None);
+        }
         queued
     }
 
@@ -190,7 +208,7 @@ impl<S: Readable, T: Readable> Drop for CopyOp<S, T> {
     fn drop(&mut self) {
         let Some(buffers) = self.buffers.take() else { return };
         let mut end = std::mem::replace(&mut self.end, Err(GpuError::Closed)).ok();
-        if self.is_bound_for_callers_stream {
+        if !matches!(self.kernels, Kernels::None) {
             end.iter_mut().for_each(Fence::cover_stream);
         }
         match (end.filter(Fence::is_pending), self.after.take()) {
@@ -230,14 +248,11 @@ impl<S: Readable, T: Readable> QueuedCopy<S, T> {
     ///
     /// # Errors
     ///
-    /// Itself, if the copy has not ended or the driver cannot say. That is never so once the op is
-    /// done, but may be if it was refused, or was cancelled before its turn.
-    pub fn into_buffers(mut self) -> Result<(S, T), Self> {
-        if self.0.end.iter_mut().all(|end| end.query() == Ok(true)) {
-            Ok(self.0.into_buffers())
-        } else {
-            Err(self)
-        }
+    /// [`GpuError::InUse`] if the copy has not ended, or the driver cannot say. That is never so once
+    /// the op is done, but may be if it was refused, or was cancelled before its turn.
+    pub fn into_buffers(self) -> Result<(S, T), Refused<Self, GpuError>> {
+        let wrap = |Refused { reason, value }| Refused { reason, value: Self(value) };
+        self.0.into_buffers().map_err(wrap)
     }
 
     /// The event of its end, and its stream, unless it is known to have ended.

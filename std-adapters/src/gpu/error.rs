@@ -59,6 +59,9 @@ pub enum GpuError {
     /// The copy was told to wait for a second stream.
     #[error("a copy waits for one stream; make that one wait for the others")]
     AlreadyWaiting,
+    /// A copy's buffers were asked for before its stream, or one that it was to follow, had finished.
+    #[error("a stream may still be using the buffers; ask again later, or drop the copy")]
+    InUse,
     /// The copier's engine has stopped, or is not the one that ran the op.
     #[error("the copier's engine has stopped, or is not the one that ran the op")]
     Closed,

@@ -23,7 +23,7 @@
 //! let mut block = pinned.take(1 << 20)?;
 //! block.fill(7);
 //! let mut ticket = engine.lane(Direction::Send).submit(copier.copy(block, on_device.take()?))?;
-//! let (_block, _filled) = ticket.wait(Duration::from_secs(5))??.into_buffers();
+//! let (_block, _filled) = ticket.wait(Duration::from_secs(5))??.into_buffers()?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 

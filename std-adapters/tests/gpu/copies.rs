@@ -28,13 +28,13 @@ fn bytes_go_to_the_device_across_it_to_another_and_back() {
         for len in [0, 1, 100_000] {
             let (bytes, zeros) = (pattern(len), vec![0; len]);
             let up = copier.copy(gpu.pinned(&bytes), gpu.on_device(&zeros));
-            let (_, first) = run(&engine, up).unwrap().into_buffers();
+            let (_, first) = run(&engine, up).unwrap().into_buffers().unwrap();
             let across = copier.copy(first, gpu.on_device(&zeros));
-            let (_, second) = run(&engine, across).unwrap().into_buffers();
+            let (_, second) = run(&engine, across).unwrap().into_buffers().unwrap();
             let over = copier.copy(second, other.on_device(&zeros));
-            let (_, third) = run(&engine, over).unwrap().into_buffers();
+            let (_, third) = run(&engine, over).unwrap().into_buffers().unwrap();
             let down = others.copy(third, gpu.pinned(&vec![9; len + 2]));
-            let (_, back) = run(&engine, down).unwrap().into_buffers();
+            let (_, back) = run(&engine, down).unwrap().into_buffers().unwrap();
             assert!(back[..] == [bytes, vec![9; 2]].concat(), "{len} bytes");
         }
     });
@@ -55,7 +55,7 @@ fn a_copy_is_not_done_until_its_stream_has_run_and_only_the_oldest_event_is_quer
         assert!(tickets.iter().all(|ticket| !ticket.is_resolved()));
         gpu.library.pause_streams(false);
         for (n, ticket) in (1..).zip(tickets) {
-            assert_eq!(contents(&finish(ticket).unwrap().into_buffers().1), [n]);
+            assert_eq!(contents(&finish(ticket).unwrap().into_buffers().unwrap().1), [n]);
         }
         assert_eq!((gpu.library.current_device(), gpu.library.capture_mode()), (before, 0));
     });
@@ -90,7 +90,7 @@ fn a_copy_waits_for_the_callers_kernel_and_holds_up_no_other() {
         run(&engine, copier.copy(gpu.on_device(b"other"), gpu.pinned(&[0; 5]))).unwrap();
         assert!(!waiting.is_resolved());
         theirs.pause(false);
-        assert_eq!(&finish(waiting).unwrap().into_buffers().1[..], b"result");
+        assert_eq!(&finish(waiting).unwrap().into_buffers().unwrap().1[..], b"result");
     });
 }
 
@@ -105,12 +105,12 @@ fn a_copy_on_the_callers_stream_runs_behind_its_kernels() {
         settle(&engine);
         gpu.library.pause_streams(true);
         theirs.pause(false);
-        assert_eq!(&finish(ticket).unwrap().into_buffers().1[..], b"result");
+        assert_eq!(&finish(ticket).unwrap().into_buffers().unwrap().1[..], b"result");
 
         // SAFETY: null is the default stream, which is never destroyed.
         let default = unsafe { Stream::from_raw(&gpu.device, ptr::null_mut(), ()) }.unwrap();
         let copy = copier.copy(input, gpu.pinned(&[0; 6])).on(&default).unwrap();
-        assert_eq!(&run(&engine, copy).unwrap().into_buffers().1[..], b"result");
+        assert_eq!(&run(&engine, copy).unwrap().into_buffers().unwrap().1[..], b"result");
     });
 }
 
@@ -133,7 +133,7 @@ fn a_queued_copy_lies_between_two_of_the_callers_streams() {
         consumer.pause(false);
         // Time for a stream that does not wait to run too early.
         std::thread::sleep(Duration::from_millis(20));
-        let queued = queued.into_buffers().unwrap_err();
+        let queued = queued.into_buffers().unwrap_err().value;
         producer.pause(false);
         let _buffers = run(&engine, queued).unwrap().into_buffers().unwrap();
         consumer.finish();
@@ -166,7 +166,7 @@ fn a_running_copy_is_retained_and_its_buffers_come_back_only_when_it_has_ended()
         settle(&engine);
         assert!(!ticket.is_resolved());
         gpu.library.pause_streams(false);
-        assert_eq!(&finish(ticket).unwrap_err().op.unwrap().into_buffers().1[..], b"late");
+        assert_eq!(&finish(ticket).unwrap_err().op.unwrap().into_buffers().unwrap().1[..], b"late");
     });
 }
 
@@ -212,7 +212,10 @@ fn a_stopping_engine_gives_a_running_copy_time_to_end() {
         settle(&engine);
         gpu.library.finish_streams();
         drop(engine);
-        assert_eq!(contents(&finish(ticket).unwrap_err().op.unwrap().into_buffers().1), b"x");
+        assert_eq!(
+            contents(&finish(ticket).unwrap_err().op.unwrap().into_buffers().unwrap().1),
+            b"x"
+        );
     });
 }
 
@@ -273,7 +276,7 @@ fn memory_that_the_application_pinned_needs_no_registration() {
         // SAFETY: the buffer outlives the loan, and is not written.
         let loan = unsafe { Loan::new(span, &[], Access::LOCAL_READ, ()) }.unwrap();
         let copy = copier.copy(loan.view(..).unwrap(), gpu.on_device(&[0; 6]));
-        assert_eq!(contents(&run(&engine, copy).unwrap().into_buffers().1), b"theirs");
+        assert_eq!(contents(&run(&engine, copy).unwrap().into_buffers().unwrap().1), b"theirs");
     });
 }
 
@@ -284,7 +287,7 @@ fn warm_copies_allocate_nothing_and_make_no_events() {
         let (lane, stream) = (engine.lane(Direction::Send), Stream::new(&gpu.device).unwrap());
         let round = |(source, target)| {
             let copy = copier.copy(source, target).after(&stream).unwrap();
-            finish(lane.submit(copy).unwrap()).unwrap().into_buffers()
+            finish(lane.submit(copy).unwrap()).unwrap().into_buffers().unwrap()
         };
         let buffers = round(round((gpu.pinned(b"a"), gpu.on_device(b"b"))));
         let warm = (gpu.library.held(), Counting::on_this_thread());

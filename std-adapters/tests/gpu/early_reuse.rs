@@ -8,7 +8,7 @@ use pinlane::gpu::{self, Copier, GpuError, Stream};
 use pinlane::memory::{Memory, MemorySource, page_size};
 use pinlane::progress::Engine;
 
-use crate::support::{contents, with_each_gpu};
+use crate::support::{contents, finish, run, settle, start, with_each_gpu};
 
 #[test]
 fn a_copy_that_never_reaches_the_callers_stream_keeps_its_buffers_from_the_pool() {
@@ -20,6 +20,48 @@ fn a_copy_that_never_reaches_the_callers_stream_keeps_its_buffers_from_the_pool(
         assert!(pool.take().is_err());
         theirs.finish();
         pool.take().unwrap();
+    });
+}
+
+#[test]
+fn a_copy_that_is_cancelled_while_it_waits_keeps_its_buffers_until_the_kernel_has_ended() {
+    with_each_gpu(|gpu| {
+        let engine = Engine::inline().unwrap();
+        let copier = Copier::new(&engine, &gpu.device).unwrap();
+        for has_started in [false, true] {
+            let ((theirs, stream), input) = (gpu.busy_stream(), gpu.on_device(b"new"));
+            let output = gpu.pinned(b"old");
+            // SAFETY: the copy keeps the output, and the input outlives the kernel.
+            unsafe { theirs.launch_copy(output.address(), input.address(), 3) };
+            let copy = copier.copy(output, gpu.on_device(b"old")).after(&stream).unwrap();
+            let ticket = start(&engine, copy);
+            if has_started {
+                settle(&engine);
+            }
+            ticket.cancel();
+            let refused = finish(ticket).unwrap_err().op.unwrap().into_buffers().unwrap_err();
+            assert_eq!(refused.reason, GpuError::InUse);
+            theirs.finish();
+            let (output, target) = refused.value.into_buffers().unwrap();
+            assert_eq!((&output[..], &contents(&target)[..]), (&b"new"[..], &b"old"[..]));
+        }
+    });
+}
+
+#[test]
+fn a_copy_for_the_callers_stream_keeps_its_buffers_while_that_is_busy_and_can_still_run() {
+    with_each_gpu(|gpu| {
+        let (engine, (theirs, stream)) = (Engine::inline().unwrap(), gpu.busy_stream());
+        let copier = Copier::new(&engine, &gpu.device).unwrap();
+        let [first, second] = [(); 2].map(|()| {
+            let copy = copier.copy(gpu.pinned(b"new"), gpu.on_device(b"old"));
+            let refused = copy.on(&stream).unwrap().into_buffers().unwrap_err();
+            assert_eq!(refused.reason, GpuError::InUse);
+            refused.value
+        });
+        theirs.finish();
+        assert_eq!(contents(&first.into_buffers().unwrap().1), b"old");
+        assert_eq!(contents(&run(&engine, second).unwrap().into_buffers().unwrap().1), b"new");
     });
 }
 

@@ -107,11 +107,11 @@ each_call_of!(no_failure_in_a_copy_leaks_more_than_it_reports, 100, |gpu| {
     let (engine, stream) = (Engine::inline()?, Stream::new(&gpu.device)?);
     let copier = Copier::new(&engine, &gpu.device)?;
     let up = copier.copy(gpu.try_pinned(b"ping")?, gpu.registered::<Device>(&[0; 4], &[])?);
-    let (mut pinned, on_device) = run_in_step(gpu, &engine, up.after(&stream)?)?.into_buffers();
+    let (mut pinned, on_device) = run_in_step(gpu, &engine, up.after(&stream)?)?.into_buffers()?;
     pinned.fill(0);
     let down = copier.copy(on_device, pinned).after(&stream)?.enqueue()?;
     stream.wait_for(&down)?;
-    let (_, pinned) = run_in_step(gpu, &engine, down)?.into_buffers().expect("it is done");
+    let (_, pinned) = run_in_step(gpu, &engine, down)?.into_buffers()?;
     assert_eq!(&pinned[..], b"ping");
     Ok(())
 });

@@ -52,9 +52,11 @@ fn with_busy_stream<T>(bench: &Bench, work: impl FnOnce(&Stream) -> Result<T>) -
 
 fn copies(bench: &Bench) -> Result<()> {
     let up = bench.copier.copy(filled(bench.pinned(LEN)?)?, bench.on_device(LEN)?);
-    let across = bench.copier.copy(bench.run(up)?.into_buffers().1, bench.on_device(LEN)?);
-    let down = bench.copier.copy(bench.run(across)?.into_buffers().1, bench.pinned(LEN)?);
-    compare(&bench.run(down)?.into_buffers().1)
+    let across =
+        bench.copier.copy(bench.run(up)?.into_buffers().map_err(reason)?.1, bench.on_device(LEN)?);
+    let down =
+        bench.copier.copy(bench.run(across)?.into_buffers().map_err(reason)?.1, bench.pinned(LEN)?);
+    compare(&bench.run(down)?.into_buffers().map_err(reason)?.1)
 }
 
 fn waits(bench: &Bench) -> Result<()> {
@@ -70,7 +72,7 @@ fn waits(bench: &Bench) -> Result<()> {
         bench.driver.copy(from, at_first, producer)?;
         bench.run(bench.copier.copy(first, on_host).after(producer).map_err(reason)?)
     })?;
-    compare(&copy.into_buffers().1)?;
+    compare(&copy.into_buffers().map_err(reason)?.1)?;
 
     let consumer = Stream::new(&bench.gpu)?;
     let _queued = with_busy_stream(bench, |producer| {
@@ -95,7 +97,7 @@ fn own_stream(bench: &Bench) -> Result<()> {
         bench.driver.copy(from, to, stream)?;
         bench.run(copy)
     })?;
-    compare(&copy.into_buffers().1)
+    compare(&copy.into_buffers().map_err(reason)?.1)
 }
 
 fn release(bench: &Bench) -> Result<()> {

@@ -65,8 +65,8 @@ fn time<S: Buffer, T: Buffer>(
             tickets.push(submit(&bench.lane, bench.copier.copy(source, target).pipelined())?);
         }
         for mut ticket in tickets.drain(..) {
-            pairs
-                .push(ticket.wait(bench.timeout)?.map_err(|failure| failure.error)?.into_buffers());
+            let copy = ticket.wait(bench.timeout)?.map_err(|failure| failure.error)?;
+            pairs.push(copy.into_buffers().map_err(|refused| refused.reason)?);
         }
         ours = ours.min(start.elapsed());
 
