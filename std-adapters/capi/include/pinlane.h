@@ -366,7 +366,8 @@ typedef struct pinlane_pool_options {
     // The bytes at `address`.
     size_t length;
     // Called once you may free that memory, unless creating the pool fails. That is in the pool's
-    // destroy, or in that of a domain which keeps it for peers, or never if deregistering fails.
+    // destroy, or in that of a domain which keeps it for peers, or never if deregistering fails. A
+    // destroy on a progress thread leaves it for another, if the memory is a GPU's or is pinned.
     void (*release)(void *context);
 } pinlane_pool_options;
 
@@ -832,6 +833,7 @@ int pinlane_loan_create(const struct pinlane_loan_options *options, struct pinla
 
 // Deregisters the memory, and frees the handle. Blocking.
 // -EBUSY: views are out.
+// -EDEADLK: this is a progress thread, and the memory is a GPU's or is pinned. The loan is unchanged.
 // -ENOTEMPTY: the handle has gone, but a domain failed to deregister, so never free the memory.
 int pinlane_loan_destroy(struct pinlane_loan *loan);
 
@@ -857,7 +859,7 @@ int pinlane_regcache_create(const struct pinlane_regcache_options *options,
                             struct pinlane_regcache **regcache);
 
 // Deregisters every entry, and frees the cache. Blocking.
-// -EBUSY: buffers are out.
+// -EBUSY: buffers are out, or some memory is pinned until a thread that is no progress thread calls.
 // -ENOTEMPTY: the handle has gone, but a domain has failed to deregister some memory.
 int pinlane_regcache_destroy(struct pinlane_regcache *regcache);
 

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 
-use libc::{EBADF, ENOTEMPTY, ERANGE};
+use libc::{EBADF, EDEADLK, ENOTEMPTY, ERANGE};
 use pinlane::buffer::{LendError, Loan};
 use pinlane::domain::Dmabuf;
 
@@ -111,16 +111,25 @@ pub unsafe extern "C" fn pinlane_loan_create(
 
 /// Deregisters the memory, and frees the handle. Blocking.
 /// -EBUSY: views are out.
+/// -EDEADLK: this is a progress thread, and the memory is a GPU's or is pinned. The loan is unchanged.
 /// -ENOTEMPTY: the handle has gone, but a domain failed to deregister, so never free the memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinlane_loan_destroy(loan: *mut pinlane_loan) -> c_int {
     guard(|| {
         let mut owner = Weak::new();
         let check = |loan: &pinlane_loan| {
-            if !loan.carriers.is_inherited() {
-                owner = loan.owner.clone();
+            if loan.carriers.is_inherited() {
+                return Ok(());
             }
-            loan.carriers.check_all_back()
+            loan.carriers.check_all_back()?;
+            // Success would let the caller free memory that is still registered.
+            if loan.loan.would_defer_drop() {
+                let cure =
+                    "this callback must not wait for a GPU; destroy the loan on another thread";
+                return Err(fail(EDEADLK, cure));
+            }
+            owner = loan.owner.clone();
+            Ok(())
         };
         // SAFETY: the caller gives up the handle.
         unsafe { destroy(loan, "loan", check) }?;

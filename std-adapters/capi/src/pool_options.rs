@@ -66,7 +66,8 @@ pub struct pinlane_pool_options {
     /// The bytes at `address`.
     pub length: usize,
     /// Called once you may free that memory, unless creating the pool fails. That is in the pool's
-    /// destroy, or in that of a domain which keeps it for peers, or never if deregistering fails.
+    /// destroy, or in that of a domain which keeps it for peers, or never if deregistering fails. A
+    /// destroy on a progress thread leaves it for another, if the memory is a GPU's or is pinned.
     pub release: Option<unsafe extern "C" fn(context: *mut c_void)>,
 }
 

@@ -114,7 +114,7 @@ pub unsafe extern "C" fn pinlane_regcache_create(
 }
 
 /// Deregisters every entry, and frees the cache. Blocking.
-/// -EBUSY: buffers are out.
+/// -EBUSY: buffers are out, or some memory is pinned until a thread that is no progress thread calls.
 /// -ENOTEMPTY: the handle has gone, but a domain has failed to deregister some memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinlane_regcache_destroy(regcache: *mut pinlane_regcache) -> c_int {
@@ -123,6 +123,12 @@ pub unsafe extern "C" fn pinlane_regcache_destroy(regcache: *mut pinlane_regcach
         let empty = |regcache: &pinlane_regcache| {
             regcache.carriers.check_all_back()?;
             regcache.cache.evict_idle();
+            // Success would let the caller free memory whose unpinning has been deferred.
+            if regcache.cache.has_deferred_unpins() {
+                let cure =
+                    "some memory is still pinned; destroy the cache on another thread, or later";
+                return Err(fail(EBUSY, cure));
+            }
             leaks = regcache.cache.stats().leaks;
             Ok(())
         };

@@ -8,6 +8,7 @@ static void *(*create_stream)(int device);
 static void (*launch)(void *stream, uintptr_t to, uintptr_t from, size_t length);
 static void (*finish)(void *stream), (*destroy_stream)(void *stream);
 static void (*pause_stream)(void *stream, bool is_on), (*capture)(void *stream, bool is_on);
+static bool (*is_pinned)(const void *address);
 
 static pinlane_domain *gpu;
 static pinlane_stream *stream;
@@ -129,6 +130,89 @@ static void gpu_memory_is_lent_and_stays_registered_until_its_stream_has_finishe
     OK(pinlane_domain_destroy(domain));
 }
 
+static char lent_bytes[100];
+
+// Runs `poll` once, on an engine's own thread, and then `after` on this one.
+static void on_progress_thread(int (*poll)(void *, uint64_t), void (*after)(void *), void *context) {
+    SIZED(pinlane_engine_options, options, .flags = 0);
+    SIZED(pinlane_op, op, .poll = poll, .context = context);
+    pinlane_engine *engine;
+    pinlane_lane *lane;
+    pinlane_ticket ticket;
+    pinlane_outcome outcome;
+    OK(pinlane_engine_create(&options, &engine));
+    OK(pinlane_lane_create(engine, PINLANE_SEND, 0, &lane));
+    OK(pinlane_lane_submit(lane, &op, &ticket));
+    CHECK(pinlane_ticket_wait(&ticket, PATIENCE, &outcome) == 0 && outcome.status == 0);
+    after(context);
+    OK(pinlane_lane_destroy(lane));
+    OK(pinlane_engine_destroy(engine));
+}
+
+static int fail_to_destroy_pinned_loan(void *loans, uint64_t token) {
+    (void)token;
+    FAILS(pinlane_loan_destroy(((pinlane_loan **)loans)[0]), EDEADLK, "another thread");
+    OK(pinlane_loan_destroy(((pinlane_loan **)loans)[1]));
+    return PINLANE_STEP_DONE;
+}
+
+static void destroy_pinned_loan(void *loans) {
+    CHECK(is_pinned(lent_bytes));
+    OK(pinlane_loan_destroy(((pinlane_loan **)loans)[0]));
+    CHECK(!is_pinned(lent_bytes));
+}
+
+static void a_callback_destroys_a_plain_loan_and_is_refused_a_pinned_one(void) {
+    SIZED(pinlane_loan_options, terms, .address = lent_bytes, .length = 100, .domains = &gpu,
+          .domain_count = 1);
+    pinlane_loan *loans[2];
+    OK(pinlane_loan_create(&terms, &loans[0]));
+    terms.domain_count = 0;
+    OK(pinlane_loan_create(&terms, &loans[1]));
+    on_progress_thread(fail_to_destroy_pinned_loan, destroy_pinned_loan, loans);
+}
+
+static int fail_to_destroy_cache(void *cache, uint64_t token) {
+    (void)token;
+    FAILS(pinlane_regcache_destroy(cache), EBUSY, "another thread");
+    return PINLANE_STEP_DONE;
+}
+
+static void destroy_cache(void *cache) {
+    CHECK(is_pinned(lent_bytes));
+    OK(pinlane_regcache_destroy(cache));
+    CHECK(!is_pinned(lent_bytes));
+}
+
+static void a_callback_is_not_told_that_a_cache_has_let_go_of_pinned_memory(void) {
+    SIZED(pinlane_regcache_options, settings, .domains = &gpu, .domain_count = 1,
+          .retention = PINLANE_RETAIN_UNTIL_INVALIDATED);
+    pinlane_regcache *cache;
+    pinlane_buffer *buffer;
+    OK(pinlane_regcache_create(&settings, &cache));
+    OK(pinlane_regcache_get(cache, lent_bytes, 100, 0, NULL, &buffer));
+    OK(pinlane_regcache_put(cache, buffer));
+    on_progress_thread(fail_to_destroy_cache, destroy_cache, cache);
+}
+
+static int fail_to_lend(void *domains, uint64_t token) {
+    SIZED(pinlane_loan_options, terms, .address = lent_bytes, .length = 100, .domains = domains,
+          .domain_count = 2);
+    pinlane_loan *loan;
+    (void)token;
+    CHECK(pinlane_loan_create(&terms, &loan) == -EIO);
+    CHECK(!is_pinned(lent_bytes));
+    return PINLANE_STEP_DONE;
+}
+
+static void destroy_nic(void *domains) { OK(pinlane_domain_destroy(((pinlane_domain **)domains)[1])); }
+
+static void a_loan_that_is_refused_in_a_callback_leaves_nothing_pinned(void) {
+    struct nic nic = {.register_error = -EIO};
+    pinlane_domain *domains[] = {gpu, nic_domain(&nic, 0)};
+    on_progress_thread(fail_to_lend, destroy_nic, domains);
+}
+
 void test_streams(void) {
     SIZED(pinlane_domain_options, options, .kind = PINLANE_DOMAIN_CUDA);
     OK(pinlane_domain_create(&options, &gpu));
@@ -138,12 +222,16 @@ void test_streams(void) {
     find(&finish, "stand_in_finish");
     find(&pause_stream, "stand_in_pause");
     find(&capture, "stand_in_capture");
+    find(&is_pinned, "stand_in_is_pinned");
     FAILS(pinlane_stream_create(gpu, (void *)2, &stream), EINVAL, "per-thread");
     OK(pinlane_stream_create(gpu, raw = create_stream(0), &stream));
 
     a_pools_buffer_is_not_given_again_until_its_stream_has_finished();
     blocks_and_slots_wait_for_their_stream();
     gpu_memory_is_lent_and_stays_registered_until_its_stream_has_finished();
+    a_callback_destroys_a_plain_loan_and_is_refused_a_pinned_one();
+    a_callback_is_not_told_that_a_cache_has_let_go_of_pinned_memory();
+    a_loan_that_is_refused_in_a_callback_leaves_nothing_pinned();
 
     FAILS(pinlane_domain_destroy(gpu), EBUSY, "stream");
     OK(pinlane_stream_destroy(stream));

@@ -3,7 +3,7 @@
 use std::collections::LinkedList;
 use std::iter;
 use std::mem::{self, ManuallyDrop};
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::{Deref, Range};
 use std::sync::{Arc, Mutex};
 
 use pinlane_core::ranges::Backlog;
@@ -11,6 +11,7 @@ use pinlane_core::sync::{AtomicUsize, Ordering};
 
 use crate::buffer::Region;
 use crate::deferred;
+use crate::domain::{Dmabuf, Domain, DomainError};
 use crate::fork::Origin;
 use crate::lock::lock;
 
@@ -55,6 +56,10 @@ impl Leaks {
         })
     }
 
+    pub(super) fn has_deferred(&self) -> bool {
+        !self.backlog.is_clear()
+    }
+
     /// Unpins what a progress thread has left of `addresses`, and says if some is pinned still.
     pub(super) fn settle(&self, addresses: &Range<usize>) -> bool {
         let is_waiting = || {
@@ -80,11 +85,28 @@ impl Leaks {
 }
 
 /// A lent region that is added to some [`Leaks`] if dropping it does not deregister it.
-pub(super) struct Tracked(ManuallyDrop<Region>, Arc<Leaks>);
+pub(super) struct Tracked {
+    region: ManuallyDrop<Region>,
+    leaks: Arc<Leaks>,
+    /// Until then a drop is never deferred: a lender that is refused may free its bytes at once.
+    is_bound: bool,
+}
 
 impl Tracked {
     pub(super) fn new(region: Region, leaks: &Arc<Leaks>) -> Self {
-        Self(ManuallyDrop::new(region), Arc::clone(leaks))
+        Self { region: ManuallyDrop::new(region), leaks: Arc::clone(leaks), is_bound: false }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Region::bind`].
+    pub(super) unsafe fn bind(
+        &mut self,
+        domains: &[Arc<dyn Domain>],
+        dmabuf: Option<Dmabuf<'_>>,
+    ) -> Result<(), DomainError> {
+        // SAFETY: the same contract.
+        unsafe { self.region.bind(domains, dmabuf) }.map(|()| self.is_bound = true)
     }
 }
 
@@ -93,13 +115,7 @@ impl Deref for Tracked {
 
     #[inline]
     fn deref(&self) -> &Region {
-        &self.0
-    }
-}
-
-impl DerefMut for Tracked {
-    fn deref_mut(&mut self) -> &mut Region {
-        &mut self.0
+        &self.region
     }
 }
 
@@ -128,11 +144,11 @@ impl Drop for Waiting {
 
 impl Drop for Tracked {
     fn drop(&mut self) {
-        if self.0.must_defer() && self.0.pinned_for().next().is_some() {
-            let waiting = Waiting::new(&self.1, self.0.memory().span().addresses());
+        if self.is_bound && self.must_defer() && self.pinned_for().next().is_some() {
+            let waiting = Waiting::new(&self.leaks, self.memory().span().addresses());
             // SAFETY: this is the field's last use.
-            let region = unsafe { ManuallyDrop::take(&mut self.0) };
-            return deferred::push((Self::new(region, &self.1), waiting));
+            let region = unsafe { ManuallyDrop::take(&mut self.region) };
+            return deferred::push((Self::new(region, &self.leaks), waiting));
         }
 
         /// A guard, because a domain may also fail by panicking.
@@ -144,10 +160,10 @@ impl Drop for Tracked {
             }
         }
 
-        let failure = Failure(&self.1, self.0.memory().span().addresses());
+        let failure = Failure(&self.leaks, self.memory().span().addresses());
         // SAFETY: this is the field's last use, and a lender keeps its bytes until its peers have
         // finished.
-        if unsafe { ManuallyDrop::take(&mut self.0).into_memory_unchecked() }.is_ok() {
+        if unsafe { ManuallyDrop::take(&mut self.region).into_memory_unchecked() }.is_ok() {
             mem::forget(failure);
         }
     }

@@ -213,6 +213,12 @@ impl Loan {
         Arc::get_mut(&mut self.borrowers).is_some()
     }
 
+    /// Whether this thread would leave deregistering and the owner [to another](crate::gpu::reclaim),
+    /// as a progress thread does for a GPU's memory or a pin. Wait-free.
+    pub fn would_defer_drop(&self) -> bool {
+        self.borrowers.region().must_defer()
+    }
+
     /// Waits until the loan [is idle](Self::is_idle). It can then be used again.
     ///
     /// A view lives on in its finished op until the ticket's outcome, or the ticket, is dropped.

@@ -250,6 +250,12 @@ impl RegistrationCache {
         evicted
     }
 
+    /// Whether some memory is still pinned for an entry that went on a progress thread, which leaves
+    /// that [to another](crate::gpu::reclaim). Never in a forked child. Wait-free.
+    pub fn has_deferred_unpins(&self) -> bool {
+        !self.origin.is_inherited() && self.misses.leaks.has_deferred()
+    }
+
     /// The counts, or zeros in a forked child. It looks at every entry, while misses wait.
     pub fn stats(&self) -> RegistrationCacheStats {
         if self.origin.is_inherited() {
