@@ -1,4 +1,4 @@
-//! What makes copies, and the checks that one must pass.
+//! The streams that copies run on, and the checks that one must pass.
 
 use std::fmt;
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use once_cell::race::OnceBox;
 
 use super::fence::Fence;
 use super::watcher::Watcher;
-use super::{CopyOp, GpuError, Stream};
-use crate::buffer::{Extent, Readable, Writable};
+use super::{GpuError, Stream};
+use crate::buffer::{Extent, Readable};
 use crate::domain::{Accelerator, Access};
 use crate::memory::{MemoryKind, Span};
 use crate::progress::{Handle, SourceKey};
@@ -45,22 +45,6 @@ impl Copier {
         let key = engine.attach(watcher).map_err(|_| GpuError::Closed)?;
         inner.watcher.get_or_init(|| Box::new(key));
         Ok(Self(inner))
-    }
-
-    /// Copies all of `source` to the start of `target`.
-    ///
-    /// One of them is in this device's memory. The other is too, or is on another of the vendor's
-    /// devices, or is host memory that is pinned, by an accelerator or by the application. The op
-    /// checks that when it starts, and fails with a [`GpuError`] before anything is queued.
-    ///
-    /// It is done when the bytes are in `target`. The next op of its lane starts only then, unless
-    /// it is [pipelined](CopyOp::pipelined).
-    ///
-    /// Lock-free and without allocating, unless the device's pool must make more events.
-    #[must_use = "an op does nothing until it is submitted"]
-    pub fn copy<S: Readable, T: Writable>(&self, source: S, target: T) -> CopyOp<S, T> {
-        let fence = self.fence(S::span_of(&source).kind(), T::span_of(&target).kind());
-        CopyOp::new(self.clone(), fence, source, target)
     }
 
     /// The device that it copies for.

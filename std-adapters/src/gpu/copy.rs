@@ -6,8 +6,7 @@ use std::fmt;
 
 use super::fence::Fence;
 use super::{Copier, GpuError, Stream};
-use crate::buffer::Readable;
-use crate::domain::accelerator::RawEvent;
+use crate::buffer::{Readable, Writable};
 use crate::progress::{Context, Custody, Op, OpError, Refused, Step};
 
 const IN_FLIGHT: &str = "the copy is running, so the device owns its buffers";
@@ -37,12 +36,26 @@ enum Kernels {
     Before(Box<Fence>),
 }
 
-impl<S: Readable, T: Readable> CopyOp<S, T> {
-    pub(super) fn new(copier: Copier, end: Result<Fence, GpuError>, source: S, target: T) -> Self {
-        let buffers = Some((source, target));
-        Self { buffers, copier, end, after: None, kernels: Kernels::None, pipelined: false }
+impl Copier {
+    /// Copies all of `source` to the start of `target`.
+    ///
+    /// One of them is in this device's memory. The other is too, or is on another of the vendor's
+    /// devices, or is host memory that is pinned, by an accelerator or by the application. The op
+    /// checks that when it starts, and fails with a [`GpuError`] before anything is queued.
+    ///
+    /// It is done when the bytes are in `target`. The next op of its lane starts only then, unless
+    /// it is [pipelined](CopyOp::pipelined).
+    ///
+    /// Lock-free and without allocating, unless the device's pool must make more events.
+    #[must_use = "an op does nothing until it is submitted"]
+    pub fn copy<S: Readable, T: Writable>(&self, source: S, target: T) -> CopyOp<S, T> {
+        let end = self.fence(S::span_of(&source).kind(), T::span_of(&target).kind());
+        let (buffers, copier) = (Some((source, target)), self.clone());
+        CopyOp { buffers, copier, end, after: None, kernels: Kernels::None, pipelined: false }
     }
+}
 
+impl<S: Readable, T: Readable> CopyOp<S, T> {
     /// Runs it on `stream` instead of the copier's own, behind whatever is queued there by then.
     /// If it is dropped first, its buffers are [released](Stream::release) in that stream's order.
     ///
@@ -254,12 +267,6 @@ impl<S: Readable, T: Readable> QueuedCopy<S, T> {
         let wrap = |Refused { reason, value }| Refused { reason, value: Self(value) };
         self.0.into_buffers().map_err(wrap)
     }
-
-    /// The event of its end, and its stream, unless it is known to have ended.
-    pub(super) fn end(&self) -> Result<Option<(RawEvent, &Stream)>, GpuError> {
-        let end = self.0.end.as_ref().map_err(Clone::clone)?;
-        Ok(end.event()?.map(|event| (event, end.stream())))
-    }
 }
 
 impl<S: Readable, T: Readable> Op for QueuedCopy<S, T> {
@@ -269,5 +276,26 @@ impl<S: Readable, T: Readable> Op for QueuedCopy<S, T> {
 
     fn stop(&mut self, cx: &mut Context<'_>) -> Custody {
         self.0.stop(cx)
+    }
+}
+
+impl Stream {
+    /// Makes all that is queued on this stream from now on wait for `copy`. The caller does not wait.
+    ///
+    /// The copy does not know of the kernels that then use its buffers. So once you have launched
+    /// them, [`release`](Self::release) the copy on this stream, and do not just drop it.
+    ///
+    /// # Errors
+    ///
+    /// The stream is another vendor's or is being captured, or the driver refuses.
+    pub fn wait_for<S: Readable, T: Readable>(
+        &self,
+        copy: &QueuedCopy<S, T>,
+    ) -> Result<(), GpuError> {
+        let end = copy.0.end.as_ref().map_err(Clone::clone)?;
+        let Some(event) = end.event()? else { return Ok(()) };
+        self.check_vendor(end.stream().device())?;
+        // SAFETY: we keep the stream, and the copy keeps its event, which is of the same vendor.
+        Ok(unsafe { self.enter()?.wait(self.raw(), event) }?)
     }
 }

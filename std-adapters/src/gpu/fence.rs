@@ -174,7 +174,7 @@ impl Fence {
         match self.ensure_recorded() {
             Ok(()) => {
                 let parcel = Parcel::new(mem::ManuallyDrop::into_inner(buffers));
-                release::after(self.event, &self.stream, parcel);
+                release::after(self.event, self.stream.raw(), parcel);
             }
             Err(error) => {
                 tracing::error!(%error, "the buffers of a copy that may be running are leaked")

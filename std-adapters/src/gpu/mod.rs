@@ -27,6 +27,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+// Each uses only those before it: error, release, stream, watcher, fence, copier, copy.
 mod copier;
 mod copy;
 mod error;

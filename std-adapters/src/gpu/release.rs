@@ -14,10 +14,9 @@ use std::{mem, thread};
 
 use pinlane_core::queue::Queue;
 
-use super::Stream;
 use crate::deferred;
 use crate::domain::DomainError;
-use crate::domain::accelerator::{Event, Parcel};
+use crate::domain::accelerator::{Event, Parcel, RawStream};
 use crate::fork::PerProcess;
 
 /// How long a thread gives another that is polling. That one may be in a destructor that blocks.
@@ -37,14 +36,14 @@ struct Fifo {
 }
 
 /// Drops `parcel` once `event`, which has been recorded on `stream`, has fired.
-pub(super) fn after(mut event: Event, stream: &Stream, parcel: Parcel) {
+pub(super) fn after(mut event: Event, stream: RawStream, parcel: Parcel) {
     deferred::on_poll_streams(poll_patiently);
-    event.keep(stream.raw(), parcel);
+    event.keep(stream, parcel);
     let pushed = ARRIVALS.push(event);
     debug_assert!(pushed.is_ok(), "the queue is never closed");
 }
 
-/// Drops the [released](Stream::release) buffers that their streams have finished with, and does
+/// Drops the [released](super::Stream::release) buffers that their streams have finished with, and does
 /// the frees and unpins that other calls have left. Returns how many releases still wait.
 ///
 /// Pools, staging and accelerators do both as they need memory. So this is for `try_take`, shared

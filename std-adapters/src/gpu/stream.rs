@@ -4,8 +4,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{GpuError, QueuedCopy, ReleaseError, release};
-use crate::buffer::Readable;
+use super::{GpuError, ReleaseError, release};
 use crate::deferred::OffProgressThread;
 use crate::domain::Accelerator;
 use crate::domain::accelerator::{Event, Parcel, RawStream, StreamApi};
@@ -106,7 +105,7 @@ impl Stream {
     }
 
     /// Drops `buffer` once all that is queued on the stream now has ended. It does not wait.
-    /// It may also be whatever owns buffers, such as a [`QueuedCopy`] or a tuple.
+    /// It may also be whatever owns buffers, such as a [`QueuedCopy`](super::QueuedCopy) or a tuple.
     ///
     /// A pool or staging allocator that has nothing free looks at the streams before it grows,
     /// refuses or trims, and so does [`reclaim`](super::reclaim). A slow stream holds back only what
@@ -122,29 +121,11 @@ impl Stream {
     pub fn release<B: Send + 'static>(&self, buffer: B) -> Result<(), ReleaseError<B>> {
         match self.record() {
             Ok(event) => {
-                release::after(event, self, Parcel::new(buffer));
+                release::after(event, self.raw(), Parcel::new(buffer));
                 Ok(())
             }
             Err(cause) => Err(ReleaseError::new(cause, buffer)),
         }
-    }
-
-    /// Makes all that is queued on this stream from now on wait for `copy`. The caller does not wait.
-    ///
-    /// The copy does not know of the kernels that then use its buffers. So once you have launched
-    /// them, [`release`](Self::release) the copy on this stream, and do not just drop it.
-    ///
-    /// # Errors
-    ///
-    /// The stream is another vendor's or is being captured, or the driver refuses.
-    pub fn wait_for<S: Readable, T: Readable>(
-        &self,
-        copy: &QueuedCopy<S, T>,
-    ) -> Result<(), GpuError> {
-        let Some((event, stream)) = copy.end()? else { return Ok(()) };
-        self.check_vendor(stream.device())?;
-        // SAFETY: we keep the stream, and the copy keeps its event, which is of the same vendor.
-        Ok(unsafe { self.enter()?.wait(self.raw(), event) }?)
     }
 
     pub(super) fn check_vendor(&self, expected: DeviceId) -> Result<(), GpuError> {
