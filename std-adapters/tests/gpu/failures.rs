@@ -5,12 +5,12 @@ use std::sync::mpsc::Receiver;
 use pinlane::buffer::{Buffer, Device, Exposed, Staging};
 use pinlane::domain::LibfabricOptions;
 use pinlane::gpu::{self, Copier, Stream};
-use pinlane::progress::{Direction, Engine, Op, Ticket};
+use pinlane::progress::{Direction, Engine, Op, OpError, Ticket};
 use pinlane::transport::embedded::Network;
 use pinlane::transport::{DeviceEndpoint, PageList, Transport};
 use pinlane_test_support::{LibfabricDouble, StandIn, error_log, isolated_rounds};
 
-use crate::support::{A, B, Fallible, Gpu, TAG, connect, host};
+use crate::support::{A, B, Fallible, Gpu, TAG, connect, finish, host, run, settle};
 
 /// Means nothing to either library, so that none of it is explained away.
 const CODE: i32 = 999;
@@ -141,6 +141,39 @@ each_call_of!(no_failure_in_a_direct_transfer_leaks_more_than_it_reports, 60, |g
         Ok(gpu.device.flush_remote_writes()?)
     })();
     // A region that could not be closed keeps its domain open.
+    let open = double.into_leaks();
+    assert!(open.is_empty() || pinlane::buffer::leaked_bytes() > 0, "{open:?}");
+    outcome
+});
+
+each_call_of!(no_failure_in_passing_on_a_direct_message_leaks_more_than_it_reports, 80, |gpu| {
+    let double = LibfabricDouble::load();
+    let outcome = (|| {
+        let (engine, options) = (Engine::inline()?, crate::direct::options(&double, "verbs"));
+        let [a, b] =
+            connect(&engine, [Transport::libfabric(&options)?, Transport::libfabric(&options)?]);
+        let room = || gpu.registered::<Device>(b"none", &[b.domain().clone()]);
+        let (first, second, lane) = (room()?, room()?, engine.lane(Direction::Send));
+        double.fail("fi_cancel", u32::MAX, pinlane_libfabric_sys::FI_ENOSYS);
+        let stopped = lane.submit(b.recv(A, TAG, first))?;
+        settle(&engine);
+        stopped.cancel();
+        match finish(stopped).expect_err("nothing has been sent").error {
+            OpError::Cancelled => {}
+            error => return Err(error.into()),
+        }
+        let message = host::<Exposed>(b"kept", &[a.domain().clone()])?;
+        // A poll goes on even with no context, for the host's sake, which the double would object to.
+        gpu.library.uncounted(|| {
+            run(&engine, a.send(B, TAG, message)).unwrap();
+            settle(&engine);
+        });
+        let received = run(&engine, b.recv(A, TAG, second)).map_err(|failure| failure.error)?;
+        let mut bytes = [0; 4];
+        received.buffer().copy_out(0, &mut bytes)?;
+        assert_eq!(&bytes, b"kept");
+        Ok(())
+    })();
     let open = double.into_leaks();
     assert!(open.is_empty() || pinlane::buffer::leaked_bytes() > 0, "{open:?}");
     outcome

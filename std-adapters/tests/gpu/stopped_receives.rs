@@ -6,7 +6,7 @@ use std::time::Instant;
 use pinlane::buffer::{Device, Local, Registered};
 use pinlane::progress::{Engine, OpError, Ticket};
 use pinlane::transport::{Endpoint, RecvOp, Tag, Tags, TransportError};
-use pinlane_test_support::LibfabricDouble;
+use pinlane_test_support::{LibfabricDouble, StandIn};
 
 use crate::direct::transports;
 use crate::support::{
@@ -129,6 +129,23 @@ fn an_inline_engine_copies_on_its_callers_thread() {
         unsafe { std::env::set_var("STAND_IN_PROGRESS_THREAD", "pinlane-copy") };
         job.save(b"kept");
         assert_eq!(job.message_of(job.receive(8)), b"kept");
+    });
+}
+
+#[test]
+fn a_message_that_cannot_be_saved_fails_the_receive_that_it_was_due_to_and_no_other() {
+    let inline = || Engine::inline().unwrap();
+    with_each_job_on(inline, |job| {
+        let call =
+            if job.gpu.library == StandIn::Cuda { "cuMemcpyAsync" } else { "hipMemcpyAsync" };
+        // SAFETY: no other thread of this process is running.
+        unsafe { std::env::set_var("STAND_IN_FAIL", format!("{call}:999")) };
+        job.save(b"lost");
+        let error = finish(job.receive(8)).unwrap_err().error.to_string();
+        assert!(error.contains(call), "{error}");
+        let next = job.posted(8);
+        job.send(TAG, b"next");
+        assert_eq!(job.message_of(next), b"next");
     });
 }
 
