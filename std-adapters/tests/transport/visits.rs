@@ -162,6 +162,45 @@ fn a_client_that_goes_before_the_server_has_looked_harms_nobody(fabric: Fabric) 
     assert_eq!(server.endpoint.peers(), [peer]);
 }
 
+/// The settings that have a visitor listen on one free port, the same each time. Each test has a
+/// `range` of its own, below the ports that the kernel deals out.
+fn one_port(range: u16) -> [(&'static str, String); 2] {
+    let mut ports = 20_000 + 5000 * range + (std::process::id() % 4000) as u16..;
+    let port = ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap();
+    ["FI_TCP_PORT_LOW_RANGE", "FI_TCP_PORT_HIGH_RANGE"].map(|name| (name, port.to_string()))
+}
+
+/// Asked for them, it would refuse the key and drop the connection, with its own messages.
+#[test]
+fn a_peer_that_restarts_on_its_port_is_not_asked_for_its_predecessors_long_messages() {
+    const LONG: usize = 1 << 20;
+    let fabric = tcp();
+    if_visitor(|host| {
+        let [me] = fabric.strangers();
+        let server = me.endpoint.add_peer(&host.hear()).unwrap();
+        assert_eq!(me.newcomer(), server);
+        let _unreceived = me.send_to(server, TAG, vec![0; LONG]);
+        me.flush(server);
+        host.tell(b"sent");
+        host.hear();
+    });
+    let ([server], port) = (fabric.strangers(), one_port(1));
+    let visit = || {
+        let mut visitor = Visitor::start(&port);
+        visitor.tell(server.endpoint.address());
+        visitor.hear();
+        visitor
+    };
+    drop(visit());
+    let (old, successor) = (server.newcomer(), visit());
+    assert!([server.event(), server.event()].contains(&PeerEvent::Left(old)));
+    // A read would now stay pending, and keep the buffer.
+    successor.stop();
+    let failure = failed(server.post(old, TAG, LONG));
+    assert_eq!(cause(&failure), TransportError::PeerLost);
+    assert!(failure.op.is_some());
+}
+
 /// The successor listens on the same port, so the provider cannot tell the two apart.
 #[test]
 fn a_peer_that_restarts_on_its_port_gets_nothing_that_was_meant_for_its_predecessor() {
@@ -176,11 +215,7 @@ fn a_peer_that_restarts_on_its_port_gets_nothing_that_was_meant_for_its_predeces
         host.tell(&[message(&done(any)).2, contents(&memory)].concat());
         me.flush(server);
     });
-    // Below those that the kernel deals out, or another test could be given it meanwhile.
-    let mut ports = 20_000 + (std::process::id() % 10_000) as u16..;
-    let port =
-        ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap().to_string();
-    let range = [("FI_TCP_PORT_LOW_RANGE", port.clone()), ("FI_TCP_PORT_HIGH_RANGE", port)];
+    let range = one_port(0);
     let [server, late] = fabric.strangers();
     let mut first = Visitor::start(&range);
     let (old_address, old_key) = (first.hear(), first.hear());

@@ -112,7 +112,10 @@ impl Driver {
         let backend = self.backend.as_mut().ok_or(TransportError::Closed)?;
         let peer = self.peers[slot.peer].address;
         let (action, len, mark) = match fetch.step {
-            _ if peer.is_none() => return Err(TransportError::PeerLost),
+            // A successor on its port would refuse the key, and drop the connection that they share.
+            _ if peer.is_none() || self.membership.is_dead(slot.peer) => {
+                return Err(TransportError::PeerLost);
+            }
             Step::Read if self.is_closing => return Err(TransportError::Closed),
             Step::Read => {
                 let key = fetch.ready.key(self.roster.contact(slot.peer)?.domain);

@@ -91,6 +91,10 @@ impl Membership {
         self.guests.contains_key(&rank)
     }
 
+    pub(super) fn is_dead(&self, rank: Rank) -> bool {
+        self.guests.get(&rank).is_some_and(|guest| guest.is_dead)
+    }
+
     /// What the ops of a peer that is lost fail with.
     #[cold]
     pub(super) fn loss(&self, rank: Rank) -> TransportError {
