@@ -115,13 +115,20 @@ impl<B: Readable> Op for WithCredit<SendOp<B>> {
     }
 
     fn stop(&mut self, cx: &mut Context<'_>) -> Custody {
-        // A credit too many lets one send go early, but one too few would stall both sides for good.
-        if mem::take(&mut self.is_settled)
+        if !self.is_settled {
+            self.op.abandon(cx);
+            return self.wait.stop(cx);
+        }
+        let custody = self.op.stop(cx);
+        self.is_settled = custody == Custody::Retained;
+        // The receive that granted it is still waiting, and will grant no other.
+        if !self.is_settled
+            && !self.op.is_sent()
             && let Ok(driver) = self.driver(cx)
         {
             driver.refund_credit(self.op.peer(), self.tag);
         }
-        if self.wait.is_in_flight() { self.wait.stop(cx) } else { self.op.stop(cx) }
+        custody
     }
 
     fn abandon(&mut self, cx: &mut Context<'_>) {
@@ -139,7 +146,11 @@ impl<B: Readable> Op for WithCredit<RecvOp<B>> {
         }
         // First, so that the message finds its receive posted.
         let (step, token) = (self.op.poll(cx), cx.token());
-        if is_new && let Ok(driver) = self.driver(cx) {
+        let is_refused = matches!(&step, Step::Failed(error) if !is_truncation(error));
+        if is_new
+            && !is_refused
+            && let Ok(driver) = self.driver(cx)
+        {
             driver.grant_credit(self.op.peer(), self.tag, token);
         }
         self.is_settled = !matches!(step, Step::Done | Step::Failed(_));
@@ -155,6 +166,11 @@ impl<B: Readable> Op for WithCredit<RecvOp<B>> {
     fn abandon(&mut self, cx: &mut Context<'_>) {
         self.op.abandon(cx);
     }
+}
+
+/// A receive that fails so has still taken a message.
+fn is_truncation(error: &OpError) -> bool {
+    matches!(error.downcast_ref(), Some(TransportError::Truncated { .. }))
 }
 
 impl<O> Deref for WithCredit<O> {

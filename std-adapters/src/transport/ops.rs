@@ -36,6 +36,15 @@ pub struct WriteOp<B> {
     pub(super) pipelined: bool,
 }
 
+impl<B> SendOp<B> {
+    /// Whether the provider has sent the message. That can be so for a send that was cancelled or
+    /// timed out, and submitting that again would send it twice.
+    #[inline]
+    pub fn is_sent(&self) -> bool {
+        self.transfer.has_completed()
+    }
+}
+
 impl<B> RecvOp<B> {
     /// The length of the message. A receive that was cancelled or timed out just as its message
     /// arrived has that length too; otherwise it has 0, and has taken no message. One that no engine took, because it was

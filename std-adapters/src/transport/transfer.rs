@@ -24,6 +24,8 @@ pub(super) struct Transfer<B> {
     submitted: usize,
     /// The bytes that the last run moved.
     moved: usize,
+    /// Whether the last piece of the last run succeeded, even if the op was stopped meanwhile.
+    has_completed: bool,
 }
 
 const IN_FLIGHT: &str = "the op is in flight, so the device owns its buffer";
@@ -32,7 +34,16 @@ impl<B> Transfer<B> {
     #[inline]
     pub(super) fn new(endpoint: SourceKey<Driver>, peer: Rank, buffer: B) -> Self {
         let buffer = Some(buffer);
-        Self { buffer, copy: None, endpoint, peer, flight: None, submitted: 0, moved: 0 }
+        Self {
+            buffer,
+            copy: None,
+            endpoint,
+            peer,
+            flight: None,
+            submitted: 0,
+            moved: 0,
+            has_completed: false,
+        }
     }
 
     #[inline]
@@ -48,6 +59,11 @@ impl<B> Transfer<B> {
     #[inline]
     pub(super) fn moved(&self) -> usize {
         self.moved
+    }
+
+    #[inline]
+    pub(super) fn has_completed(&self) -> bool {
+        self.has_completed
     }
 
     #[inline]
@@ -97,7 +113,7 @@ impl<B: Readable> Transfer<B> {
     #[cold]
     #[inline(never)]
     fn fail(&mut self, error: TransportError) -> OpError {
-        (self.submitted, self.moved) = (0, 0);
+        (self.submitted, self.moved, self.has_completed) = (0, 0, false);
         OpError::new(error)
     }
 
@@ -124,6 +140,7 @@ impl<B: Readable> Transfer<B> {
             let (done, bytes) = (self.submitted.min(len), buffer.extent());
             let (action, local) = driver.roster.check(intent, self.peer, bytes, done)?;
             (self.submitted, self.moved) = (done + local.bytes.len(), 0);
+            self.has_completed = false;
             match action {
                 Action::Read(_) | Action::Write(_) if local.bytes.is_empty() => {
                     Progress::Ended(Ok(0))
@@ -141,6 +158,7 @@ impl<B: Readable> Transfer<B> {
                     return Ok(Step::Progressed);
                 }
                 (self.submitted, self.moved) = (0, if is_receive { received } else { len });
+                self.has_completed = true;
                 return Ok(Step::Done);
             }
             Progress::Preceded(claim) => {
@@ -222,7 +240,7 @@ impl<B: Readable> Transfer<B> {
 
     /// Forgets the last run, so that it is not taken for one that never started.
     pub(super) fn abandon(&mut self) {
-        self.moved = 0;
+        (self.moved, self.has_completed) = (0, false);
     }
 
     pub(super) fn stop(&mut self, cx: &mut Context<'_>) -> Custody {
@@ -251,6 +269,7 @@ impl<B: Readable> Transfer<B> {
             let Some(claim) = self.flight.take() else { break };
             match (driver.withdraw(claim, token), own) {
                 (Withdrawal::Ended, _) => {}
+                (Withdrawal::Completed, _) => self.has_completed = true,
                 (Withdrawal::Received(len, from), _) => (self.moved, *envelope) = (len, from),
                 (Withdrawal::Posted(claim), _) => self.flight = Some(claim),
                 (Withdrawal::Occupied(claim, _), Some(own)) => driver.save(claim, own),

@@ -7,7 +7,9 @@ use pinlane::buffer::{Registered, View};
 use pinlane::progress::{Direction, Lane, OpError, Options, Ticket};
 use pinlane::transport::{RecvOp, SendOp, Tag, TransportError, WithCredit};
 
-use crate::job::{Fabric, Member, TAG, cause, done, failed, faulty_pair, pattern};
+use crate::job::{
+    Fabric, Member, PATIENCE, TAG, cause, done, failed, faulty_pair, inline, pattern, threaded,
+};
 use crate::open::LENGTHS;
 
 const CREDITS: Tag = Tag::new(8);
@@ -18,9 +20,17 @@ on_transports!([embedded, tcp, shm] {
     a_long_send_waits_where_it_can_be_cancelled,
     short_sends_run_only_so_far_ahead,
     a_receive_that_is_submitted_again_grants_one_credit,
+    a_refused_receive_grants_no_credit,
     a_send_that_waits_fails_when_its_peer_goes,
     an_empty_view_needs_no_registration,
 });
+
+/// The embedded transport can recall a send.
+mod beyond_recall {
+    use super::*;
+
+    on_transports!([tcp, shm] { a_send_that_is_cancelled_with_the_provider_has_used_its_credit });
+}
 
 /// One member's sends to another, or its receives from that.
 struct End<'a>(&'a Member, Rank, Lane);
@@ -51,7 +61,7 @@ impl<'a> End<'a> {
         let failure =
             failed(self.0.sends.submit_with(send.with_credit(CREDITS), briefly()).unwrap());
         assert!(matches!(failure.error, OpError::TimedOut), "{failure}");
-        assert!(failure.op.is_some());
+        assert!(!failure.op.unwrap().is_sent());
     }
 }
 
@@ -102,6 +112,37 @@ fn a_receive_that_is_submitted_again_grants_one_credit(fabric: Fabric) {
         receive = done(ticket);
         assert!(receive.buffer()[..] == pattern(LONG, seed));
     }
+    sender.expect_to_wait(LONG);
+}
+
+fn a_send_that_is_cancelled_with_the_provider_has_used_its_credit(fabric: Fabric) {
+    let [a, b] = fabric.open();
+    let (a, b) = (Member::open(a, threaded()), Member::open(b, inline()));
+    let (to, from) = b.meet(&a);
+    let (sender, receiver) = End::pair(&a, &b, (from, to));
+    let receive = receiver.2.submit(receiver.receive_op(LONG)).unwrap();
+    b.flush(to);
+
+    // The receiver is not driven from here on, so the send stays with the provider.
+    let send = a.endpoint.send(from, TAG, a.buffer(pattern(LONG, 1))).with_credit(CREDITS);
+    let mut retained = a.sends.submit_with(send, Options::new().return_retained()).unwrap();
+    // Behind it in its lane, this ends once it is posted.
+    a.flush(a.rank());
+    retained.cancel();
+    sender.expect_to_wait(LONG);
+    assert!(done(receive).buffer()[..] == pattern(LONG, 1));
+    b.engine.wait_until(PATIENCE, || retained.is_resolved()).unwrap();
+    let send = retained.try_wait().unwrap().unwrap_or_else(|failure| failure.op.unwrap());
+    assert!(send.is_sent());
+    sender.expect_to_wait(LONG);
+}
+
+fn a_refused_receive_grants_no_credit(fabric: Fabric) {
+    let [a, b] = fabric.strangers();
+    let (sender, receiver) = End::pair(&a, &b, a.meet(&b));
+    let foreign = b.endpoint.recv(receiver.1, TAG, a.buffer([0; 8]));
+    assert_eq!(b.refusal(foreign.with_credit(CREDITS)), TransportError::NotRegistered);
+    b.flush(receiver.1);
     sender.expect_to_wait(LONG);
 }
 

@@ -16,7 +16,7 @@ const LONGEST_EAGER: usize = 4096;
 const EAGER_WINDOW: usize = 256;
 
 impl Driver {
-    /// Sends a credit that nobody waits for. If that fails the peer is lost, as its receive will say.
+    /// Sends a credit, whose send no op waits for.
     pub(in crate::transport) fn grant_credit(&mut self, peer: Rank, tag: Tag, token: Token) {
         let Ok(tag) = self.roster.tags.pack(self.roster.rank, tag) else { return };
         // SAFETY: there are no bytes.
@@ -36,7 +36,7 @@ impl Driver {
         may_go
     }
 
-    /// Leaves a credit for the next send, in place of one whose message may not have gone.
+    /// Leaves a credit for the next send, in place of one whose message did not go.
     #[cold]
     pub(in crate::transport) fn refund_credit(&mut self, peer: Rank, tag: Tag) {
         let Ok(tag) = self.roster.contact(peer).and(self.roster.tags.pack(peer, tag)) else {

@@ -36,6 +36,8 @@ pub(in crate::transport) enum Withdrawal {
     Ended,
     /// As `Ended`, and it holds a message of this length, source and tag, which the op is to report.
     Received(usize, Option<(Rank, Tag)>),
+    /// As `Ended`, for a transmit that had succeeded.
+    Completed,
     /// The provider still has the buffer.
     Posted(Claim),
     /// The buffer holds a message of this length, which the op is to copy and [save](Driver::save).
@@ -155,6 +157,10 @@ impl Driver {
             }
             State::Landed(Ok(len @ 1..)) => return Withdrawal::Occupied(claim, len),
             State::Landed(ref empty) => self.save(claim, empty.clone().map(|_| Vec::new())),
+            State::Complete(Ok(_)) => {
+                self.discard(index);
+                return Withdrawal::Completed;
+            }
             _ => self.discard(index),
         }
         Withdrawal::Ended
