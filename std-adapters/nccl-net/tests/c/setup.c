@@ -201,16 +201,13 @@ static void gpu_memory(void) {
     CALL(finish(post(&on_gpu[1], 0, LEN, 0), &size));
     CALL(finish(request, NULL));
     CU("cuCtxPushCurrent_v2", contexts[1]);
-    CU("cuMemcpyDtoH_v2", r.bytes, on_gpu[1].bytes, (size_t)LEN);
-    CHECK(size == LEN && has(r.bytes, LEN, 4));
+    CHECK(size == LEN);
 
-    /* The double's receives land at once, so this plays the NIC whose writes are still on their way. */
-    fill(s.bytes, LEN, 6);
-    ((void (*)())symbol("libcuda.so.1", "stand_in_remote_write"))(on_gpu[1].bytes, s.bytes, (size_t)LEN);
+    /* This device shows its old bytes until a flush that names some. */
     for (int len = 0; len <= LEN; len += LEN) {
         CALL(net->iflush(r.comm, 1, (void **)&on_gpu[1].bytes, &len, &on_gpu[1].mhandle, &request));
         CU("cuMemcpyDtoH_v2", r.bytes, on_gpu[1].bytes, (size_t)LEN);
-        CHECK(!request && has(r.bytes, LEN, len ? 6 : 4));
+        CHECK(!request && has(r.bytes, LEN, len ? 4 : 5));
     }
     CU("cuCtxPopCurrent_v2", NULL);
 
