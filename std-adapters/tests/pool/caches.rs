@@ -140,14 +140,17 @@ fn twelve_idle_threads_park_at_most_half_of_a_capped_pool_and_the_error_counts_t
     for implicit in [false, true] {
         let builder = Pool::builder(64).initial(256).max_entries(256).implicit_cache(implicit);
         let (pool, idle) = (builder.build().unwrap(), std::sync::Barrier::new(13));
+        // The count is of claimed room, which a cache that races with another's refill may not fill.
+        let turns = std::sync::Mutex::new(());
         let counts = thread::scope(|scope| {
             for _ in 0..12 {
                 scope.spawn(|| {
-                    let mut cache = pool.cache();
+                    let (mut cache, turn) = (pool.cache(), turns.lock());
                     match implicit {
                         true => drop(pool.take()),
                         false => cache.take().into_iter().for_each(|entry| cache.put(entry)),
                     }
+                    drop(turn);
                     // Idle until the count is over, and then gone without a destructor.
                     (0..2).for_each(|_| _ = idle.wait());
                     std::mem::forget(cache);
