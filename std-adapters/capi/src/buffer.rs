@@ -9,12 +9,11 @@ use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 
 use libc::{EBUSY, ENOKEY};
-use pinlane::buffer::{Buffer, Entry as PoolEntry, Exposed, Pool, Region, View};
+use pinlane::buffer::{Block, Buffer, Entry as PoolEntry, Exposed, Pool, Region, SlotRun, View};
 use pinlane::domain::{Domain, Registration};
 use pinlane_core::pool::OwnerWord;
 
 use crate::arguments::required;
-use crate::carriers::Rider;
 use crate::domain::pinlane_domain;
 use crate::error::{Result, fail, guard};
 
@@ -65,6 +64,13 @@ impl pinlane_buffer {
         let descriptor = last.and_then(|it| region.registration(it)).map(Registration::descriptor);
         Self::new(region.address().wrapping_add(offset), length, descriptor, offset)
     }
+}
+
+/// What an entry of a private pool carries to C in place of bytes of its own.
+pub(crate) enum Rider {
+    Block(Block<Exposed>),
+    Run(SlotRun<Exposed>),
+    View(View),
 }
 
 /// An entry's state. `shown` comes first, so that one pointer is to both.

@@ -6,19 +6,13 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
-use pinlane::buffer::{Block, Buffer, Exposed, Pool, Region, SlotRun, View};
+use pinlane::buffer::{Buffer, Pool, Region, View};
 use pinlane::domain::Domain;
 
 use crate::arguments::Maker;
-use crate::buffer::{Entries, Entry, Record, check_back, lend, pinlane_buffer, record};
+use crate::buffer::{Entries, Entry, Record, Rider, check_back, lend, pinlane_buffer, record};
 use crate::error::Result;
 use crate::stream::pinlane_stream;
-
-pub(crate) enum Rider {
-    Block(Block<Exposed>),
-    Run(SlotRun<Exposed>),
-    View(View),
-}
 
 /// An entry that has come back with its rider, and drops that before it is free.
 struct Laden(Entry);

@@ -55,4 +55,6 @@ pub mod lane;
 
 pub mod op;
 
+pub mod submit;
+
 pub mod ticket;

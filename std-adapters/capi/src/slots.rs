@@ -9,8 +9,8 @@ use pinlane::buffer::{
 };
 
 use crate::arguments::{Versioned, create, destroy, given, required};
-use crate::buffer::pinlane_buffer;
-use crate::carriers::{Carriers, Rider};
+use crate::buffer::{Rider, pinlane_buffer};
+use crate::carriers::Carriers;
 use crate::error::{Result, guard};
 use crate::lane::read_direction;
 use crate::memory::{Supply, pinlane_memory_options, supplied};

@@ -6,8 +6,8 @@ use std::mem::MaybeUninit;
 use pinlane::buffer::{Exposed, Staging, StagingBuilder as Builder};
 
 use crate::arguments::{Versioned, create, destroy, given, required};
-use crate::buffer::pinlane_buffer;
-use crate::carriers::{Carriers, Rider};
+use crate::buffer::{Rider, pinlane_buffer};
+use crate::carriers::Carriers;
 use crate::error::{Result, guard};
 use crate::memory::{Supply, pinlane_memory_options, supplied};
 use crate::stream::pinlane_stream;

@@ -13,8 +13,8 @@ use pinlane::progress::{Direction, Engine, Lane, Options, Ticket};
 use pinlane::transport::{Endpoint, FlushOp, PeerEvent, PeerEventOp, Transport};
 
 use crate::error::Result;
+use crate::gpus::Gpus;
 use crate::lock;
-use crate::registration::Gpus;
 use crate::tags::Channel;
 
 /// The sends and receives that may be outstanding. Beyond it NCCL is told to try again.

@@ -1,16 +1,15 @@
 //! NCCL's memory, lent through the registration cache.
 
 use std::ffi::c_int;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use pinlane::buffer::{Loan, View};
 use pinlane::domain::{Accelerator, Access, Dmabuf, MemoryKinds};
-use pinlane::memory::{MemoryKind, Span, Vendor};
+use pinlane::memory::{MemoryKind, Span};
 
 use crate::abi::{PTR_CUDA, PTR_HOST, Status};
 use crate::error::Result;
-use crate::lock;
 use crate::network::Network;
 
 /// What NCCL calls an mhandle.
@@ -81,25 +80,5 @@ impl Registration {
         };
         let reason = format!("do not free the {len} bytes at {address:p}: the provider {problem}");
         Err(Status::SystemError.because(reason))
-    }
-}
-
-/// The GPUs whose memory has been registered. Opening any other would make a context on it.
-#[derive(Default)]
-pub(crate) struct Gpus(Mutex<Vec<Arc<Accelerator>>>);
-
-impl Gpus {
-    /// What is at `address`, and on which GPU. Host memory has none.
-    fn locate(&self, address: *mut u8) -> Result<(MemoryKind, Option<Arc<Accelerator>>)> {
-        let mut open = lock(&self.0);
-        if open.is_empty() {
-            open.push(Accelerator::current(Vendor::Cuda)?);
-        }
-        let kind = open[0].classify(address)?;
-        let Some(device) = kind.device() else { return Ok((kind, None)) };
-        if !open.iter().any(|gpu| gpu.device() == device) {
-            open.push(Accelerator::open(device.vendor, device.ordinal)?);
-        }
-        Ok((kind, open.iter().find(|gpu| gpu.device() == device).cloned()))
     }
 }

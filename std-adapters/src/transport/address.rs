@@ -5,7 +5,6 @@
 //! Version 2, which only an open endpoint has, puts its incarnation (u64) before the provider's
 //! address.
 
-use super::record::Record;
 use super::{Transport, TransportError};
 use crate::Rank;
 use crate::domain::DomainId;
@@ -56,26 +55,7 @@ impl Identity {
         self.decode(record).map_err(TransportError::BadAddress)
     }
 
-    /// The address in a membership record, if its kind has one.
-    pub(super) fn sender_of(
-        &self,
-        record: &Record<'_>,
-    ) -> Result<Option<OpenAddress>, &'static str> {
-        if !record.kind.has_address() {
-            return Ok(None);
-        }
-        match self.decode(record.address) {
-            Ok(address)
-                if address.incarnation == record.from && record.from != self.incarnation =>
-            {
-                Ok(Some(address))
-            }
-            Ok(_) => Err("does not have its sender's address"),
-            Err(_) => Err("has a damaged or foreign address"),
-        }
-    }
-
-    fn decode(&self, record: &[u8]) -> Result<OpenAddress, &'static str> {
+    pub(super) fn decode(&self, record: &[u8]) -> Result<OpenAddress, &'static str> {
         let Decoded { contact, network, incarnation } = decode(record)?;
         let incarnation = incarnation.ok_or("is that of a fixed job, not of an open endpoint")?;
         if network != self.network {

@@ -16,6 +16,17 @@ use crate::lock::lock;
 /// The most peers at once, counting removed ones that have yet to acknowledge it.
 pub(super) const MAX_PEERS: usize = 1 << 16;
 
+/// A change in an open endpoint's peers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum PeerEvent {
+    /// Each side now knows the other, whichever of them did the adding.
+    Joined(Rank),
+    /// The peer has removed this endpoint, closed or died, or could never be reached. The messages
+    /// that it sent can still be received, until you [remove](super::Endpoint::remove_peer) it.
+    Left(Rank),
+}
+
 #[derive(Debug)]
 pub(super) enum Change {
     /// With the time by which it must have answered, if any.

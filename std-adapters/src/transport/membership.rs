@@ -4,23 +4,12 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use super::address::{Identity, MAX_OPEN_LEN};
-use super::directory::{Change, Directory, Listing};
+use super::directory::{Change, Directory, Listing, PeerEvent};
 use super::driver::{Driver, FlushSerial};
 use super::{Endpoint, Tag, Transport, TransportError};
 use crate::Rank;
 use crate::domain::DomainError;
 use crate::progress::{Context, Custody, Handle, Op, OpError, SourceKey, Step};
-
-/// A change in an open endpoint's peers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum PeerEvent {
-    /// Each side now knows the other, whichever of them did the adding.
-    Joined(Rank),
-    /// The peer has removed this endpoint, closed or died, or could never be reached. The messages
-    /// that it sent can still be received, until you [remove](Endpoint::remove_peer) it.
-    Left(Rank),
-}
 
 impl Endpoint {
     /// The longest [`address`](Self::address) of an open endpoint. That leaves 16 of 128 bytes.

@@ -6,7 +6,7 @@
 
 use std::num::NonZeroU32;
 
-use super::address::{Incarnation, MAX_OPEN_LEN};
+use super::address::{Identity, Incarnation, MAX_OPEN_LEN, OpenAddress};
 use crate::wire::{Reader, Writer};
 
 const MAGIC: [u8; 4] = *b"PLMB";
@@ -59,6 +59,20 @@ pub(super) struct Record<'a> {
 }
 
 impl<'a> Record<'a> {
+    /// The sender's address, if the kind has one.
+    pub(super) fn sender(&self, us: &Identity) -> Result<Option<OpenAddress>, &'static str> {
+        if !self.kind.has_address() {
+            return Ok(None);
+        }
+        match us.decode(self.address) {
+            Ok(address) if address.incarnation == self.from && self.from != us.incarnation => {
+                Ok(Some(address))
+            }
+            Ok(_) => Err("does not have its sender's address"),
+            Err(_) => Err("has a damaged or foreign address"),
+        }
+    }
+
     /// Writes it to the start of `room`, which has [`MAX_LEN`] bytes, and gives its length.
     pub(super) fn encode(&self, room: &mut [u8]) -> usize {
         let number = |alias: Option<Alias>| alias.map_or(0, |alias| alias.0.get());

@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
+use pinlane_core::pool::Index as EntryIndex;
 use pinlane_core::ranges::{Index, Rights, Stamp, Writer};
 
-use super::EntryIndex;
-use super::chunk::Geometry;
+use super::geometry::Geometry;
 use crate::lock::lock;
 
 /// One chunk's entries, in the order of their addresses.

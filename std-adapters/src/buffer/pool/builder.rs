@@ -8,7 +8,8 @@ use std::sync::Arc;
 use pinlane_core::pool::{Config, MAX_ENTRIES};
 
 use super::addresses::AddressIndex;
-use super::chunk::{EntryView, Geometry, Supplied};
+use super::chunk::{EntryView, Supplied};
+use super::geometry::Geometry;
 use super::implicit::Implicit;
 use super::poison::{self, GRANULE, RED_ZONE};
 use super::source::{ChunkSource, CorePool, FiniHook, InitHook, LeakHook, Supply};

@@ -5,42 +5,15 @@ use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::EntryIndex;
+use pinlane_core::pool::Index as EntryIndex;
+
 use super::addresses::{AddressIndex, Listing};
+use super::geometry::Geometry;
 use super::poison::{self, GRANULE, Mark};
 use crate::buffer::Region;
 use crate::domain::Access;
 use crate::lock::lock;
 use crate::memory::{Memory, MemoryError, MemoryKind, check_range};
-
-/// How entries lie in a chunk.
-///
-/// ```text
-/// | to align | entry | gap | entry | gap | ... | rest of the last page |
-///            |<- stride ->|
-/// ```
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Geometry {
-    pub(super) entry_size: usize,
-    pub(super) alignment: usize,
-    pub(super) stride: usize,
-    /// Chunks are filled up to a multiple of this many bytes, which is 1 unless that was asked for.
-    pub(super) page_size: usize,
-}
-
-impl Geometry {
-    /// How many entries fit in the pages that `entries` need.
-    pub(super) fn fill(&self, entries: usize) -> usize {
-        let bytes = entries.checked_mul(self.stride);
-        let bytes = bytes.and_then(|bytes| bytes.checked_next_multiple_of(self.page_size));
-        bytes.map_or(entries, |bytes| bytes / self.stride)
-    }
-
-    /// Where the first entry starts. Only the caller's own memory can be out of line.
-    pub(super) fn first_offset(&self, start: *mut u8) -> usize {
-        start.addr().wrapping_neg() % self.alignment
-    }
-}
 
 /// Holds the caller's memory whenever no chunk does, so that a failed build can hand it back.
 #[derive(Clone)]

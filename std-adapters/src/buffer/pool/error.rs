@@ -4,7 +4,8 @@ use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
 
-use super::EntryIndex;
+use pinlane_core::pool::Index as EntryIndex;
+
 use crate::domain::DomainError;
 use crate::fork::INHERITED;
 use crate::memory::MemoryError;

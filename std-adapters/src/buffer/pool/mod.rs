@@ -6,6 +6,7 @@ mod cache;
 mod chunk;
 mod entry;
 mod error;
+mod geometry;
 mod implicit;
 mod poison;
 mod raw;

@@ -8,17 +8,18 @@ use std::thread;
 use std::time::Duration;
 
 use panic_message::panic_message;
-use pinlane_core::pool::{self as core_pool, Source};
+use pinlane_core::pool::{self as core_pool, Index as EntryIndex, Source};
 use pinlane_core::sync::{AtomicUsize, Ordering};
 
 use super::addresses::AddressIndex;
-use super::chunk::{Chunk, EntryView, Extent, Geometry, Supplied};
+use super::chunk::{Chunk, EntryView, Extent, Supplied};
 use super::error::HookError;
+use super::geometry::Geometry;
 use super::implicit::Implicit;
 use super::poison::Mark;
 use super::stats::Counters;
 use super::thread_table::PoolNumber;
-use super::{EntryIndex, LeakReport, TakeError};
+use super::{LeakReport, TakeError};
 use crate::buffer::reentry::this_thread;
 use crate::buffer::{Refusal, Region, RegisterError};
 use crate::domain::{Access, Domain};

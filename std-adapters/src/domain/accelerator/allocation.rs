@@ -7,7 +7,8 @@ use once_cell::race::OnceBox;
 
 use super::driver::Driver;
 use super::status::OUT_OF_MEMORY;
-use super::streams::{OwnedStream, RawStream, StreamApi};
+use super::stream_calls::RawStream;
+use super::streams::{OwnedStream, StreamApi};
 use crate::deferred::{self, OffProgressThread};
 use crate::domain::DomainError;
 use crate::memory::{Backing, Memory, MemoryError, MemoryKind, Span};

@@ -10,7 +10,7 @@ use super::driver::{
     ATTRIBUTE_BUFFER_ID, ATTRIBUTE_SYNC_MEMOPS, Driver, MemoryCalls, Names, Place, Runtime,
 };
 use super::status::{INVALID_VALUE, NOT_SUPPORTED, check, check_ordinal, check_start, name_of};
-use super::streams::{StreamCalls, StreamNames};
+use super::stream_calls::{StreamCalls, StreamNames};
 use crate::deferred::OffProgressThread;
 use crate::domain::DomainError;
 use crate::domain::loader::{Function, Library};

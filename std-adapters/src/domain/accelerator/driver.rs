@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::ptr;
 
 use super::status::{check, name_of};
-use super::streams::{RawStream, StreamCalls};
+use super::stream_calls::{RawStream, StreamCalls};
 use crate::deferred::OffProgressThread;
 use crate::domain::DomainError;
 use crate::domain::loader::{Function, Library};

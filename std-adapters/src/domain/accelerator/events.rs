@@ -10,7 +10,8 @@ use pinlane_core::queue::{Handle, Link};
 
 use super::driver::Driver;
 use super::status::name_of;
-use super::streams::{OwnedEvent, RawEvent, RawStream, StreamApi};
+use super::stream_calls::{RawEvent, RawStream};
+use super::streams::{OwnedEvent, StreamApi};
 use crate::deferred::OffProgressThread;
 use crate::domain::DomainError;
 use crate::memory::DeviceId;

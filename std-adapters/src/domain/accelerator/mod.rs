@@ -7,6 +7,7 @@ mod events;
 mod hip;
 mod pins;
 mod status;
+mod stream_calls;
 mod streams;
 
 use std::os::fd::OwnedFd;
@@ -20,7 +21,8 @@ use self::driver::Driver;
 pub(crate) use self::driver::{BufferId, Current};
 
 pub(crate) use self::events::{Event, EventPool, Parcel};
-pub(crate) use self::streams::{OwnedStream, RawEvent, RawStream, StreamApi};
+pub(crate) use self::stream_calls::{RawEvent, RawStream};
+pub(crate) use self::streams::{OwnedStream, StreamApi};
 use super::{Access, Domain, DomainError, DomainInfo, MemoryKinds, Registration};
 use crate::deferred;
 use crate::memory::{

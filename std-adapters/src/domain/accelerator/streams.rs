@@ -1,14 +1,15 @@
 //! One device's calls on streams and events. Only `copy_and_wait` waits for the device.
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_int, c_uint};
 use std::ptr;
 use std::sync::Arc;
 
 use super::driver::{Current, Driver};
 use super::status::{NOT_READY, check};
+use super::stream_calls::{CopyCall, RawEvent, RawStream, StreamCalls};
 use crate::domain::DomainError;
-use crate::domain::loader::{Function, Library};
-use crate::memory::{Span, Vendor};
+use crate::domain::loader::Function;
+use crate::memory::Span;
 
 // Both vendors number these alike.
 /// The stream neither waits for the default stream nor holds it up.
@@ -17,96 +18,6 @@ const EVENT_DISABLE_TIMING: c_uint = 2;
 const NOT_CAPTURING: c_int = 0;
 /// `hipMemcpyDefault`: the addresses say which way the copy goes.
 const HIP_COPY_DEFAULT: c_int = 4;
-
-/// A `CUstream` or a `hipStream_t`. It owns nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(transparent)]
-pub(crate) struct RawStream(pub(crate) *mut c_void);
-
-impl RawStream {
-    /// The default stream of whichever device is current.
-    pub(super) const DEFAULT: Self = Self(ptr::null_mut());
-}
-
-/// A `CUevent` or a `hipEvent_t`. It owns nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(transparent)]
-pub(crate) struct RawEvent(*mut c_void);
-
-// SAFETY: only the driver follows these handles, and it is thread-safe.
-unsafe impl Send for RawStream {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for RawStream {}
-// SAFETY: as for `RawStream`.
-unsafe impl Send for RawEvent {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for RawEvent {}
-
-/// A vendor's names for the [`StreamCalls`].
-pub(super) struct StreamNames {
-    pub(super) create: &'static str,
-    pub(super) destroy: &'static str,
-    pub(super) is_capturing: &'static str,
-    pub(super) exchange_capture_mode: &'static str,
-    pub(super) wait: &'static str,
-    pub(super) copy: &'static str,
-    pub(super) create_event: &'static str,
-    pub(super) destroy_event: &'static str,
-    pub(super) record: &'static str,
-    pub(super) query: &'static str,
-}
-
-#[derive(Debug)]
-pub(super) struct StreamCalls {
-    create: Function<unsafe extern "C" fn(*mut RawStream, c_uint) -> c_int>,
-    destroy: Function<unsafe extern "C" fn(RawStream) -> c_int>,
-    is_capturing: Function<unsafe extern "C" fn(RawStream, *mut c_int) -> c_int>,
-    pub(super) exchange_capture_mode: Function<unsafe extern "C" fn(*mut c_int) -> c_int>,
-    wait: Function<unsafe extern "C" fn(RawStream, RawEvent, c_uint) -> c_int>,
-    copy: CopyCall,
-    create_event: Function<unsafe extern "C" fn(*mut RawEvent, c_uint) -> c_int>,
-    destroy_event: Function<unsafe extern "C" fn(RawEvent) -> c_int>,
-    record: Function<unsafe extern "C" fn(RawEvent, RawStream) -> c_int>,
-    query: Function<unsafe extern "C" fn(RawEvent) -> c_int>,
-}
-
-/// The one call whose signature differs.
-#[derive(Debug)]
-enum CopyCall {
-    Cuda(Function<unsafe extern "C" fn(*mut u8, *const u8, usize, RawStream) -> c_int>),
-    Hip(Function<unsafe extern "C" fn(*mut u8, *const u8, usize, c_int, RawStream) -> c_int>),
-}
-
-impl StreamCalls {
-    /// # Safety
-    ///
-    /// In `library`, which is `vendor`'s, each of `names` has the signature and the meaning of its
-    /// field.
-    pub(super) unsafe fn load(
-        library: &Library,
-        vendor: Vendor,
-        names: &StreamNames,
-    ) -> Result<Self, DomainError> {
-        // SAFETY: the caller vouches for each signature.
-        unsafe {
-            Ok(Self {
-                create: library.function(names.create)?,
-                destroy: library.function(names.destroy)?,
-                is_capturing: library.function(names.is_capturing)?,
-                exchange_capture_mode: library.function(names.exchange_capture_mode)?,
-                wait: library.function(names.wait)?,
-                copy: match vendor {
-                    Vendor::Cuda => CopyCall::Cuda(library.function(names.copy)?),
-                    Vendor::Hip => CopyCall::Hip(library.function(names.copy)?),
-                },
-                create_event: library.function(names.create_event)?,
-                destroy_event: library.function(names.destroy_event)?,
-                record: library.function(names.record)?,
-                query: library.function(names.query)?,
-            })
-        }
-    }
-}
 
 /// The calls, while their device is current on this thread.
 ///

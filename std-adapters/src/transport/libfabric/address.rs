@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use pinlane_libfabric_sys as sys;
 
 use crate::domain::DomainError;
-use crate::domain::libfabric::{EndpointObjects, Entry, SHM_DIRECTORY};
+use crate::domain::libfabric::{EndpointObjects, Entry, Object, SHM_DIRECTORY};
 
 /// The longest address of any provider, which is shm's path.
 const MAX_LEN: usize = 256;
@@ -14,6 +14,22 @@ const MAX_LEN: usize = 256;
 /// An address as `fi_av_insert` wants it: aligned, and followed by zeros.
 #[repr(C, align(8))]
 pub(super) struct Padded(pub(super) [u8; MAX_LEN]);
+
+/// Enters an address that [`Form::check`] has passed.
+pub(super) fn insert(
+    av: &Object<sys::fid_av>,
+    address: &Padded,
+) -> Result<sys::fi_addr_t, DomainError> {
+    let mut entry = sys::FI_ADDR_NOTAVAIL;
+    // SAFETY: the address vector is open, and the check made sure of one whole address.
+    let inserted = av.caller().call("fi_av_insert", || unsafe {
+        sys::fi_av_insert(av.as_ptr(), address.0.as_ptr().cast(), 1, &mut entry)
+    })?;
+    if inserted != 1 || entry == sys::FI_ADDR_NOTAVAIL {
+        return Err(av.caller().error("fi_av_insert", sys::FI_EADDRNOTAVAIL));
+    }
+    Ok(entry)
+}
 
 /// What a peer's address must look like, since `fi_av_insert` is not told its length.
 #[derive(Debug)]

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use pinlane_libfabric_sys as sys;
 
-use super::address::{Form, Padded};
+use super::address::{Form, insert};
 use super::liveness::{Whereabouts, is_mappable};
 use super::neighbours::Neighbours;
-use crate::domain::libfabric::{EndpointObjects, Entry, Object, ProviderBehaviour};
-use crate::domain::{DomainError, libfabric::is_of_this_process};
+use crate::domain::libfabric::{
+    EndpointObjects, Entry, Object, ProviderBehaviour, is_of_this_process,
+};
 use crate::transport::TransportError;
 use crate::transport::backend::{Liveness, Starter};
 
@@ -34,22 +35,6 @@ struct Peer {
     address: Arc<[u8]>,
     users: usize,
     whereabouts: Option<Whereabouts>,
-}
-
-/// Enters an address that [`Form::check`] has passed.
-pub(super) fn insert(
-    av: &Object<sys::fid_av>,
-    address: &Padded,
-) -> Result<sys::fi_addr_t, DomainError> {
-    let mut entry = sys::FI_ADDR_NOTAVAIL;
-    // SAFETY: the address vector is open, and the check made sure of one whole address.
-    let inserted = av.caller().call("fi_av_insert", || unsafe {
-        sys::fi_av_insert(av.as_ptr(), address.0.as_ptr().cast(), 1, &mut entry)
-    })?;
-    if inserted != 1 || entry == sys::FI_ADDR_NOTAVAIL {
-        return Err(av.caller().error("fi_av_insert", sys::FI_EADDRNOTAVAIL));
-    }
-    Ok(entry)
 }
 
 impl AddressVector {

@@ -20,8 +20,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use pinlane_libfabric_sys as sys;
 
-use super::address::{Form, Padded};
-use super::address_vector::insert;
+use super::address::{Form, Padded, insert};
 use crate::domain::libfabric::{EndpointObjects, Object, Setup, is_of_this_process};
 use crate::fork::Origin;
 use crate::lock::lock;

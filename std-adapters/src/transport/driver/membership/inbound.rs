@@ -87,7 +87,7 @@ impl Driver {
 
     fn on_record(&mut self, record: &Record<'_>) -> Result<(), &'static str> {
         let Some(identity) = &self.roster.identity else { return Ok(()) };
-        let address = identity.sender_of(record)?;
+        let address = record.sender(identity)?;
         if record.offer.is_some_and(|offer| !self.roster.tags.has_source(offer.0.get())) {
             return Err("offers an alias that does not fit in a tag");
         }
