@@ -1,22 +1,25 @@
 //! The embedded device: it cuts transfers into packets, and matches and serves those of its peers.
 
+mod inbound;
+mod transfer;
+
 use std::collections::VecDeque;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use self::transfer::{Job, Pattern, Transfer};
 use super::Faults;
 use super::bytes::Bytes;
 use super::domain::EmbeddedDomain;
 use super::faults::Fault;
 use super::packet::{Body, Contents, Mailbox, PAYLOAD, Packet, TransferId, answer};
 use super::ports::Ports;
-use crate::domain::Access;
 use crate::transport::TransportError;
 use crate::transport::backend::{
     Action, Backend, Completion, Liveness, PeerAddress, Posted, ProviderContext, Request, Rest,
     Starter,
 };
-use crate::transport::segments::{Segment, Segments};
+use crate::transport::segments::Segment;
 
 /// The packets that one transfer has out at a time.
 const WINDOW: usize = 8;
@@ -24,58 +27,6 @@ const WINDOW: usize = 8;
 const FIRST_PACKETS: usize = 32;
 /// The transfers that fit before the lists grow.
 const FIRST_TRANSFERS: usize = 256;
-/// The early messages that a port copies. Beyond these, their senders wait for the receive.
-const MAX_EARLY_COPIES: usize = 1024;
-
-#[derive(Clone, Copy)]
-struct Pattern {
-    tag: u64,
-    ignore: u64,
-}
-
-impl Pattern {
-    fn matches(self, tag: u64) -> bool {
-        tag | self.ignore == self.tag | self.ignore
-    }
-}
-
-#[derive(Clone, Copy)]
-enum Job {
-    /// A send that waits for its first answer.
-    Announce,
-    Stream {
-        receive: TransferId,
-    },
-    Receive(Pattern),
-    /// A receive that has matched a message of this length.
-    Gather {
-        len: usize,
-        tag: u64,
-    },
-    Write {
-        key: u64,
-        base: u64,
-    },
-    Read {
-        key: u64,
-        base: u64,
-    },
-}
-
-struct Transfer {
-    id: TransferId,
-    context: NonNull<ProviderContext>,
-    job: Job,
-    peer: usize,
-    bytes: Bytes,
-    /// Which of them a read or write moves, if not all.
-    segments: Option<Segments>,
-    /// How many bytes have been put in packets, or in a receive taken out of them.
-    handled: usize,
-    packets_out: usize,
-    corrupt: bool,
-    error: Option<TransportError>,
-}
 
 pub(super) struct Nic {
     ports: Arc<Ports>,
@@ -216,128 +167,6 @@ impl Nic {
         }
     }
 
-    fn handle(&mut self, mut packet: Packet) {
-        let contents = packet.get_mut();
-        match contents.body.clone() {
-            Body::Message { tag } | Body::Kept { tag } | Body::Offer { tag, .. } => {
-                let place = self.receives.iter().position(|(wanted, _)| wanted.matches(tag));
-                let id = place.and_then(|place| self.receives.remove(place));
-                match id.and_then(|(_, id)| self.lift(id)) {
-                    Some(receive) => self.matched(receive, tag, packet),
-                    None => self.keep(tag, packet),
-                }
-            }
-            Body::Piece { receive } => {
-                if let Some(mut receive) = self.lift(receive) {
-                    receive.bytes.write(contents.offset, contents.bytes());
-                    receive.handled += contents.len;
-                    match receive.job {
-                        Job::Gather { len, .. } if len == receive.handled => {
-                            self.complete(receive, Ok(len))
-                        }
-                        _ => self.store(receive),
-                    }
-                }
-                answer(packet, Body::Answer(Ok(())));
-            }
-            Body::Abandon { receive } => {
-                if let Some(receive) = self.lift(receive) {
-                    self.complete(receive, Err(TransportError::PeerLost));
-                }
-            }
-            Body::Write { key, address } => {
-                let range = (key, address, contents.len);
-                let copy = |target: &mut Bytes| target.write(0, contents.bytes());
-                let served = self.domain.serve(range, Access::REMOTE_WRITE, copy);
-                self.answer_or_retry(packet, served);
-            }
-            Body::Read { key, address } => {
-                let range = (key, address, contents.len);
-                let copy = |source: &mut Bytes| source.read(0, contents.bytes());
-                let served = self.domain.serve(range, Access::REMOTE_READ, copy);
-                self.answer_or_retry(packet, served);
-            }
-            Body::Accepted { .. } | Body::Answer(_) => self.answered(packet),
-        }
-    }
-
-    fn answer_or_retry(&mut self, packet: Packet, served: Option<Result<(), TransportError>>) {
-        let (packet, result) = match served {
-            Some(result) => (packet, result),
-            None => match self.mailbox.deliver(packet) {
-                Ok(()) => return,
-                Err(packet) => (packet, Err(TransportError::PeerLost)),
-            },
-        };
-        answer(packet, Body::Answer(result));
-    }
-
-    /// Takes back one of our own packets.
-    fn answered(&mut self, mut packet: Packet) {
-        let contents = packet.get_mut();
-        let Some(mut transfer) = self.lift(contents.transfer) else {
-            return match std::mem::replace(&mut contents.body, Body::Answer(Ok(()))) {
-                Body::Accepted { receive, by } => {
-                    contents.body = Body::Abandon { receive };
-                    drop(by.deliver(packet));
-                }
-                _ => self.spare.push(packet),
-            };
-        };
-        transfer.packets_out -= 1;
-        match (std::mem::replace(&mut contents.body, Body::Answer(Ok(()))), transfer.job) {
-            (Body::Accepted { receive, .. }, _) => transfer.job = Job::Stream { receive },
-            (Body::Answer(Err(error)), _) => transfer.error = Some(error),
-            (_, Job::Read { .. }) => {
-                transfer.maybe_corrupt(contents.bytes());
-                transfer.bytes.write(contents.offset, contents.bytes());
-            }
-            _ => {}
-        }
-        self.spare.push(packet);
-        self.settle(transfer);
-    }
-
-    /// Holds a message until its receive is posted.
-    fn keep(&mut self, tag: u64, mut packet: Packet) {
-        let original = packet.get_mut();
-        if matches!(original.body, Body::Message { .. }) && self.early.len() < MAX_EARLY_COPIES {
-            let mut copy = self.packet();
-            let kept = copy.get_mut();
-            (kept.body, kept.len) = (Body::Kept { tag }, original.len);
-            kept.bytes().copy_from_slice(original.bytes());
-            answer(std::mem::replace(&mut packet, copy), Body::Answer(Ok(())));
-        }
-        self.early.push_back((tag, packet));
-    }
-
-    fn matched(&mut self, mut receive: Transfer, tag: u64, mut packet: Packet) {
-        let contents = packet.get_mut();
-        let capacity = receive.bytes.len();
-        receive.job = Job::Gather { len: contents.len, tag };
-        let result = match contents.body {
-            Body::Offer { len, .. } if len <= capacity => {
-                receive.job = Job::Gather { len, tag };
-                let by = Arc::clone(&self.mailbox);
-                return match answer(packet, Body::Accepted { receive: receive.id, by }) {
-                    true => self.store(receive),
-                    false => self.complete(receive, Err(TransportError::PeerLost)),
-                };
-            }
-            Body::Message { .. } | Body::Kept { .. } if contents.len <= capacity => {
-                receive.bytes.write(0, contents.bytes());
-                Ok(contents.len)
-            }
-            _ => Err(TransportError::Truncated { capacity }),
-        };
-        self.complete(receive, result);
-        if matches!(contents.body, Body::Kept { .. }) {
-            self.spare.push(packet);
-        } else {
-            answer(packet, Body::Answer(Ok(())));
-        }
-    }
-
     /// Closes the mailbox, tells the peers that wait for us, and ends every transfer.
     fn shut_down(&mut self) {
         self.mailbox.close();
@@ -356,24 +185,6 @@ impl Nic {
         self.receives.clear();
         for transfer in std::mem::take(&mut self.transfers).into_iter().flatten() {
             self.abandon(transfer, TransportError::Closed);
-        }
-    }
-}
-
-impl Transfer {
-    /// The next local bytes that are contiguous on both sides, and their remote offset.
-    fn next_run(&self) -> Option<(Segment, usize)> {
-        let (offset, len) = (self.handled, self.bytes.len() - self.handled.min(self.bytes.len()));
-        match &self.segments {
-            Some(segments) => segments.run_at(offset),
-            None => (len > 0).then_some((Segment { offset, len }, offset)),
-        }
-    }
-
-    fn maybe_corrupt(&mut self, bytes: &mut [u8]) {
-        if let (true, Some(byte)) = (self.corrupt, bytes.last_mut()) {
-            *byte ^= 1;
-            self.corrupt = false;
         }
     }
 }
