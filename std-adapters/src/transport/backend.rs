@@ -429,6 +429,16 @@ pub(super) unsafe trait Backend: Send + 'static {
         unsafe { self.post(request) }
     }
 
+    /// Ends the rendezvous sends that `is_lost` picks, whose peer is dead and will not acknowledge
+    /// them: through `report` if the device has let go, and otherwise through `poll` once it has.
+    /// It is not called while more transmits are posted than [`Limits::transmit_queue`].
+    fn recall_rendezvous(
+        &mut self,
+        _is_lost: &dyn Fn(NonNull<ProviderContext>) -> bool,
+        _report: &mut dyn FnMut(Completion),
+    ) {
+    }
+
     /// Sends by copying, with no context and no completion. Only a backend that sets
     /// [`Limits::inject_below`] is asked.
     ///

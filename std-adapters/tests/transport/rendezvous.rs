@@ -3,13 +3,16 @@
 use std::time::Duration;
 
 use pinlane::Rank;
+use pinlane::buffer::Pool;
+use pinlane::domain::{Libfabric, LibfabricOptions};
 use pinlane::progress::{Ticket, WaitError};
-use pinlane::transport::{Tag, Tags, TransportError};
+use pinlane::transport::{PeerEvent, Tag, Tags, TransportError};
 use pinlane_test_support::{as_first_release, isolated};
 
 use crate::job::{
     Fabric, Member, PATIENCE, TAG, cause, done, failed, inline, join, pattern, threaded,
 };
+use crate::visitor::{Visitor, if_visitor};
 
 const TCP_RXM: Fabric = Fabric::Provider("tcp;ofi_rxm");
 
@@ -115,4 +118,111 @@ fn a_peer_with_the_first_releases_address_gets_the_providers_rendezvous() {
     let sent = a.send(&b, TAG, pattern(LONG, 1));
     assert!(b.receive(&a, TAG, LONG) == pattern(LONG, 1));
     done(sent);
+}
+
+/// A server gets back the buffers and the queue entries of the replies that its clients never took.
+#[test]
+fn clients_that_die_with_long_sends_unreceived_use_up_nothing() {
+    const QUEUE: usize = 16;
+    if_visitor(|host| {
+        let [me] = TCP_RXM.strangers();
+        me.endpoint.add_peer(&host.hear()).unwrap();
+        host.hear();
+    });
+    let body = || {
+        let [server] = TCP_RXM.strangers();
+        let builder = Pool::builder(LONG).max_entries(QUEUE / 2);
+        let pool = builder.domain(server.endpoint.domain().clone()).build().unwrap();
+        for is_removed_first in [false, true, false] {
+            let mut visitor = Visitor::start(&[]);
+            visitor.tell(server.endpoint.address());
+            let client = server.newcomer();
+            let send = |_| server.endpoint.send(client, TAG, pool.take().unwrap());
+            let submit = |send| server.sends.submit(send).unwrap();
+            let mut sends: Vec<_> = (0..QUEUE / 2).map(send).map(submit).collect();
+            stays_pending(sends.last_mut().unwrap());
+            if is_removed_first {
+                visitor.stop();
+                server.endpoint.remove_peer(client).unwrap();
+                sends.into_iter().for_each(|send| assert!(failed(send).op.is_none()));
+                drop(visitor);
+            } else {
+                drop(visitor);
+                for send in sends {
+                    assert_eq!(cause(&failed(send)), TransportError::PeerLost);
+                }
+                assert_eq!(server.event(), PeerEvent::Left(client));
+                server.endpoint.remove_peer(client).unwrap();
+            }
+            server.engine.wait_until(PATIENCE, || pool.stats().available == QUEUE / 2).unwrap();
+        }
+        let [last] = TCP_RXM.strangers();
+        let (to, from) = server.meet(&last);
+        let sent = server.send_to(to, TAG, pattern(LONG, 1));
+        assert!(last.receive_from(from, TAG, LONG) == pattern(LONG, 1));
+        done(sent);
+    };
+    isolated(|command| _ = command.env("FI_OFI_RXM_TX_SIZE", QUEUE.to_string()), body);
+}
+
+/// More than the sockets can hold, so a read of it stalls unless both sides are polled.
+const HUGE: usize = 64 << 20;
+
+#[test]
+fn a_rank_that_is_killed_as_it_reads_a_long_message_leaves_the_sender_its_buffer() {
+    if_visitor(|host| {
+        let [transport] = TCP_RXM.open();
+        host.tell(&transport.address());
+        let addresses = [host.hear(), transport.address()];
+        let me = Member::new(transport, inline(), Rank::new(1), &addresses);
+        me.receive_from(Rank::new(0), Tag::new(1), 8);
+        host.tell(b"connected");
+        host.hear();
+        stays_pending(&mut me.post(Rank::new(0), TAG, HUGE));
+        host.tell(b"reading");
+        host.hear();
+    });
+    let ([transport], mut visitor) = (TCP_RXM.open(), Visitor::start(&[]));
+    let addresses = [transport.address(), visitor.hear()];
+    visitor.tell(&addresses[0]);
+    let (me, peer) = (Member::new(transport, inline(), Rank::new(0), &addresses), Rank::new(1));
+    done(me.send_to(peer, Tag::new(1), "hello"));
+    visitor.hear();
+    let pool = me.pool_of_one(HUGE);
+    let mut sent = me.sends.submit(me.endpoint.send(peer, TAG, pool.take().unwrap())).unwrap();
+    stays_pending(&mut sent);
+    visitor.tell(b"read it");
+    visitor.hear();
+    stays_pending(&mut sent);
+
+    drop(visitor);
+    assert_eq!(cause(&failed(sent)), TransportError::PeerLost);
+    me.engine.wait_until(PATIENCE, || pool.take().is_ok()).unwrap();
+}
+
+/// Before 1.18 its endpoint cannot close over the read, so the connection stays, with the rest of the bytes to go.
+#[test]
+fn a_peer_that_says_it_has_closed_keeps_a_buffer_for_as_long_as_it_may_be_read() {
+    let body = || {
+        let [sender, receiver] = TCP_RXM.open().map(|transport| Member::open(transport, inline()));
+        let to = sender.endpoint.add_peer(receiver.endpoint.address()).unwrap();
+        let flushed = sender.sends.submit(sender.endpoint.flush(to)).unwrap();
+        let both_polled = || (receiver.engine.poll(), flushed.is_resolved()).1;
+        sender.engine.wait_until(PATIENCE, both_polled).unwrap();
+        let (from, pool) = (receiver.newcomer(), sender.pool_of_one(HUGE));
+        let send = sender.endpoint.send(to, TAG, pool.take().unwrap());
+        let mut sent = sender.sends.submit(send).unwrap();
+        stays_pending(&mut sent);
+        stays_pending(&mut receiver.post(from, TAG, HUGE));
+        stays_pending(&mut sent);
+
+        let stays_open = receiver.engine.shutdown(Duration::ZERO).unwrap_err().leaked > 0;
+        let version = Libfabric::version(&LibfabricOptions::new()).unwrap();
+        assert_eq!(stays_open, version < (1, 18), "{version:?}");
+        assert_eq!(cause(&failed(sent)), TransportError::PeerLost);
+        let patience = if stays_open { Duration::from_millis(200) } else { PATIENCE };
+        let is_back = sender.engine.wait_until(patience, || pool.take().is_ok()).is_ok();
+        assert_eq!(is_back, !stays_open);
+    };
+    isolated(|_| {}, body);
 }

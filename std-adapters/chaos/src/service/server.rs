@@ -1,5 +1,6 @@
 //! Answers every request, and removes the clients that have left.
 
+use std::any::type_name;
 use std::collections::HashSet;
 use std::sync::mpsc::Receiver;
 use std::time::Instant;
@@ -9,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 use pinlane::buffer::{Block, Staging};
 use pinlane::progress::{Direction, Engine};
-use pinlane::transport::{Endpoint, PeerEvent, RecvAnyOp, Tags, Transport};
+use pinlane::transport::{Endpoint, PeerEvent, RecvAnyOp, SendOp, Tags, Transport};
 
 use super::call::{Call, LONGEST, Way, Wish, hash};
 use super::{NAP, Order, Setting, is_told_to_finish};
@@ -26,6 +27,11 @@ const SPARE_DESCRIPTORS: usize = 4;
 
 fn descriptors() -> Result<usize> {
     Ok(fs::read_dir("/proc/self/fd")?.count())
+}
+
+fn retained_sends(engine: &Engine) -> Result<usize> {
+    let retained = engine.snapshot(PATIENCE)?.retained;
+    Ok(retained.iter().filter(|op| op.kind == type_name::<SendOp<Block>>()).count())
 }
 
 pub(super) fn run(setting: &Setting, orders: &Receiver<Order>) -> Result<u32> {
@@ -85,7 +91,10 @@ pub(super) fn run(setting: &Setting, orders: &Receiver<Order>) -> Result<u32> {
             finishing = Some(Instant::now());
         }
         if let Some(since) = finishing {
-            let (peers, replies, open) = (endpoint.peers(), replies.len(), descriptors()?);
+            // shm never lets go of a long reply that a dead client has not taken.
+            let retained = if setting.provider == "shm" { 0 } else { retained_sends(&engine)? };
+            let (peers, open) = (endpoint.peers(), descriptors()?);
+            let replies = replies.len() + retained;
             if peers.is_empty() && replies == 0 && open <= at_first + SPARE_DESCRIPTORS {
                 return Ok(seen.len().try_into()?);
             }

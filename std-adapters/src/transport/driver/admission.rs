@@ -109,6 +109,11 @@ impl Queue {
         self.used < self.limit
     }
 
+    /// Only a peer's [first fetch](Driver::admit_fetch) goes beyond the limit.
+    pub(super) fn is_overrun(&self) -> bool {
+        self.used > self.limit
+    }
+
     /// A peer that has more than a little must leave `margin` of the open entries too.
     #[inline]
     fn admits(&self, share: &Share, cost: u32, margin: u32) -> bool {

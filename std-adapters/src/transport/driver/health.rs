@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::Driver;
 use super::admission::Side;
+use super::contexts::Contexts;
 use super::slots::{Owner, Posting, Slot, SlotIndex, State};
 use crate::Rank;
 use crate::transport::backend::{Action, Liveness, Local};
@@ -262,12 +263,16 @@ impl Driver {
         }
     }
 
-    /// Takes each posted transfer of a lost peer one step towards its end, and says if there were
-    /// any. A receive is left posted for one step, in which it takes a message that has arrived.
+    /// Takes each posted transfer of a lost peer one step towards its end, and says whether to
+    /// take another. A receive is left posted for one step, in which it takes a message that has arrived.
     fn recall_from_lost(&mut self, rank: Rank) -> bool {
         self.read_completions_until(|_| false);
         if !self.peers[rank].health.is_lost() {
             return true;
+        }
+        let is_overrun = self.queues[Side::Transmit as usize].is_overrun();
+        if self.is_known_dead(rank) && !is_overrun {
+            self.recall_long_sends(rank);
         }
         let posted = self.posted_for(rank);
         for &index in &posted {
@@ -278,7 +283,32 @@ impl Driver {
                 _ => self.cancel(index),
             }
         }
-        !posted.is_empty()
+        is_overrun || !posted.is_empty()
+    }
+
+    /// A peer that has only left or been removed may still take what was sent to it.
+    fn is_known_dead(&self, rank: Rank) -> bool {
+        match self.membership.has_guest(rank) {
+            true => self.membership.is_dead(rank),
+            false => self.peers[rank].health == Health::Dead,
+        }
+    }
+
+    /// Takes back the rendezvous sends that have had a step in which to be acknowledged.
+    fn recall_long_sends(&mut self, rank: Rank) {
+        let Some(backend) = &mut self.backend else { return };
+        // SAFETY: a backend shows only the contexts that `post` gave it.
+        let slot_of = |context| unsafe { Contexts::slot_of(context) };
+        let is_lost = |context| {
+            let slot = &self.slots[slot_of(context)];
+            slot.peer == rank
+                && matches!(slot.state, State::Posted(Posting::Cancelling) | State::Stuck(_))
+        };
+        let mut ended = Vec::new();
+        backend.recall_rendezvous(&is_lost, &mut |send| ended.push(send));
+        for send in ended {
+            self.on_result(slot_of(send.context), send.result);
+        }
     }
 
     pub(super) fn cancel_transfers(&mut self, rank: Rank) {

@@ -187,6 +187,16 @@ unsafe impl Backend for LibfabricBackend {
         open.interpret(call, code, Posted::Pending)
     }
 
+    fn recall_rendezvous(
+        &mut self,
+        is_lost: &dyn Fn(NonNull<ProviderContext>) -> bool,
+        report: &mut dyn FnMut(Completion),
+    ) {
+        if let Ok(Open { rendezvous: Some(rendezvous), objects, .. }) = self.open() {
+            rendezvous.recall(objects, is_lost, report);
+        }
+    }
+
     unsafe fn inject(
         &mut self,
         peer: PeerAddress,

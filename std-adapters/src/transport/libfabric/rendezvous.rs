@@ -5,9 +5,10 @@
 //! No order of calls avoids that, since one call can take in both a message and the connection's end.
 //! Ours is made of short messages and plain reads, whose completions post nothing.
 //!
-//! A send registers its bytes, sends a [`ReadyToSend`], and ends when that comes back.
+//! A send registers its bytes, sends a [`ReadyToSend`], and ends when that comes back. A dead peer
+//! never sends it back, so its sends are [recalled](Rendezvous::recall).
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
 
 use pinlane_libfabric_sys as sys;
@@ -15,8 +16,8 @@ use pinlane_libfabric_sys as sys;
 use super::closing::Inbound;
 use crate::domain::DomainId;
 use crate::domain::libfabric::EndpointObjects;
-use crate::transport::TransportError;
-use crate::transport::backend::{Completion, ProviderContext, ReadyToSend, Request};
+use crate::transport::TransportError::{self, PeerLost};
+use crate::transport::backend::{Completion, PeerAddress, ProviderContext, ReadyToSend, Request};
 
 /// The most sends at once, however long the transmit queue is.
 const MOST_SENDS: usize = 1 << 16;
@@ -43,11 +44,15 @@ impl OwnContext {
     }
 }
 
+type Region = NonNull<sys::fid_mr>;
+
 struct PendingSend {
     context: NonNull<ProviderContext>,
     ready: ReadyToSend,
-    region: *mut sys::fid_mr,
-    /// The provider reports these two in either order.
+    peer: PeerAddress,
+    /// `None` once it is recalled.
+    region: Option<Region>,
+    /// The provider reports these two in either order. After a recall, the first is about the fence.
     is_sent: bool,
     is_acknowledged: bool,
 }
@@ -97,16 +102,13 @@ impl Rendezvous {
             Ok(registered) => registered,
             Err(code) => return ("fi_mr_regattr", code),
         };
-        let (ep, place) = (objects.ep.as_ptr(), self.place_of(ready.number()));
-        let (peer, own) = (request.peer.0, OwnContext(place).as_ptr());
-        // SAFETY: the endpoint is enabled, the peer is in its address vector, and there are no bytes.
-        let code = unsafe {
-            sys::fi_tsenddata(ep, ptr::dangling(), 0, ptr::null_mut(), ready.0, peer, tag, own)
-        };
+        let (peer, place) = (request.peer, self.place_of(ready.number()));
+        // SAFETY: the request's peer is in the address vector, and it is our turn.
+        let code = unsafe { send_empty(objects, peer, (tag, ready), OwnContext(place)) };
         if code == 0 {
             let (context, is_sent, is_acknowledged) = (request.context, false, false);
             self.sends[place] =
-                Some(PendingSend { context, ready, region, is_sent, is_acknowledged });
+                Some(PendingSend { context, ready, peer, region, is_sent, is_acknowledged });
             self.pending += 1;
         } else {
             // SAFETY: the region is open and ours alone, and it is our turn.
@@ -122,7 +124,7 @@ impl Rendezvous {
         &mut self,
         objects: &EndpointObjects,
         request: &Request<'_>,
-    ) -> Result<(ReadyToSend, *mut sys::fid_mr), isize> {
+    ) -> Result<(ReadyToSend, Option<Region>), isize> {
         let bytes = request.local.bytes;
         let range = sys::iovec { iov_base: bytes.address().cast(), iov_len: bytes.len() };
         for _ in 0..KEY_ATTEMPTS {
@@ -138,7 +140,7 @@ impl Rendezvous {
             // SAFETY: the domain is open, the attributes outlive the call, and the caller keeps the
             // bytes.
             match unsafe { sys::fi_mr_regattr(objects.domain.as_ptr(), &attr, 0, &mut region) } {
-                0 => return Ok((ready, region)),
+                0 => return Ok((ready, NonNull::new(region))),
                 code if code == -sys::FI_ENOKEY => {}
                 code => return Err(code as isize),
             }
@@ -193,18 +195,55 @@ impl Rendezvous {
             self.sends[place].as_mut().filter(|send| send.ready == ready)?.is_acknowledged = true;
             (place, None)
         } else {
-            self.sends[context.0].as_mut()?.is_sent = true;
-            (context.0, result.err())
+            let send = self.sends[context.0].as_mut()?;
+            send.is_sent = true;
+            (context.0, if send.region.is_some() { result.err() } else { Some(PeerLost) })
         };
         let send = self.sends[place]
             .take_if(|send| send.is_sent && (send.is_acknowledged || error.is_some()))?;
         self.pending -= 1;
         // Closing would not stop a read, but there is none: the receiver acknowledges after its read,
-        // and a `ReadyToSend` that failed never reached it whole.
+        // a `ReadyToSend` that failed never reached it whole, and a fence ends after any read.
         // SAFETY: the region is open, and was the send's alone.
         objects.ep.caller().in_turn(|| unsafe { close(send.region) });
         let result = error.filter(|_| !send.is_acknowledged).map_or(Ok(0), Err);
         Some(Completion { context: send.context, result, mark: None, tag: 0 })
+    }
+
+    /// Ends the sends that `is_lost` picks, whose peer is dead: now through `report`, or later.
+    ///
+    /// Closing a region stops new reads, but the provider may still be serving one. So an empty
+    /// message follows as a fence. A connection is one stream, which ends that message only after the
+    /// read, well or badly. If it is refused, rxm has closed the connection, and the read with it:
+    /// rxm's queue cannot be full, since the send still has its entry and is not using it.
+    pub(super) fn recall(
+        &mut self,
+        objects: &EndpointObjects,
+        is_lost: &dyn Fn(NonNull<ProviderContext>) -> bool,
+        report: &mut dyn FnMut(Completion),
+    ) {
+        // No send has this length, so a successor on the peer's port ignores it.
+        let fence = (ReadyToSend::ACKNOWLEDGEMENT_TAG, ReadyToSend(0));
+        for place in 0..self.sends.len() {
+            let is_due = |send: &&mut PendingSend| {
+                send.is_sent && send.region.is_some() && is_lost(send.context)
+            };
+            let Some(send) = self.sends[place].as_mut().filter(is_due) else { continue };
+            // SAFETY: the region is open and the send's alone, a peer stays in the address vector while
+            // it has a send, and it is our turn.
+            let code = objects.ep.caller().in_turn(|| unsafe {
+                close(send.region.take());
+                send_empty(objects, send.peer, fence, OwnContext(place))
+            });
+            match -code as c_int {
+                0 => send.is_sent = false,
+                sys::FI_EAGAIN | sys::FI_ECONNREFUSED | sys::FI_ENOTCONN => {
+                    let ended = self.on_completion(objects, OwnContext(place), Err(PeerLost));
+                    ended.into_iter().for_each(&mut *report);
+                }
+                code => tracing::warn!(code, "a long send to a dead peer keeps its buffer"),
+            }
+        }
     }
 
     /// Withdraws the inbox and every key, as the endpoint is about to close.
@@ -227,10 +266,24 @@ impl Rendezvous {
 
 /// # Safety
 ///
+/// The peer is in the address vector, and it is the caller's turn.
+unsafe fn send_empty(
+    objects: &EndpointObjects,
+    peer: PeerAddress,
+    (tag, ready): (u64, ReadyToSend),
+    own: OwnContext,
+) -> isize {
+    let (ep, own) = (objects.ep.as_ptr(), own.as_ptr());
+    // SAFETY: the caller's promise, the endpoint is enabled, and there are no bytes.
+    unsafe { sys::fi_tsenddata(ep, ptr::dangling(), 0, ptr::null_mut(), ready.0, peer.0, tag, own) }
+}
+
+/// # Safety
+///
 /// The region is open and is not used again, and it is the caller's turn.
-unsafe fn close(region: *mut sys::fid_mr) {
+unsafe fn close(region: Option<Region>) {
     // SAFETY: the caller's promise.
-    let code = unsafe { sys::fi_close(region.cast()) };
+    let code = region.map_or(0, |region| unsafe { sys::fi_close(region.as_ptr().cast()) });
     if code != 0 {
         tracing::error!(code, "cannot close the region of a long send");
     }

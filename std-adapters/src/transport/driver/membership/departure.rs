@@ -24,6 +24,8 @@ impl Driver {
     pub(super) fn note_closed(&mut self, rank: Rank) {
         self.membership.guest(rank).is_dead = true;
         self.note_left(rank);
+        // If it had left or been removed already, its long sends could not be recalled until now.
+        self.watch(rank);
     }
 
     pub(in crate::transport::driver) fn note_death(&mut self, rank: Rank) {

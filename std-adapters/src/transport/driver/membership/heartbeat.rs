@@ -34,6 +34,7 @@ impl Driver {
 
     fn sweep_guest(&mut self, rank: Rank, period: u32, now: Instant) {
         let is_heard = std::mem::take(&mut self.peers[rank].is_heard);
+        let has_transmits = self.transmit_share(rank).used > 0;
         let guest = self.membership.guest(rank);
         if guest.stage == Stage::Greeting
             && !guest.is_removed()
@@ -45,8 +46,9 @@ impl Driver {
         let is_awaited = guest.owes_an_answer();
         guest.silence = if is_heard && !is_awaited { 0 } else { guest.silence.saturating_add(1) };
         let (silence, stage, is_removed) = (guest.silence, guest.stage, guest.is_removed());
-        let is_over = guest.is_dead
-            || stage == Stage::Left && guest.next_owed().is_none() && guest.sending.is_none();
+        let has_parted =
+            stage == Stage::Left && guest.next_owed().is_none() && guest.sending.is_none();
+        let is_over = guest.is_dead || has_parted && !has_transmits;
         let is_due = silence % period == period - 1 || silence == 1 && stage != Stage::Joined;
         let is_to_be_checked = !is_over && (is_due || guest.is_checking);
         let is_hopeless = guest.trouble.is_some_and(|trouble| {
