@@ -148,13 +148,16 @@ pub(crate) struct Plan {
     pub(crate) faults: Vec<ProviderFault>,
 }
 
-pub(crate) const SPIN_LOCK: &str = "shared-spin-lock";
-const LONG_SEND_BLOCKS: &str = "long-send-blocks";
+/// With these, a process that is stopped or killed inside the provider holds up its peers.
+pub(crate) const CRITICAL_SECTIONS: [&str; 2] = ["shared-spin-lock", "unfinished-post-blocks"];
+pub(crate) const LONG_SEND_BLOCKS: &str = "long-send-blocks";
 
 /// How a round keeps clear of a fault that only the provider can mend, if it does.
 pub(crate) fn precaution(known: &ProviderFault) -> Option<String> {
     match (known.name(), known.avoided_by()) {
-        (SPIN_LOCK, _) => Some("the victim was stopped or killed only between polls".into()),
+        (name, _) if CRITICAL_SECTIONS.contains(&name) => {
+            Some("the victim was stopped or killed only between polls".into())
+        }
         (LONG_SEND_BLOCKS, _) => Some("the victim was sent only messages of up to 4 KiB".into()),
         (_, Some((variable, value))) => Some(format!("the ranks had {variable}={value}")),
         _ => None,
@@ -190,10 +193,11 @@ impl Plan {
         let victim = Rank::new(rng.u32(..ranks));
         let would_meet = |known: &&ProviderFault| match (fault, known.name()) {
             (Fault::Stutter | Fault::None, _) => false,
-            (Fault::Close(_), SPIN_LOCK) | (Fault::CloseAll(_), SPIN_LOCK | LONG_SEND_BLOCKS) => {
+            (Fault::Close(_) | Fault::CloseAll(_), name) if CRITICAL_SECTIONS.contains(&name) => {
                 false
             }
-            (Fault::Stop, name) => [SPIN_LOCK, LONG_SEND_BLOCKS].contains(&name),
+            (Fault::CloseAll(_), LONG_SEND_BLOCKS) => false,
+            (Fault::Stop, name) => CRITICAL_SECTIONS.contains(&name) || name == LONG_SEND_BLOCKS,
             _ => precaution(known).is_some(),
         };
         let faults = ProviderBehaviour::of(provider, version).faults().filter(would_meet);
@@ -213,7 +217,7 @@ impl Plan {
             exposed_len: TABLE_LEN,
             faults: faults.copied().collect(),
         };
-        if plan.has(SPIN_LOCK) {
+        if plan.is_harmed_between_polls() {
             plan.engines[victim.index()] = Driving::Inline;
         }
         // A window keeps its endpoint open.
@@ -281,8 +285,12 @@ impl Plan {
     }
 
     /// Whether the round keeps clear of the provider's fault with this name.
-    pub(crate) fn has(&self, name: &str) -> bool {
+    fn has(&self, name: &str) -> bool {
         self.faults.iter().any(|known| known.name() == name)
+    }
+
+    pub(crate) fn is_harmed_between_polls(&self) -> bool {
+        CRITICAL_SECTIONS.iter().any(|name| self.has(name))
     }
 
     pub(crate) fn ranks(&self) -> impl Iterator<Item = Rank> + use<> {

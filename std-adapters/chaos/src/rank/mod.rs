@@ -22,7 +22,7 @@ use pinlane::progress::{Engine, Handle, Report as Stuck};
 
 use self::flow::{Flow, Tools};
 use crate::children::PATIENCE;
-use crate::plan::{Closing, Fault, Plan, SPIN_LOCK};
+use crate::plan::{Closing, Fault, Plan};
 use crate::protocol::{self, Milestone, Order, Report};
 
 /// For what is expected to time out.
@@ -131,7 +131,7 @@ impl Member {
             let early: u32 = ours.map(|stream| stream.count / 2).sum();
             if self.flows.iter().map(|flow| flow.ended()).sum::<u32>() >= early * onset / 100 {
                 self.reach(Milestone::Onset)?;
-                if self.plan.has(SPIN_LOCK) {
+                if self.plan.is_harmed_between_polls() {
                     // The engine is inline, so the signal finds this process outside libfabric.
                     self.obey(self.orders.recv()?)?;
                 }

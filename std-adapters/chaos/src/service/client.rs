@@ -53,10 +53,10 @@ type Flights = (Call, Option<Flight<SendOp<Block>>>, Option<Flight<RecvOp<Block>
 pub(super) fn run(setting: &Setting, part: u64, orders: &Receiver<Order>) -> Result<u32> {
     let Order::Visit(address) = orders.recv()? else { bail!("the first order is to visit") };
     let (mut rng, part) = (Rng::with_seed(hash((setting.seed, part))), u32::try_from(part)?);
-    let is_inline = setting.is_delicate() || rng.bool();
+    let is_inline = setting.is_harmed_between_polls() || rng.bool();
     let engine = if is_inline { Engine::inline()? } else { Engine::spawn()? };
     let mut endpoint = Endpoint::open(&engine, Transport::libfabric(&setting.options())?)?;
-    let is_spared = setting.is_delicate() && part != STEADY_PART;
+    let is_spared = setting.spares_long_replies() && part != STEADY_PART;
     let mut client = Client {
         orders,
         part,

@@ -23,7 +23,7 @@ use pinlane::domain::{Libfabric, LibfabricOptions, ProviderBehaviour, ProviderFa
 use serde::{Deserialize, Serialize};
 
 use crate::children::{self, Crash, PATIENCE};
-use crate::plan::{Plan, SPIN_LOCK};
+use crate::plan::{CRITICAL_SECTIONS, LONG_SEND_BLOCKS, Plan};
 use crate::protocol::{self, Log, Milestone, Report};
 use crate::rank::{crash, report};
 
@@ -55,9 +55,13 @@ impl Setting {
         Self { seed, provider, faults: ProviderBehaviour::of(provider, version).faults().collect() }
     }
 
-    /// Whether a client must be harmed only between polls, and be sent only short messages.
-    fn is_delicate(&self) -> bool {
-        self.faults.iter().any(|fault| fault.name() == SPIN_LOCK)
+    fn is_harmed_between_polls(&self) -> bool {
+        self.faults.iter().any(|fault| CRITICAL_SECTIONS.contains(&fault.name()))
+    }
+
+    /// Whether a client that may be harmed must be sent only short messages.
+    fn spares_long_replies(&self) -> bool {
+        self.faults.iter().any(|fault| fault.name() == LONG_SEND_BLOCKS)
     }
 
     fn options(&self) -> LibfabricOptions {
@@ -201,7 +205,7 @@ pub(crate) fn round(setting: &Setting, library: &str, interrupts: &SignalFd) -> 
         thread::sleep(Duration::from_millis(rng.u64(..150)));
         let (steady, others) = clients.split_first_mut().expect("there are clients");
         let victim = &mut others[rng.usize(..CLIENTS - 1)];
-        if setting.is_delicate() {
+        if setting.is_harmed_between_polls() {
             victim.tell(&Order::Hold);
             victim.await_report((Some(&mut server), interrupts), reached(Milestone::Onset))?;
         }
@@ -219,7 +223,7 @@ pub(crate) fn round(setting: &Setting, library: &str, interrupts: &SignalFd) -> 
             killed.push(std::mem::replace(victim, start()?));
         } else {
             victim.signal(Signal::SIGCONT)?;
-            if setting.is_delicate() {
+            if setting.is_harmed_between_polls() {
                 victim.tell(&Order::GoOn);
             }
         }

@@ -41,6 +41,7 @@ fn info_warns_of_the_faults_of_this_version_of_each_provider() {
     for fault in ["shared-spin-lock", "long-send-blocks", "early-messages-block"] {
         assert_eq!(warns("shm", fault), version < (1, 19), "{info}");
     }
+    assert_eq!(warns("shm", "unfinished-post-blocks"), version >= (1, 19), "{info}");
     assert!(warnings.iter().all(|each| text.text().contains(each["message"].as_str().unwrap())));
     assert_eq!(run_with_no_library("info --json").json()["warnings"], Value::Array(Vec::new()));
 }

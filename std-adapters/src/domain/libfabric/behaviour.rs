@@ -197,6 +197,7 @@ const SHM: ProviderBehaviour = ProviderBehaviour {
     needs_offsets: true,
     remembers_peers: true,
     closing: Closing::PeersKeepCopying,
+    faults: &[faults::UNFINISHED_POST_BLOCKS],
     ..OTHER
 };
 
@@ -287,7 +288,7 @@ pub(super) const TABLE: &[ProviderBehaviour] = &[
     ProviderBehaviour {
         before: before(2, 1),
         needs_peers_early: true,
-        faults: &[faults::LOST_HANDSHAKE_CRASH],
+        faults: &[faults::UNFINISHED_POST_BLOCKS, faults::LOST_HANDSHAKE_CRASH],
         ..SHM
     },
     SHM,

@@ -90,6 +90,13 @@ pub(super) const SHARED_SPIN_LOCK: ProviderFault = ProviderFault::new(
     "a peer that dies or stops while it holds a shared spin lock freezes our engine",
 );
 
+/// A sender reserves a place in its receiver's one queue and commits it later, and places are read in order.
+pub(super) const UNFINISHED_POST_BLOCKS: ProviderFault = ProviderFault::new(
+    "unfinished-post-blocks",
+    "a peer that dies or stops in the middle of posting to us blocks what every other peer sends, \
+     until it goes on",
+);
+
 pub(super) const LONG_SEND_BLOCKS: ProviderFault = ProviderFault::new(
     "long-send-blocks",
     "one long send that has no receive yet holds up transfers to other peers",
