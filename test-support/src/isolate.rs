@@ -48,7 +48,9 @@ pub fn isolated_rounds(
     let test = thread.name().expect("the harness names each thread after its test");
     for round in 0.. {
         let mut command = Command::new(env::current_exe().expect("a test knows its own path"));
-        command.args([test, "--exact", "--nocapture"]).env(ROUND, round.to_string());
+        // With more threads, the harness allocates beside a slow test, to say that it is slow.
+        command.args([test, "--exact", "--nocapture", "--test-threads=1"]);
+        command.env(ROUND, round.to_string());
         prepare(&mut command, round);
         let output = command.output().expect("the test binary can be started again");
         let stdout = String::from_utf8_lossy(&output.stdout);
