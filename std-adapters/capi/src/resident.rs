@@ -1,7 +1,8 @@
 //! Keeps this code in the process once it has been used.
 
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicBool, Ordering};
+
+use pinlane_core::sync::{AtomicBool, Ordering};
 
 /// Makes `dlclose` leave alone the shared object that we are in: ours, or a plugin that links us.
 ///

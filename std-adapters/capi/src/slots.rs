@@ -2,11 +2,11 @@
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pinlane::buffer::{
     Exposed, SharedBuffers, SharedBuffersBuilder as Builder, SharedBuffersError,
 };
+use pinlane_core::sync::{AtomicBool, Ordering};
 
 use crate::arguments::{Versioned, create, destroy, given, required};
 use crate::buffer::{Rider, pinlane_buffer};
@@ -90,7 +90,9 @@ pub extern "C" fn pinlane_slots_take(
         let (slots, out) = (required(slots, "slots")?, required(buffer, "buffer")?);
         let direction = read_direction(direction)?;
         let run = match slots.shared.take(channel, direction, length) {
-            Err(SharedBuffersError::Full { .. }) if slots.waits_for_streams.load(Relaxed) => {
+            Err(SharedBuffersError::Full { .. })
+                if slots.waits_for_streams.load(Ordering::Relaxed) =>
+            {
                 pinlane::gpu::reclaim();
                 slots.shared.take(channel, direction, length)
             }
@@ -120,7 +122,7 @@ pub unsafe extern "C" fn pinlane_slots_put_after(
 ) -> c_int {
     guard(|| {
         let (slots, stream) = (required(slots, "slots")?, required(stream, "stream")?);
-        slots.waits_for_streams.store(true, Relaxed);
+        slots.waits_for_streams.store(true, Ordering::Relaxed);
         // SAFETY: the caller's buffer is of an allocator that is alive.
         unsafe { slots.carriers.put_after(buffer, stream) }
     })

@@ -1,13 +1,13 @@
 //! The sends of one tag, which must reach their buffers in order.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use pinlane::buffer::View;
 use pinlane::progress::{
     Context, Custody, Direction, Handle, Lane, Op, OpError, Refusal, Step, Ticket,
 };
 use pinlane::transport::{SendOp, WithCredit};
+use pinlane_core::sync::{AtomicUsize, Ordering};
 
 /// It has a lane of its own, since NCCL keeps no order between tags.
 pub(crate) struct Stream {

@@ -15,9 +15,9 @@
 
 use std::collections::BTreeMap;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
+use pinlane_core::sync::{AtomicBool, Ordering};
 use pinlane_libfabric_sys as sys;
 
 use super::address::{Form, Padded, insert};
