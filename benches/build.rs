@@ -15,7 +15,9 @@ fn build_ucx_cache() {
     let prefix = std::env::var("PINLANE_BENCH_UCX").expect("scripts/bench sets PINLANE_BENCH_UCX");
     let library = format!("\"{prefix}/lib/libucs.so.0\"");
     let mut build = cc::Build::new();
-    build.file("c/ucx_cache.c").include(format!("{prefix}/include")).define("LIBUCS", &*library);
+    // As system headers, so that their warnings are not shown as ours.
+    build.flag(format!("-isystem{prefix}/include"));
+    build.file("c/ucx_cache.c").define("LIBUCS", &*library);
     build.opt_level(3).define("NDEBUG", None).compile("peer_ucx_cache");
 }
 
